@@ -1,0 +1,157 @@
+//! The command line and its defaults.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{Args, Parser, Subcommand, value_parser};
+
+use crate::case::{ATOMIC_SIZE, Case, EndpointKind, Mode, Op, RECEIVE_DEPTH, WINDOW};
+use crate::paths::Via;
+use crate::size::Sizes;
+use crate::worker::Host;
+
+/// Measures transfers between two processes, on this host or on two
+#[derive(Debug, Parser)]
+#[command(version)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// One operation at a time; p50 and p99 are half the round trip
+    Latency(Options),
+    /// 64 operations at a time, small by default; p50 and p99 are a window's time per operation
+    Rate(Options),
+    /// The same as rate, with large operations by default
+    Bandwidth(Options),
+    /// One side of one run
+    #[command(hide = true)]
+    Worker { job: String },
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Options {
+    /// The libfabric provider, such as tcp, shm, verbs or "tcp;ofi_rxm"
+    #[arg(long, default_value = "tcp", value_parser = provider)]
+    provider: String,
+
+    /// The endpoint type [default: msg where the provider has it for the operation, else rdm]
+    #[arg(long, ignore_case = true)]
+    endpoint: Option<EndpointKind>,
+
+    /// The operation
+    #[arg(long, default_value = "send", ignore_case = true)]
+    op: Op,
+
+    /// The paths to measure, separated by commas; each is compared with the first
+    #[arg(long, default_value = "raw", value_delimiter = ',', ignore_case = true)]
+    pub(crate) via: Vec<Via>,
+
+    /// Bytes in each operation: 64, 4k, 1MiB, the powers of two in a range such as 64..1M, or a
+    /// list of these. Units are binary [default: 64; 1MiB for bandwidth; 8 for atomics]
+    #[arg(long)]
+    size: Option<Sizes>,
+
+    /// Operations to time in each run; rate and bandwidth round it up to a multiple of 64
+    /// [default: by size, up to 100000 for latency and 500000 otherwise]
+    #[arg(long, value_parser = value_parser!(u64).range(1..))]
+    iters: Option<u64>,
+
+    /// Operations to issue before timing starts [default: a tenth of --iters, at least 16]
+    #[arg(long)]
+    warmup: Option<u64>,
+
+    /// Runs of each path, interleaved, each in fresh processes; the figures are their medians
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    pub(crate) runs: u32,
+
+    /// Print one JSON object a line in place of the table
+    #[arg(long)]
+    pub(crate) json: bool,
+
+    /// Do not pin each side to a core of its own
+    #[arg(long)]
+    no_pin: bool,
+
+    /// Be the target for one --connect, which chooses what is measured
+    #[arg(long, value_name = "HOST:PORT", conflicts_with = "connect")]
+    pub(crate) listen: Option<String>,
+
+    /// Measure against a --listen in place of a second process on loopback
+    #[arg(long, value_name = "HOST:PORT")]
+    pub(crate) connect: Option<String>,
+
+    /// This host's address on the interface to measure [default: the one that reaches the peer]
+    #[arg(long, value_name = "IP")]
+    source: Option<IpAddr>,
+
+    /// Give up on a run after this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = value_parser!(u32).range(1..))]
+    timeout: u32,
+}
+
+impl Options {
+    /// One case for each size, all checked before the first is run.
+    pub(crate) fn cases(&self, mode: Mode) -> Result<Vec<Case>> {
+        let sizes = match (&self.size, self.op, mode) {
+            (Some(sizes), ..) => sizes.as_slice(),
+            (None, Op::Atomic, _) => &[ATOMIC_SIZE],
+            (None, _, Mode::Bandwidth) => &[1 << 20],
+            (None, ..) => &[64],
+        };
+        let case = |&size| {
+            let iters = self.iters.unwrap_or_else(|| default_iters(mode, size));
+            let case = Case {
+                mode,
+                provider: self.provider.clone(),
+                endpoint: self.endpoint.unwrap_or_else(|| self.default_endpoint()),
+                op: self.op,
+                size,
+                iters,
+                // Enough to use every receive buffer once.
+                warmup: (self.warmup).unwrap_or((iters / 10).max(RECEIVE_DEPTH as u64)),
+            };
+            self.via.iter().try_for_each(|via| via.check(&case))?;
+            Ok(case)
+        };
+        sizes.iter().map(case).collect()
+    }
+
+    pub(crate) fn host(&self) -> Host {
+        Host {
+            pin: !self.no_pin,
+            source: self.source,
+        }
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        Duration::from_secs(self.timeout.into())
+    }
+
+    fn default_endpoint(&self) -> EndpointKind {
+        match (self.provider.as_str(), self.op) {
+            ("tcp" | "net" | "verbs", Op::Send | Op::Write | Op::Read) | ("sockets", _) => {
+                EndpointKind::Msg
+            }
+            _ => EndpointKind::Rdm,
+        }
+    }
+}
+
+/// Aims at about a second on loopback.
+fn default_iters(mode: Mode, size: usize) -> u64 {
+    let by_volume = (1 << 30) / size as u64;
+    match mode {
+        Mode::Latency => by_volume.clamp(20, 100_000),
+        Mode::Rate | Mode::Bandwidth => (2 * by_volume).clamp(2 * WINDOW as u64, 500_000),
+    }
+}
+
+fn provider(text: &str) -> Result<String> {
+    let name = text.trim().to_ascii_lowercase();
+    ensure!(!name.is_empty(), "expected a name such as tcp or shm");
+    Ok(name)
+}

@@ -1,0 +1,74 @@
+//! Benchmarks fabric-async against a bare libfabric loop and Tokio TCP.
+//!
+//! The process that the user starts only coordinates. Each run is made by a fresh pair of
+//! [`worker`] processes, an initiator and a target, which run one of the [`paths`].
+
+mod case;
+mod cli;
+mod control;
+mod meter;
+mod paths;
+mod report;
+mod session;
+mod size;
+mod stats;
+mod supervise;
+mod worker;
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::case::Mode;
+use crate::cli::{Cli, Command, Options};
+use crate::report::Printer;
+use crate::session::Session;
+use crate::stats::Figures;
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Latency(options) => benchmark(Mode::Latency, &options),
+        Command::Rate(options) => benchmark(Mode::Rate, &options),
+        Command::Bandwidth(options) => benchmark(Mode::Bandwidth, &options),
+        Command::Worker { job } => worker::main(&job),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn benchmark(mode: Mode, options: &Options) -> Result<()> {
+    let host = options.host();
+    if let Some(address) = &options.listen {
+        return session::listen(address, host);
+    }
+    let cases = options.cases(mode)?;
+    let session = match &options.connect {
+        Some(address) => Session::connect(address, host)?,
+        None => Session::local(host)?,
+    };
+
+    let mut printer = Printer::new(options.json);
+    for case in &cases {
+        // Interleaved, so that a change in the machine's load falls on every path alike.
+        let mut runs = vec![Vec::new(); options.via.len()];
+        for _ in 0..options.runs {
+            for (&via, runs) in options.via.iter().zip(&mut runs) {
+                runs.push(session.run(via, case, options.timeout())?);
+            }
+        }
+        let medians = runs.iter().map(|runs| Figures::median(runs));
+        let rows: Vec<_> = options.via.iter().copied().zip(medians).collect();
+        match printer.print(&mut io::stdout().lock(), case, options.runs, &rows) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+            result => result?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! The process that makes one side of one run.
+//!
+//! Its argument is a [`Job`], its standard input is the control connection to the other worker,
+//! and its standard output is an [`Outcome`].
+
+use std::io;
+use std::net::{IpAddr, TcpStream};
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::{Deserialize, Serialize};
+
+use crate::case::{Case, Role};
+use crate::control::{Control, PeerGone};
+use crate::paths::{Side, Via};
+use crate::stats::Summary;
+
+/// The settings that each host chooses for itself.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Host {
+    pub(crate) pin: bool,
+    pub(crate) source: Option<IpAddr>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Job {
+    pub(crate) role: Role,
+    via: Via,
+    case: Case,
+    host: Host,
+    coordinator: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Outcome {
+    Done(Summary),
+    Failed(String),
+    /// Stopped only because the other side did.
+    Abandoned,
+}
+
+impl Job {
+    pub(crate) fn new(role: Role, via: Via, case: Case, host: Host) -> Self {
+        Self {
+            role,
+            via,
+            case,
+            host,
+            coordinator: std::process::id(),
+        }
+    }
+}
+
+pub(crate) fn main(job: &str) -> Result<()> {
+    let job = serde_json::from_str(job).context("only fabric-bench itself starts a worker")?;
+    let outcome = match run(job) {
+        Ok(summary) => Outcome::Done(summary),
+        Err(error) if error.is::<PeerGone>() => Outcome::Abandoned,
+        Err(error) => Outcome::Failed(format!("{error:#}")),
+    };
+    println!("\n{}", serde_json::to_string(&outcome)?);
+    Ok(())
+}
+
+/// The cores in the inherited mask.
+pub(crate) fn cores() -> Result<Vec<usize>> {
+    let mask = sched_getaffinity(None).context("cannot read the CPU mask")?;
+    let cores = (0..CpuSet::MAX_CPU).filter(|&core| mask.is_set(core));
+    Ok(cores.collect())
+}
+
+fn run(job: Job) -> Result<Summary> {
+    set_parent_process_death_signal(Some(Signal::TERM))?;
+    let orphaned = std::os::unix::process::parent_id() != job.coordinator;
+    ensure!(!orphaned, PeerGone);
+
+    // The target's case came over the network.
+    job.via.check(&job.case)?;
+    if job.host.pin {
+        pin(job.role)?;
+    }
+    let stream = TcpStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let reaches_peer = stream.local_addr()?.ip().to_canonical();
+    let side = Side {
+        role: job.role,
+        source: job.host.source.unwrap_or(reaches_peer),
+        control: Control::new(stream)?,
+    };
+    let rounds = job.case.rounds();
+    let samples = job.via.run(job.case, side)?;
+    let timed = samples.rounds.len() as u64;
+    ensure!(
+        job.role == Role::Target || timed == rounds,
+        "the path timed {timed} rounds of {rounds}"
+    );
+    Ok(samples.into())
+}
+
+/// Pins this thread, and so every thread that it starts later.
+fn pin(role: Role) -> Result<()> {
+    let cores = cores()?;
+    let core = cores[usize::from(role == Role::Target) % cores.len()];
+    let mut mask = CpuSet::new();
+    mask.set(core);
+    sched_setaffinity(None, &mask).with_context(|| format!("cannot pin to core {core}"))
+}

@@ -1,0 +1,178 @@
+//! The binary from end to end, on loopback. Nothing here depends on how fast it runs.
+
+mod process;
+
+use std::io::Write;
+use std::net::TcpStream;
+
+use rustix::process::{Signal, kill_process};
+use serde_json::Value;
+
+use crate::process::{Bench, eventually, is_running, status, turn};
+
+/// A run that outlasts any test, in little memory.
+const ENDLESS: &str = "rate --provider tcp;ofi_rxm --iters 100000000";
+
+fn number(row: &Value, field: &str) -> f64 {
+    let value = row[field].as_f64();
+    let value = value.filter(|&value| value > 0.0);
+    value.unwrap_or_else(|| panic!("no positive {field} in {row}"))
+}
+
+fn assert_close(left: f64, right: f64) {
+    assert!((left / right - 1.0).abs() < 1e-9, "{left} is not {right}");
+}
+
+fn check_figures(row: &Value) {
+    assert!(number(row, "p50_ns") <= number(row, "p99_ns"));
+    let bytes_per_s = number(row, "msgs_per_s") * number(row, "size");
+    assert_close(number(row, "bytes_per_s"), bytes_per_s);
+    assert!(row["initiator_cpu_ns"].is_u64() && row["target_cpu_ns"].is_u64());
+}
+
+/// The binary itself checks that the data arrived. The larger size is above every inject size.
+fn check_raw(provider: &str, endpoint: &str, ops: &[&str]) {
+    let _turn = turn();
+    for &op in ops {
+        for (mode, iters) in [("latency", 20), ("rate", 64)] {
+            let (sizes, expected) = match op {
+                "atomic" => ("8", &[8][..]),
+                _ => ("64,100k", &[64, 102_400][..]),
+            };
+            let rows = Bench::start(&format!(
+                "{mode} --provider {provider} --endpoint {endpoint} --op {op} --via raw \
+                 --size {sizes} --iters 20 --json"
+            ))
+            .json();
+            assert_eq!(rows.len(), expected.len());
+            for (row, &size) in rows.iter().zip(expected) {
+                let fields = ["benchmark", "provider", "endpoint", "op", "via"];
+                let labels = fields.map(|field| row[field].as_str().unwrap());
+                assert_eq!(labels, [mode, provider, endpoint, op, "raw"]);
+                assert_eq!([&row["size"], &row["iters"]], [size, iters]);
+                let transport = row["transport"].as_str().unwrap();
+                assert!(transport.starts_with(&format!("{provider} {endpoint}")));
+                assert_eq!(transport.ends_with("wait fd"), provider != "shm");
+                check_figures(row);
+            }
+        }
+    }
+}
+
+#[test]
+fn raw_on_tcp() {
+    check_raw("tcp", "msg", &["send", "write", "read"]);
+}
+
+#[test]
+fn raw_on_rxm() {
+    let ops = ["send", "tagged", "write", "read", "atomic"];
+    check_raw("tcp;ofi_rxm", "rdm", &ops);
+}
+
+#[test]
+fn raw_on_shm() {
+    check_raw("shm", "rdm", &["send", "tagged", "write", "read", "atomic"]);
+}
+
+#[test]
+fn paths_are_compared_with_the_first() {
+    let _turn = turn();
+    let args = "bandwidth --via tokio-tcp,raw-no-fd --size 4k --iters 100 --runs 2 --json";
+    let [first, second] = &Bench::start(args).json()[..] else {
+        panic!("expected a line for each path");
+    };
+    assert_eq!([&first["via"], &second["via"]], ["tokio-tcp", "raw-no-fd"]);
+    assert_eq!(second["baseline"], "tokio-tcp");
+    assert_eq!(second["runs"], 2);
+    assert!(second["transport"].to_string().contains("no wait object"));
+    for row in [first, second] {
+        check_figures(row);
+        for (ratio, figure) in [("p50_ratio", "p50_ns"), ("rate_ratio", "msgs_per_s")] {
+            let expected = number(row, figure) / number(first, figure);
+            assert_close(number(row, ratio), expected);
+        }
+    }
+}
+
+#[test]
+fn the_table_has_a_line_for_each_size() {
+    let _turn = turn();
+    let table = Bench::start("latency --via tokio-tcp --size 512..2k --iters 20 --no-pin").output();
+    let lines = table.lines().skip_while(|line| !line.contains("p50 us"));
+    let size = |line: &str| line.split("tokio-tcp").next().unwrap().trim().to_owned();
+    let sizes: Vec<_> = lines.skip(1).map(size).collect();
+    assert_eq!(sizes, ["512 B", "1 KiB", "2 KiB"], "{table}");
+}
+
+#[test]
+fn a_listener_ignores_a_stranger_and_serves_a_whole_session() {
+    let _turn = turn();
+    let (listener, address) = Bench::listen();
+    let mut stranger = TcpStream::connect(&address).unwrap();
+    stranger.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    let args = format!("latency --connect {address} --via raw,tokio-tcp --iters 20 --json");
+    let rows = Bench::start(&args).json();
+    assert_eq!(rows.len(), 2);
+    rows.iter().for_each(check_figures);
+    assert_eq!(listener.output(), "");
+}
+
+#[test]
+fn bad_input_says_what_is_wrong() {
+    let _turn = turn();
+    for (args, reason) in [
+        ("--size 4q", "whole number"),
+        ("--size 64,1G", "at most 256 MiB"),
+        ("--iters 0", "--iters"),
+        ("--iters 9999999999", "at most 100000000"),
+        ("--op atomic --size 64", "--size must be 8"),
+        ("--op read --via raw,tokio-tcp", "only --op send"),
+        ("--provider nonesuch", "providers that have it: "),
+        ("--provider shm --endpoint msg", "no provider `shm`"),
+        ("--connect 127.0.0.1", "HOST:PORT"),
+    ] {
+        Bench::start(&format!("latency {args}")).fails_with(reason);
+    }
+    let (_listener, address) = Bench::listen();
+    Bench::start(&format!("latency --listen {address}")).fails_with("in use");
+}
+
+#[test]
+fn a_dead_worker_ends_the_run() {
+    let _turn = turn();
+    let bench = Bench::start(ENDLESS);
+    let workers = bench.workers(2);
+    kill_process(workers[1], Signal::KILL).unwrap();
+    bench.fails_with("SIGKILL");
+    assert!(!is_running(workers[0]));
+}
+
+#[test]
+fn a_killed_listener_leaves_no_worker_on_either_side() {
+    let _turn = turn();
+    let (listener, address) = Bench::listen();
+    let bench = Bench::start(&format!("{ENDLESS} --connect {address}"));
+    let (target, initiator) = (listener.workers(1)[0], bench.workers(1)[0]);
+    drop(listener);
+    bench.fails_with("the peer went away");
+    assert!(!is_running(initiator));
+    eventually("the orphan to end", || (!is_running(target)).then_some(()));
+}
+
+#[test]
+fn a_run_has_a_time_limit() {
+    let _turn = turn();
+    Bench::start(&format!("{ENDLESS} --timeout 1")).fails_with("raise --timeout");
+}
+
+#[test]
+fn each_worker_has_a_core_of_its_own() {
+    let _turn = turn();
+    let bench = Bench::start(ENDLESS);
+    let core = |pid| status(pid, "Cpus_allowed_list").unwrap().parse().unwrap();
+    let cores: Vec<usize> = bench.workers(2).into_iter().map(core).collect();
+    let mask = rustix::thread::sched_getaffinity(None).unwrap();
+    assert!(cores.iter().all(|&core| mask.is_set(core)));
+    assert_eq!(cores[0] != cores[1], mask.count() > 1);
+}
