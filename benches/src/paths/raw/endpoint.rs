@@ -24,7 +24,7 @@ pub(super) struct Endpoint {
     pub(super) ep: Object<fid_ep>,
     pub(super) regions: Vec<Object<fid_mr>>,
     av: Option<Object<fid_av>>,
-    pub(super) cq: Object<fid_cq>,
+    pub(super) cq: Queue,
     pub(super) domain: Object<fid_domain>,
     _listener: Option<Object<fid_pep>>,
     eq: Option<Object<fid_eq>>,
@@ -33,6 +33,15 @@ pub(super) struct Endpoint {
     pub(super) peer: fi_addr_t,
     /// The provider, the library and the wait object, for the report.
     pub(super) description: String,
+}
+
+/// The completion queue of both directions.
+#[derive(Debug)]
+pub(super) struct Queue {
+    pub(super) object: Object<fid_cq>,
+    /// At most a tagged entry's. Every format in use starts with an `fi_cq_msg_entry`.
+    pub(super) entry_size: usize,
+    has_fd: bool,
 }
 
 impl Endpoint {
@@ -64,7 +73,7 @@ impl Endpoint {
             fi_domain(fabric.ptr(), info.ptr(), out, null_mut())
         })?;
         // The fd of net is always readable.
-        let (cq, wait) = open_cq(&domain, wait == Wait::Fd && provider != "net")?;
+        let cq = open_cq(&domain, wait == Wait::Fd && provider != "net")?;
         let av = (!connected).then(|| open_av(&domain)).transpose()?;
         // SAFETY: rule 1, and `info` describes this domain.
         let ep = Object::open("fi_endpoint", |out| unsafe {
@@ -73,6 +82,11 @@ impl Endpoint {
 
         let (version, kind) = (library().version(), name(case.endpoint));
         let (major, minor) = (version >> 16, version & 0xffff);
+        let wait = if cq.has_fd {
+            "wait fd"
+        } else {
+            "no wait object"
+        };
         let mut endpoint = Self {
             ep,
             regions: Vec::new(),
@@ -98,7 +112,7 @@ impl Endpoint {
         };
         self.eq.iter().try_for_each(|eq| bind(eq.fid(), 0))?;
         self.av.iter().try_for_each(|av| bind(av.fid(), 0))?;
-        bind(self.cq.fid(), FI_TRANSMIT | FI_RECV)?;
+        bind(self.cq.object.fid(), FI_TRANSMIT | FI_RECV)?;
         // SAFETY: rule 1.
         check("fi_enable", unsafe { fi_enable(ep.fid()) })?;
 
@@ -128,28 +142,37 @@ impl Endpoint {
     }
 }
 
-/// Returns the queue and a description of the wait object that it got.
-fn open_cq(domain: &Object<fid_domain>, want_fd: bool) -> Result<(Object<fid_cq>, &'static str)> {
-    let open = |wait_obj| {
+fn open_cq(domain: &Object<fid_domain>, want_fd: bool) -> Result<Queue> {
+    let open_as = |format, entry_size, wait_obj| {
         let mut attr = fi_cq_attr {
-            format: FI_CQ_FORMAT_TAGGED,
+            format,
             wait_obj,
             ..Default::default()
         };
         // SAFETY: rule 1.
-        Object::open("fi_cq_open", |out| unsafe {
+        let object = Object::open("fi_cq_open", |out| unsafe {
             fi_cq_open(domain.ptr(), &mut attr, out, null_mut())
+        })?;
+        anyhow::Ok(Queue {
+            object,
+            entry_size,
+            has_fd: wait_obj == FI_WAIT_FD,
         })
     };
-    let gives_fd = |cq: &Object<fid_cq>| {
+    // verbs on 1.17 refuses the tagged format.
+    let open = |wait| {
+        open_as(FI_CQ_FORMAT_TAGGED, size_of::<fi_cq_tagged_entry>(), wait)
+            .or_else(|_| open_as(FI_CQ_FORMAT_DATA, size_of::<fi_cq_data_entry>(), wait))
+    };
+    let gives_fd = |cq: &Queue| {
         let mut fd: c_int = -1;
         // SAFETY: rule 1, and the wait object of `FI_WAIT_FD` is an `int`.
-        unsafe { fi_control(cq.fid(), FI_GETWAIT as c_int, (&raw mut fd).cast()) == 0 }
+        unsafe { fi_control(cq.object.fid(), FI_GETWAIT as c_int, (&raw mut fd).cast()) == 0 }
     };
     if want_fd && let Some(cq) = open(FI_WAIT_FD).ok().filter(gives_fd) {
-        return Ok((cq, "wait fd"));
+        return Ok(cq);
     }
-    Ok((open(FI_WAIT_NONE)?, "no wait object"))
+    open(FI_WAIT_NONE)
 }
 
 fn open_eq(fabric: &Object<fid_fabric>) -> Result<Object<fid_eq>> {

@@ -37,14 +37,18 @@ impl Info {
                 IpAddr::V6(_) => FI_SOCKADDR_IN6,
             };
         }
+        let Some(found) = hints.query(has_ip.then_some(source))? else {
+            bail!("{provider} has no interface at {source}; name one with --source");
+        };
+        let mut found = found.prefer(&provider);
+        // verbs needs this to open the endpoint, and on 1.17 drops it from hints with a source.
         if let Some(peer) = peer {
-            hints.get_mut().dest_addr = malloc_copy(peer);
-            hints.get_mut().dest_addrlen = peer.len();
+            let info = found.get_mut();
+            // SAFETY: the old address is null or from `malloc`, and is replaced at once.
+            unsafe { libc::free(info.dest_addr) };
+            (info.dest_addr, info.dest_addrlen) = (malloc_copy(peer), peer.len());
         }
-        match hints.query(has_ip.then_some(source))? {
-            Some(found) => Ok(found.prefer(&provider)),
-            None => bail!("{provider} has no interface at {source}; name one with --source"),
-        }
+        Ok(found)
     }
 
     /// # Safety

@@ -191,18 +191,19 @@ impl Link {
     #[inline]
     pub(super) fn poll(&mut self) -> Result<()> {
         let mut entries = [const { MaybeUninit::<fi_cq_tagged_entry>::uninit() }; WINDOW];
-        let cq = self.endpoint.cq.ptr();
+        let (cq, entry_size) = (self.endpoint.cq.object.ptr(), self.endpoint.cq.entry_size);
         // SAFETY: rule 1, and there is room for that many entries of the queue's format.
         let count = match unsafe { fi_cq_read(cq, entries.as_mut_ptr().cast(), WINDOW) } {
             AGAIN => return Ok(()),
             count @ 0.. => count as usize,
             code => return Err(self.queue_error(code as c_int)),
         };
-        for entry in &entries[..count] {
+        for offset in (0..count).map(|index| index * entry_size) {
             // SAFETY: the provider wrote this entry. It may leave out what does not apply, so only
             // the context is read, and the length of a receive.
             unsafe {
-                let context = (*entry.as_ptr()).op_context;
+                let entry = entries.as_ptr().byte_add(offset).cast::<fi_cq_msg_entry>();
+                let context = (*entry).op_context;
                 if context.is_null() {
                     continue;
                 }
@@ -210,7 +211,7 @@ impl Link {
                 if let Some(receive) = index.checked_sub(WINDOW) {
                     self.spent.push(receive);
                     self.arrived += 1;
-                    self.bytes_received += (*entry.as_ptr()).len as u64;
+                    self.bytes_received += (*entry).len as u64;
                 } else {
                     self.in_flight -= 1;
                 }
@@ -270,7 +271,7 @@ impl Link {
         }
         let mut entry = fi_cq_err_entry::default();
         // SAFETY: rule 1, and a zeroed entry offers no buffer for error data.
-        unsafe { fi_cq_readerr(self.endpoint.cq.ptr(), &mut entry, 0) };
+        unsafe { fi_cq_readerr(self.endpoint.cq.object.ptr(), &mut entry, 0) };
         failure("a transfer", entry.err)
     }
 }
