@@ -1,0 +1,271 @@
+//! A connectionless endpoint.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use fabric_rt::driver::{Annotate, Port};
+use fabric_rt::{
+    Access, Address, Domain, EndpointKind, Envelope, Error, ErrorKind, Filter, Message, Messages,
+    PeerId, Receive, Region, RegionMemory, Result, Target,
+};
+
+use crate::host_port::{self, HostPort};
+use crate::peer::Peer;
+use crate::setup::{Place, Setup, setup_methods};
+
+/// Exchanges messages with any number of peers, without connections: reliably, or as datagrams.
+///
+/// Give its [`address`](Self::address) to the others by any means, [`insert`](Self::insert) theirs,
+/// and send through the [`Peer`]s that come back. Clones share the endpoint. Dropping the last handle,
+/// peers and transfers included, starts a [`shutdown`](Self::shutdown) in the background.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::{Endpoint, Filter};
+///
+/// let (a, b) = (Endpoint::bind("127.0.0.1:0").await?, Endpoint::bind("127.0.0.1:0").await?);
+/// let receive = b.recv_matching(Vec::with_capacity(64), Filter::tag(7));
+/// a.insert(b.address())?.send("hello").tag(7).await?;
+/// assert_eq!(receive.await?.unwrap().buffer(), b"hello");
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Endpoint {
+    port: Port,
+    address: Arc<Address>,
+}
+
+/// Configures an [`Endpoint`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct EndpointBuilder {
+    setup: Setup,
+    is_datagram: bool,
+}
+
+impl Endpoint {
+    /// Opens a reliable endpoint at `address` with the default settings; see [`EndpointBuilder::bind`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`EndpointBuilder::bind`].
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`EndpointBuilder::bind`].
+    pub async fn bind(address: impl HostPort) -> Result<Self> {
+        Self::builder().bind(address).await
+    }
+
+    /// Starts to configure an endpoint.
+    pub fn builder() -> EndpointBuilder {
+        EndpointBuilder::default()
+    }
+
+    /// Where peers reach this endpoint.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Makes a peer of the endpoint at `address`, or finds the one that is already there. Nothing is
+    /// sent, so this does not show that the peer exists.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the address is not of this provider's kind, or the
+    /// provider refuses it.
+    pub fn insert(&self, address: &Address) -> Result<Peer> {
+        self.port.insert(address).map(Peer::new)
+    }
+
+    /// The peer with this id, such as a message's [`source`](Message::source).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if it was removed, or is another endpoint's.
+    pub fn peer(&self, id: PeerId) -> Result<Peer> {
+        self.port.route(id).map(Peer::new)
+    }
+
+    /// Forgets a peer. Operations that have begun go on; new ones fail. Dropping a [`Peer`] does not do
+    /// this.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if it was removed, or is another endpoint's.
+    pub fn remove(&self, id: PeerId) -> Result<()> {
+        self.port.remove(id)
+    }
+
+    /// Takes the next untagged message from any peer, or `None` once the endpoint is shut down.
+    ///
+    /// # Errors
+    ///
+    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) in place of a message that exceeded the
+    /// [message size](crate::Receives), and [`Closed`](ErrorKind::Closed) if the domain was shut down.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses no message: the next call gets it.
+    #[inline]
+    pub async fn recv(&self) -> Result<Option<Message>> {
+        self.port.recv().await
+    }
+
+    /// The results of [`recv`](Self::recv), as a stream.
+    pub fn messages(&self) -> Messages {
+        self.port.messages()
+    }
+
+    /// Posts a receive for an untagged message from any peer, at once. The endpoint must have
+    /// [`Receives::caller_posted`](crate::Receives::caller_posted).
+    #[inline]
+    pub fn recv_into<B: Target>(&self, buffer: B) -> Receive<B> {
+        self.recv_matching(buffer, Filter::untagged())
+    }
+
+    /// Posts a receive for a message that `filter` accepts, at once. A message goes to the oldest
+    /// receive that accepts it.
+    ///
+    /// Tagged receives work on any endpoint whose provider has tags. Untagged ones need
+    /// [`Receives::caller_posted`](crate::Receives::caller_posted).
+    #[inline]
+    pub fn recv_matching<B: Target>(&self, buffer: B, filter: Filter) -> Receive<B> {
+        self.port.recv_into(buffer, filter)
+    }
+
+    /// Describes the oldest tagged message that `filter` accepts and that has no receive yet. It gives
+    /// `None`, rather than wait, if there is none.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) if the provider has no tags, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the filter has none.
+    ///
+    /// # Cancel safety
+    ///
+    /// It takes nothing, so dropping it loses nothing.
+    pub async fn peek(&self, filter: Filter) -> Result<Option<Envelope>> {
+        self.port.peek(filter).await
+    }
+
+    /// Registers memory that this endpoint's peers can reach, on any provider; see
+    /// [`Domain::register`].
+    ///
+    /// # Errors
+    ///
+    /// [`Exhausted`](ErrorKind::Exhausted), as for [`Domain::register`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the memory.
+    pub async fn register(
+        &self,
+        memory: impl Into<RegionMemory>,
+        access: Access,
+    ) -> Result<Region> {
+        self.port.register(memory.into(), access).await
+    }
+
+    /// Closes the endpoint once all that was sent has left. New transfers fail at once, and receives
+    /// end after the messages that have arrived.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`](ErrorKind::TimedOut) at the [time limit](EndpointBuilder::timeout), or the failure
+    /// of a transfer that nobody awaited. Either way it is closed.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, the shutdown goes on.
+    pub async fn shutdown(&self) -> Result<()> {
+        self.port.shutdown().await
+    }
+
+    /// The domain that the endpoint is on.
+    pub fn domain(&self) -> &Domain {
+        self.port.domain()
+    }
+}
+
+impl EndpointBuilder {
+    setup_methods!();
+
+    /// Opens an unreliable endpoint, which may drop and reorder messages and has nothing else. A given
+    /// [`domain`](Self::domain) decides the kind by itself.
+    pub fn datagram(mut self) -> Self {
+        self.is_datagram = true;
+        self
+    }
+
+    /// Opens the endpoint at `address`. Port 0 takes any free port, and a wildcard takes the domain's
+    /// own address. Providers without IP addresses, such as shm and efa, take port 0 only.
+    ///
+    /// # Errors
+    ///
+    /// As for [`ListenerBuilder::bind`](crate::ListenerBuilder::bind).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the endpoint, a moment later if it was being opened.
+    pub async fn bind(&self, address: impl HostPort) -> Result<Endpoint> {
+        let text = host_port::text_of(address);
+        let kind = if self.is_datagram {
+            EndpointKind::Datagram
+        } else {
+            EndpointKind::Reliable
+        };
+        let attempt = |domain, _, address| self.open_on(domain, Some(address));
+        let bound = self
+            .setup
+            .place
+            .try_each(&text, kind, |address| Ok(address.ip()), attempt);
+        bound.await.during(format_args!("bind {text}"))
+    }
+
+    /// Opens the endpoint on the given [`domain`](Self::domain), at an address that its provider chooses.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if no domain was given or a setting is out of range, and
+    /// [`Unsupported`](ErrorKind::Unsupported) if the domain serves connections.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`bind`](Self::bind).
+    pub async fn open(&self) -> Result<Endpoint> {
+        let opened = match &self.setup.place {
+            Place::Domain(domain) => self
+                .open_on(domain.clone(), None)
+                .await
+                .on(domain.provider()),
+            _ => Err(Error::new(
+                ErrorKind::InvalidInput,
+                "give a domain, or use bind",
+            )),
+        };
+        opened.during("open an endpoint")
+    }
+
+    async fn open_on(&self, domain: Domain, address: Option<SocketAddr>) -> Result<Endpoint> {
+        let settings = self.setup.settings.clone();
+        // rxm takes up to a tenth of a second.
+        let (port, address) =
+            blocking::unblock(move || Port::open(&domain, &settings, address)).await?;
+        tracing::debug!(provider = port.domain().provider().name(), %address, "opened an endpoint");
+        Ok(Endpoint {
+            port,
+            address: Arc::new(address),
+        })
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("provider", &self.domain().provider().name())
+            .field("address", &self.address)
+            .finish()
+    }
+}

@@ -1,0 +1,71 @@
+//! Async Rust over [libfabric](https://ofiwg.github.io/libfabric/): messages, remote memory and
+//! atomics as futures, on RDMA hardware or on plain TCP.
+//!
+//! ```
+//! use fabric_async::{Connection, Listener};
+//!
+//! #[tokio::main]
+//! async fn main() -> fabric_async::Result<()> {
+//!     let listener = Listener::bind("127.0.0.1:0").await?;
+//!     let address = listener.local_addr();
+//!     tokio::spawn(async move {
+//!         let (connection, _peer) = listener.accept().await?;
+//!         while let Some(message) = connection.recv().await? {
+//!             connection.send(message).await?;
+//!         }
+//!         fabric_async::Result::Ok(())
+//!     });
+//!
+//!     let connection = Connection::connect(address).await?;
+//!     connection.send("hello").await?;
+//!     assert_eq!(connection.recv().await?.as_deref(), Some(&b"hello"[..]));
+//!     connection.shutdown().await
+//! }
+//! ```
+//!
+//! # Where to start
+//!
+//! | To | Use |
+//! |---|---|
+//! | accept and make connections | [`Listener`], [`Connection`] |
+//! | talk to many peers without connections | [`Endpoint`] |
+//! | read, write and update a peer's memory | [`Peer`], [`Region`], [`RemoteAtomic`] |
+//! | learn that a peer has written | [`Immediate`], [`Arrivals`], [`Counter`] |
+//! | choose a provider, or run tasks beside the reactor | [`Domain`], [`providers`] |
+//!
+//! Handles are `Clone`, `Send` and `Sync`. Futures are `Send`, work on any executor, and can be
+//! dropped at any time; each says what that means for it under *Cancel safety*.
+//!
+//! Each call here is one libfabric operation, or several where a limit forces that, and adds no byte
+//! to a message. So the other side can be a C program.
+//!
+//! # Features
+//!
+//! - `serde`: serialises [`Address`] and [`RemoteRegion`].
+
+#![deny(unsafe_code)]
+
+mod atomic;
+mod connection;
+mod endpoint;
+mod host_port;
+mod listener;
+mod peer;
+pub mod raw;
+mod setup;
+
+pub use fabric_rt::driver::Batch;
+pub use fabric_rt::{
+    Access, Address, Arrivals, Buffer, Cancelled, Capabilities, CompletionLevel, Counter,
+    CounterEvents, Domain, DomainBuilder, EndpointKind, Envelope, Error, ErrorKind, Filter,
+    ForeignMemory, Immediate, JoinError, JoinHandle, Message, Messages, Ordering, PeerId, Policy,
+    Provider, Receive, Received, Receives, Region, RegionMemory, RemoteRegion, Result, Source,
+    Target, TrafficClass, Transfer, TransferError, TransferResult, providers, spawn_local,
+};
+
+pub use crate::atomic::{AtomicCall, AtomicOp, CompareOp, Element, RemoteAtomic};
+pub use crate::connection::{Connection, ConnectionBuilder};
+pub use crate::endpoint::{Endpoint, EndpointBuilder};
+pub use crate::host_port::HostPort;
+pub use crate::listener::{Incoming, Listener, ListenerBuilder, Request};
+pub use crate::peer::Peer;

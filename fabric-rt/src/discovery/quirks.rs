@@ -1,0 +1,174 @@
+//! The one table of ways in which providers differ without saying so (rule 9).
+
+use fabric_sys::version;
+
+use super::{Capabilities, EndpointKind};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Quirks {
+    /// It drives RDMA hardware, so its domain is tied to a device.
+    pub(crate) hardware: bool,
+    /// It reaches this host only, and has no IP address.
+    pub(crate) local_only: bool,
+    /// Its completion queue's descriptor is quiet when idle, and fires for all that needs progress.
+    pub(crate) wait_fd: bool,
+    /// Left to itself it starts threads that spin, and that race with our reading of its queues.
+    pub(crate) ask_for_manual_progress: bool,
+    /// Capabilities that it grants and then gets wrong.
+    pub(crate) broken: Capabilities,
+    pub(crate) injects: Injects,
+    pub(crate) truncation: Truncation,
+    /// Messages that came before a peer's shutdown can still be received after the event.
+    pub(crate) messages_outlive_shutdown: bool,
+    /// Once an endpoint is closed, nothing touches the buffers of its transfers. Without this no
+    /// proof ever comes, and they are leaked.
+    pub(crate) endpoint_close_lets_go: bool,
+    /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
+    /// endpoint that was open at the time.
+    pub(crate) region_close_lets_go: bool,
+    /// `FI_MR_VIRT_ADDR` may be offered. Given it, shm copies between processes and checks no key.
+    pub(crate) virtual_addresses: bool,
+    /// Flags for every registration.
+    pub(crate) registration_flags: u64,
+    /// Its completion queues overflow fatally, so each takes endpoints only up to this many entries.
+    pub(crate) queue_capacity: Option<usize>,
+    /// What to tell a user when enabling an endpoint gives `EINVAL`.
+    pub(crate) enable_hint: Option<&'static str>,
+}
+
+/// How to learn that injected transfers, which have no completion, have left (rule 7).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Injects {
+    /// They have left when the call returns.
+    LeaveAtOnce,
+    /// The peer's provider acknowledges a write to no region once it has all that went before, and
+    /// tells its program nothing. Completions cost two system calls here, and do not prove as much.
+    FlushedByEmptyWrite,
+    /// There is no other way, so each asks for a completion after all.
+    NeedCompletions,
+}
+
+/// What a message does when it is larger than its buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Truncation {
+    Reported,
+    /// It is reported, and the connection ends.
+    DropsLink,
+    /// It hangs, spins or passes for success, so receives get a second buffer to overflow into.
+    Mishandled,
+}
+
+/// Keeps a region out of the registration cache, where its key would outlive its closing.
+const VERBS_NO_CACHE: u64 = 1 << 60;
+
+impl Quirks {
+    /// What is safe to assume of a provider that the table does not name.
+    const UNKNOWN: Self = Self {
+        hardware: false,
+        local_only: false,
+        wait_fd: true,
+        ask_for_manual_progress: false,
+        broken: Capabilities::empty(),
+        injects: Injects::NeedCompletions,
+        truncation: Truncation::Reported,
+        messages_outlive_shutdown: false,
+        endpoint_close_lets_go: true,
+        region_close_lets_go: false,
+        virtual_addresses: true,
+        registration_flags: 0,
+        queue_capacity: None,
+        enable_hint: None,
+    };
+
+    pub(super) fn of(name: &str, fabric: &str, kind: EndpointKind, library: u32) -> Self {
+        let (core, layer) = name.split_once(';').unwrap_or((name, ""));
+        let connected = kind == EndpointKind::Connected;
+        let before_2 = library < version(2, 0);
+        let mut quirks = Self::UNKNOWN;
+        match core {
+            "tcp" | "net" => {
+                quirks.injects = Injects::FlushedByEmptyWrite;
+                // Remote counters miss the writes that carry no immediate data.
+                quirks.broken = Capabilities::RMA_EVENT;
+                if before_2 {
+                    quirks.truncation = match connected {
+                        true => Truncation::DropsLink,
+                        false => Truncation::Mishandled,
+                    };
+                }
+                if core == "net" {
+                    quirks.wait_fd = false;
+                    quirks.broken.set(Capabilities::ATOMIC, layer.is_empty());
+                }
+            }
+            "sockets" => {
+                quirks.ask_for_manual_progress = true;
+                quirks.wait_fd = false;
+                quirks.messages_outlive_shutdown = true;
+            }
+            "udp" => {
+                quirks.truncation = Truncation::Mishandled;
+                if layer.is_empty() {
+                    quirks.injects = Injects::LeaveAtOnce;
+                }
+            }
+            "shm" | "sm2" => {
+                quirks.local_only = true;
+                quirks.wait_fd = false;
+                quirks.injects = Injects::LeaveAtOnce;
+                quirks.truncation = Truncation::Mishandled;
+                // The peer copies to and from our memory itself, whenever it gets round to it.
+                quirks.endpoint_close_lets_go = false;
+                quirks.virtual_addresses = false;
+            }
+            "verbs" => {
+                quirks.hardware = true;
+                quirks.registration_flags = VERBS_NO_CACHE;
+                quirks.region_close_lets_go = true;
+                if layer.is_empty() {
+                    quirks.queue_capacity = Some(16 * 1024);
+                } else {
+                    quirks.enable_hint = Some(
+                        "if the device's completion queues are small, set FI_UNIVERSE_SIZE to the \
+                         number of peers",
+                    );
+                }
+                // They report success, and add the operand's address in place of its value.
+                quirks
+                    .broken
+                    .set(Capabilities::ATOMIC, connected && before_2);
+            }
+            "efa" => {
+                quirks.hardware = true;
+                quirks.wait_fd = false;
+                // It reaches peers on the same host through shm.
+                quirks.endpoint_close_lets_go = false;
+            }
+            "cxi" => {
+                quirks.hardware = true;
+                quirks.wait_fd = false;
+            }
+            "psm2" | "psm3" | "opx" => {
+                // psm3 also runs on plain sockets, and then names its fabric after them.
+                quirks.hardware = !fabric.starts_with("TCP") && !fabric.starts_with("UDP");
+                quirks.wait_fd = false;
+            }
+            _ => {}
+        }
+        if layer == "ofi_rxd" {
+            quirks.wait_fd = false;
+            quirks.truncation = Truncation::Mishandled;
+        }
+        quirks
+    }
+}
+
+/// Providers on which `capability` works, for the error that refuses it elsewhere.
+pub(super) fn known_to_have(capability: Capabilities) -> &'static str {
+    match capability {
+        Capabilities::FENCE => "sockets",
+        Capabilities::RMA_EVENT => "shm and sockets",
+        Capabilities::RMA => "tcp, shm and verbs",
+        _ => "the reliable endpoints of tcp;ofi_rxm, verbs;ofi_rxm and shm",
+    }
+}

@@ -1,0 +1,285 @@
+//! Chooses among the providers, and asks the chosen one for as much as it will grant.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use fabric_sys as sys;
+
+use super::{Capabilities, EndpointKind, Info, Injects, Ordering, Provider, TrafficClass};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Every mode that the runtime can meet.
+const MODES: u64 = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_RX_CQ_DATA | sys::FI_MSG_PREFIX;
+/// Every way of registering memory that the runtime can meet.
+const MR_MODES: u32 = sys::FI_MR_LOCAL
+    | sys::FI_MR_VIRT_ADDR
+    | sys::FI_MR_ALLOCATED
+    | sys::FI_MR_PROV_KEY
+    | sys::FI_MR_MMU_NOTIFY
+    | sys::FI_MR_RMA_EVENT
+    | sys::FI_MR_ENDPOINT
+    | sys::FI_MR_HMEM;
+
+/// What the user asked for. Names are as typed.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Selection {
+    pub(crate) provider: Option<String>,
+    pub(crate) fabric: Option<String>,
+    pub(crate) domain: Option<String>,
+    pub(crate) interface: Option<String>,
+    pub(crate) address: Option<IpAddr>,
+    pub(crate) kind: Option<EndpointKind>,
+    pub(crate) capabilities: Option<Capabilities>,
+    pub(crate) traffic_class: Option<TrafficClass>,
+}
+
+/// One entry of the library's list.
+pub(crate) struct Offer {
+    pub(crate) provider: Provider,
+    pub(crate) info: Info,
+}
+
+/// The hints of one query.
+#[derive(Clone, Copy)]
+struct Request {
+    kind: EndpointKind,
+    capabilities: Capabilities,
+    ordering: Ordering,
+}
+
+impl Selection {
+    /// Whether the user chose the local address, rather than leaving it to the routing table.
+    pub(crate) fn fixes_address(&self) -> bool {
+        self.address.is_some() || self.interface.is_some() || self.domain.is_some()
+    }
+
+    /// Everything that matches, best first.
+    pub(crate) fn offers(&self) -> Result<Vec<Offer>> {
+        let name = self.provider.as_deref().map(canonical_name).transpose()?;
+        let interface_addresses = self.interface_addresses()?;
+        let mut offers = Vec::new();
+        for kind in EndpointKind::ALL {
+            if self.kind.is_none_or(|wanted| wanted == kind) {
+                let request = self.request(kind);
+                let infos = self.hints(name.as_deref(), request, None)?.query()?;
+                offers.extend(infos.into_iter().map(|info| Offer::new(info, kind)));
+            }
+        }
+        offers.retain(|offer| self.accepts(&offer.provider, &interface_addresses));
+        offers.sort_by_key(|offer| rank(&offer.provider, name.as_deref()));
+        let mut seen = BTreeSet::new();
+        offers.retain(|offer| seen.insert(offer.provider.to_string()));
+        Ok(offers)
+    }
+
+    /// The best match, with all that it will grant.
+    pub(crate) fn choose(&self) -> Result<Offer> {
+        match self.offers()?.first() {
+            Some(best) => self.negotiate(&best.provider),
+            None => Err(self.nothing_matches()),
+        }
+    }
+
+    /// Asks `provider` for one more capability or ordering at a time, and keeps those it grants.
+    pub(crate) fn negotiate(&self, provider: &Provider) -> Result<Offer> {
+        let ask = |request: Request| -> Result<Option<Offer>> {
+            let hints = self.hints(Some(provider.name()), request, Some(provider))?;
+            let infos = hints.query()?.into_iter();
+            let mut offers = infos.map(|info| Offer::new(info, request.kind));
+            Ok(offers.find(|offer| offer.provider.is_same_place(provider)))
+        };
+        let mut request = self.request(provider.endpoint_kind());
+        let mut granted = ask(request)?.ok_or_else(|| self.nothing_matches())?;
+
+        let mut optional = match self.capabilities {
+            Some(_) => Capabilities::empty(),
+            None => Capabilities::all(),
+        };
+        if provider.quirks.injects == Injects::FlushedByEmptyWrite {
+            optional |= Capabilities::RMA;
+        }
+        // Remote counters are the only sign of a peer's RMA where there is no descriptor.
+        if !provider.quirks.wait_fd {
+            optional |= Capabilities::RMA_EVENT;
+        }
+        optional -= provider.quirks.broken | request.capabilities;
+
+        let (no_capability, no_ordering) = (Capabilities::empty(), Ordering::empty());
+        let wishes = [(no_capability, Ordering::SEND_AFTER_SEND)]
+            .into_iter()
+            .chain(optional.iter().map(|capability| (capability, no_ordering)))
+            .chain(
+                Ordering::all()
+                    .iter()
+                    .skip(1)
+                    .map(|order| (no_capability, order)),
+            );
+        for (capability, order) in wishes {
+            let mut larger = request;
+            larger.capabilities |= capability;
+            larger.ordering |= order;
+            if let Some(offer) = ask(larger)? {
+                (request, granted) = (larger, offer);
+            }
+        }
+        Ok(granted)
+    }
+
+    /// Says what was asked for, and what there is.
+    pub(crate) fn nothing_matches(&self) -> Error {
+        let quoted = |what, name: &Option<String>| Some(format!("{what} {:?}", name.as_ref()?));
+        let wanted = [
+            quoted("name", &self.provider),
+            self.kind.map(|kind| format!("{kind} endpoints")),
+            self.capabilities.map(|all| format!("capabilities {all}")),
+            quoted("fabric", &self.fabric),
+            quoted("domain", &self.domain),
+            quoted("interface", &self.interface),
+            self.address.map(|address| format!("address {address}")),
+            quoted("FI_PROVIDER", &std::env::var("FI_PROVIDER").ok()),
+        ];
+        let wanted: Vec<_> = wanted.into_iter().flatten().collect();
+        let cause = format!(
+            "no provider matches {}; available: {}",
+            join_or(wanted, ", ", "this library's needs"),
+            join_or(inventory(), ", ", "none"),
+        );
+        Error::new(ErrorKind::NoProvider, cause)
+    }
+
+    fn request(&self, kind: EndpointKind) -> Request {
+        Request {
+            kind,
+            capabilities: self.capabilities.unwrap_or(Capabilities::MSG) | Capabilities::MSG,
+            ordering: Ordering::empty(),
+        }
+    }
+
+    fn hints(
+        &self,
+        name: Option<&str>,
+        request: Request,
+        known: Option<&Provider>,
+    ) -> Result<Info> {
+        let mut hints = Info::hints()?;
+        if let Some(name) = name {
+            hints.set_provider_name(name)?;
+        }
+        hints.general_mut().caps = request.capabilities.bits();
+        hints.general_mut().mode = MODES;
+        hints.endpoint_mut().type_ = request.kind.to_raw();
+        hints.transmit_mut().msg_order = request.ordering.bits();
+        hints.receive_mut().msg_order = request.ordering.bits();
+        if let Some(class) = self.traffic_class {
+            hints.transmit_mut().tclass = class.to_raw()?;
+        }
+        let (mut mr_modes, mut progress) = (MR_MODES, sys::FI_PROGRESS_UNSPEC);
+        if known.is_some_and(|provider| !provider.quirks.virtual_addresses) {
+            mr_modes &= !sys::FI_MR_VIRT_ADDR;
+        }
+        if known.is_some_and(|provider| provider.quirks.ask_for_manual_progress) {
+            progress = sys::FI_PROGRESS_MANUAL;
+        }
+        hints.ask_of_domain(mr_modes, progress);
+        Ok(hints)
+    }
+
+    fn interface_addresses(&self) -> Result<Vec<IpAddr>> {
+        if self.interface.is_none() {
+            return Ok(Vec::new());
+        }
+        let all = if_addrs::get_if_addrs().map_err(|error| Error::from_io("getifaddrs", error))?;
+        let named = all
+            .iter()
+            .filter(|one| is_named(&self.interface, &one.name));
+        Ok(named.map(if_addrs::Interface::ip).collect())
+    }
+
+    fn accepts(&self, provider: &Provider, interface_addresses: &[IpAddr]) -> bool {
+        let has_address = |address: &IpAddr| {
+            provider.address() == Some(*address)
+                || provider.quirks.local_only && address.is_loopback()
+        };
+        let on_interface = is_named(&self.interface, provider.domain_name())
+            || interface_addresses.iter().any(has_address);
+        on_interface
+            && is_named(&self.fabric, provider.fabric_name())
+            && is_named(&self.domain, provider.domain_name())
+            && self.address.as_ref().is_none_or(has_address)
+            && self
+                .capabilities
+                .is_none_or(|all| !all.intersects(provider.quirks.broken))
+    }
+}
+
+impl Offer {
+    fn new(info: Info, kind: EndpointKind) -> Self {
+        let provider = Provider::describe(&info, kind);
+        Self { provider, info }
+    }
+}
+
+/// Lower case without spaces, and with the prefix that people leave off the layers' names.
+fn canonical_name(typed: &str) -> Result<String> {
+    if typed.trim().is_empty() || typed.contains('\0') {
+        return Err(Error::invalid(format!("{typed:?} is no provider's name")));
+    }
+    let parts = typed
+        .split(';')
+        .map(|part| match part.trim().to_lowercase() {
+            layer if layer == "rxm" || layer == "rxd" => format!("ofi_{layer}"),
+            part => part,
+        });
+    Ok(parts.collect::<Vec<_>>().join(";"))
+}
+
+fn is_named(wanted: &Option<String>, name: &str) -> bool {
+    let wanted = wanted.as_deref();
+    wanted.is_none_or(|wanted| wanted.trim().eq_ignore_ascii_case(name))
+}
+
+/// Lower is better: the very name, then reliable before unreliable, then hardware, tcp and the rest.
+fn rank(provider: &Provider, name: Option<&str>) -> impl Ord + use<> {
+    let (core, layer) = provider
+        .name()
+        .split_once(';')
+        .unwrap_or((provider.name(), ""));
+    (
+        name.is_some_and(|name| !name.eq_ignore_ascii_case(provider.name())),
+        provider.endpoint_kind() == EndpointKind::Datagram,
+        !provider.is_hardware(),
+        core != "tcp",
+        layer == "ofi_rxd",
+    )
+}
+
+/// One line for each provider and endpoint kind, with its capabilities and domains.
+fn inventory() -> Vec<String> {
+    let everything = Selection::default();
+    let offers = everything.offers().unwrap_or_default();
+    let providers: Vec<_> = offers.into_iter().map(|offer| offer.provider).collect();
+    let identity =
+        |provider: &Provider| (provider.name().to_owned(), provider.endpoint_kind() as u8);
+    let mut seen = BTreeSet::new();
+    let firsts = providers
+        .iter()
+        .filter(|first| seen.insert(identity(first)));
+    let line = |first: &Provider| {
+        let alike = providers
+            .iter()
+            .filter(|other| identity(other) == identity(first));
+        let domains: BTreeSet<_> = alike.map(Provider::domain_name).collect();
+        let domains = Vec::from_iter(domains).join(" ");
+        let capabilities = everything.negotiate(first).ok()?.provider.capabilities();
+        let (name, kind) = (first.name(), first.endpoint_kind());
+        Some(format!("{name} ({kind}; {capabilities}; on {domains})"))
+    };
+    firsts.filter_map(line).collect()
+}
+
+fn join_or(parts: Vec<String>, separator: &str, empty: &str) -> String {
+    match parts.is_empty() {
+        true => empty.to_owned(),
+        false => parts.join(separator),
+    }
+}

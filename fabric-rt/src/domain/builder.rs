@@ -1,0 +1,197 @@
+//! Chooses a provider, and opens a domain on it.
+
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::shared::Signals;
+use super::{Domain, Shared, exit};
+use crate::discovery::{Capabilities, EndpointKind, Offer, Provider, Selection, TrafficClass};
+use crate::error::{Annotate, Result};
+use crate::executor::{self, Tasks, ThreadSettings};
+use crate::memory::Pool;
+use crate::reactor::Reactor;
+
+/// How a domain trades processor time for latency.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Policy {
+    /// The domain's thread never sleeps. It needs a core to itself.
+    Busy,
+    /// Waiters spin briefly for as long as that pays, and otherwise sleep.
+    #[default]
+    Adaptive,
+    /// Nothing spins. Providers that cannot wake a sleeper are polled at growing intervals.
+    Sleeping,
+}
+
+/// Configures a [`Domain`].
+///
+/// With nothing chosen it takes RDMA hardware if there is any, and else tcp. `FI_PROVIDER` narrows
+/// the choice. Names may be in any letter case, with spaces around them.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct DomainBuilder {
+    pub(super) selection: Selection,
+    pub(super) thread: ThreadSettings,
+    policy: Policy,
+    spin_window: Duration,
+    pool_limit: usize,
+    held_back_limit: usize,
+}
+
+impl Default for DomainBuilder {
+    fn default() -> Self {
+        Self {
+            selection: Selection::default(),
+            thread: ThreadSettings::default(),
+            policy: Policy::default(),
+            spin_window: Duration::from_micros(100),
+            pool_limit: 1 << 30,
+            held_back_limit: 1 << 40,
+        }
+    }
+}
+
+impl DomainBuilder {
+    /// Takes this provider, such as `tcp`, `verbs;ofi_rxm` or one built outside libfabric's tree.
+    pub fn provider(mut self, name: impl Into<String>) -> Self {
+        self.selection.provider = Some(name.into());
+        self
+    }
+
+    /// Takes a domain on the network of this [name](Provider::fabric_name).
+    pub fn fabric_name(mut self, name: impl Into<String>) -> Self {
+        self.selection.fabric = Some(name.into());
+        self
+    }
+
+    /// Takes the domain of this [name](Provider::domain_name), such as `mlx5_0`.
+    pub fn domain_name(mut self, name: impl Into<String>) -> Self {
+        self.selection.domain = Some(name.into());
+        self
+    }
+
+    /// Takes a domain on this network interface, such as `ib0`. shm counts as being on loopback.
+    pub fn interface(mut self, name: impl Into<String>) -> Self {
+        self.selection.interface = Some(name.into());
+        self
+    }
+
+    /// Takes the domain that has this local address. shm counts as being on loopback.
+    pub fn address(mut self, address: impl Into<IpAddr>) -> Self {
+        self.selection.address = Some(address.into());
+        self
+    }
+
+    /// Serves this kind of endpoint. The default is the first that the provider has of connected,
+    /// reliable and datagram.
+    pub fn endpoint_kind(mut self, kind: EndpointKind) -> Self {
+        self.selection.kind = Some(kind);
+        self
+    }
+
+    /// Takes a provider that has these capabilities, and asks it for no others. By default a domain
+    /// asks for all that its provider has, which can cost some speed or [ordering](Provider::ordering).
+    pub fn capabilities(mut self, capabilities: Capabilities) -> Self {
+        self.selection.capabilities = Some(capabilities);
+        self
+    }
+
+    /// Marks the domain's traffic.
+    pub fn traffic_class(mut self, class: TrafficClass) -> Self {
+        self.selection.traffic_class = Some(class);
+        self
+    }
+
+    /// Sets when to spin and when to sleep.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        self.policy = policy;
+        self
+    }
+
+    /// Sets how long a waiter may spin before it sleeps: 100 µs by default, and at most a second.
+    pub fn spin_window(mut self, window: Duration) -> Self {
+        self.spin_window = window.min(Duration::from_secs(1));
+        self
+    }
+
+    /// Names the domain's thread. The default is `fabric-` and the provider's name.
+    pub fn thread_name(mut self, name: impl Into<String>) -> Self {
+        self.thread.name = Some(name.into());
+        self
+    }
+
+    /// Pins the domain's thread to this CPU, which must be one that the building thread may run on.
+    pub fn pin_to_cpu(mut self, cpu: usize) -> Self {
+        self.thread.cpu = Some(cpu);
+        self
+    }
+
+    /// Caps the bytes that [`Domain::buffer`] and received messages have out of the pool, 1 GiB by
+    /// default. The pool keeps about as much again for reuse. Posted receives do not count.
+    pub fn pool_limit(mut self, bytes: usize) -> Self {
+        self.pool_limit = bytes;
+        self
+    }
+
+    /// Caps the dropped regions that are held back because a peer could still be writing to them,
+    /// 1 TiB by default. Above it, exposing more memory fails. Regions that the library allocated
+    /// cost only address space meanwhile.
+    pub fn held_back_limit(mut self, bytes: usize) -> Self {
+        self.held_back_limit = bytes;
+        self
+    }
+
+    /// Lists the providers that match, best first. [`build`](Self::build) takes the first.
+    ///
+    /// # Errors
+    ///
+    /// Fails if libfabric cannot be loaded, or a setting is malformed.
+    pub fn providers(&self) -> Result<Vec<Provider>> {
+        let offers = self.selection.offers().during("list providers")?;
+        let granted = offers
+            .iter()
+            .filter_map(|offer| self.selection.negotiate(&offer.provider).ok());
+        Ok(granted.map(|offer| offer.provider).collect())
+    }
+
+    /// Opens the domain and starts its thread.
+    ///
+    /// This blocks for some milliseconds, and for some tenths of a second if it has to load libfabric.
+    ///
+    /// # Errors
+    ///
+    /// [`NoLibrary`](crate::ErrorKind::NoLibrary), [`NoProvider`](crate::ErrorKind::NoProvider) with
+    /// a list of what there is, or [`InvalidInput`](crate::ErrorKind::InvalidInput) for a setting.
+    pub fn build(&self) -> Result<Domain> {
+        self.open(self.selection.choose().during("open a domain")?)
+    }
+
+    pub(super) fn open(&self, Offer { provider, info }: Offer) -> Result<Domain> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let provider = Arc::new(provider);
+        let start = || {
+            let reactor = Reactor::open(Arc::clone(&provider), &info, self.held_back_limit)?;
+            let shared = Arc::new(Shared {
+                id: IDS.fetch_add(1, Ordering::Relaxed),
+                provider: Arc::clone(&provider),
+                info,
+                has_fixed_address: self.selection.fixes_address(),
+                policy: self.policy,
+                spin_window: self.spin_window,
+                pool: Arc::new(Pool::new(self.pool_limit)),
+                tasks: Arc::new(Tasks::new()?),
+                reactor: Mutex::new(reactor),
+                signals: Signals::default(),
+            });
+            exit::stop_at_exit(&shared);
+            let tokio = executor::start_thread(&shared, &self.thread)?;
+            Ok(Domain::from_parts(shared, tokio))
+        };
+        let domain = start().during("open a domain").on(&provider)?;
+        tracing::debug!(?provider, policy = ?self.policy, "opened a domain");
+        Ok(domain)
+    }
+}

@@ -1,0 +1,261 @@
+//! A domain: one provider on one interface, with its reactor and its thread.
+
+mod builder;
+mod defaults;
+mod exit;
+mod shared;
+
+use std::fmt;
+use std::sync::Arc;
+
+use fabric_sys as sys;
+
+pub use self::builder::{DomainBuilder, Policy};
+pub use self::defaults::{candidates, default_domain};
+pub(crate) use self::shared::{Locked, Shared};
+use crate::counter::Counter;
+use crate::discovery::Provider;
+use crate::drive::Pace;
+use crate::error::{Annotate, Result};
+use crate::executor::JoinHandle;
+use crate::immediate::{Arrivals, Immediate};
+use crate::memory::{Access, Buffer, Pool, Region, RegionMemory};
+
+/// One provider on one interface, with a thread that keeps it going and runs tasks.
+///
+/// Listeners, connections and endpoints that name no domain share one that is opened on demand. Make
+/// your own to choose the provider or the policy, or to have several.
+///
+/// This is a handle, and cheap to clone. Endpoints and join handles hold one too. When the last is
+/// dropped, the domain [shuts down](Self::shutdown) in the background.
+#[derive(Clone)]
+pub struct Domain(Arc<Handle>);
+
+struct Handle {
+    shared: Arc<Shared>,
+    tokio: tokio::runtime::Handle,
+}
+
+/// libfabric's own objects behind a [`Domain`]; see [`Domain::with_raw`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RawDomain {
+    /// The fabric.
+    pub fabric: *mut sys::fid_fabric,
+    /// The domain.
+    pub domain: *mut sys::fid_domain,
+    /// What both were opened with.
+    pub info: *const sys::fi_info,
+}
+
+impl Domain {
+    /// Opens a domain with the default settings; see [`DomainBuilder::build`].
+    ///
+    /// # Errors
+    ///
+    /// Fails if libfabric is missing, or has no usable provider.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts to configure a domain.
+    pub fn builder() -> DomainBuilder {
+        DomainBuilder::default()
+    }
+
+    /// The provider, with what it granted to this domain.
+    pub fn provider(&self) -> &Provider {
+        &self.shared().provider
+    }
+
+    /// Runs a task on the domain's thread, where it meets its completions without a change of thread.
+    ///
+    /// `tokio::net`, `tokio::time` and `tokio::spawn` work inside it. They use the runtime in which the
+    /// domain was built if that is multi-threaded, and else a small one that the library keeps. A task
+    /// that blocks holds up the whole domain.
+    pub fn spawn<F>(&self, future: F) -> JoinHandle<F::Output>
+    where
+        F: Future + Send + 'static,
+        F::Output: Send,
+    {
+        self.shared().tasks.spawn(future).keeping(self.clone())
+    }
+
+    /// Like [`spawn`](Self::spawn), for a future that is not `Send`: `make` builds it on the domain's
+    /// thread. From there, [`spawn_local`](crate::spawn_local) starts more.
+    pub fn spawn_with<F>(&self, make: impl FnOnce() -> F + Send + 'static) -> JoinHandle<F::Output>
+    where
+        F: Future + 'static,
+        F::Output: Send,
+    {
+        self.shared().tasks.spawn_with(make).keeping(self.clone())
+    }
+
+    /// Runs a future to its end on the calling thread, which drives the domain while it waits. Tokio's
+    /// types work inside it.
+    ///
+    /// # Panics
+    ///
+    /// Panics if called from asynchronous code, as Tokio's `block_on` does.
+    #[track_caller]
+    pub fn block_on<F: Future>(&self, future: F) -> F::Output {
+        assert!(
+            !self.shared().tasks.is_current(),
+            "block_on would block the domain's own thread; await instead"
+        );
+        self.0.tokio.block_on(future)
+    }
+
+    /// Takes a registered buffer of `len` bytes from the pool. At the
+    /// [pool's limit](DomainBuilder::pool_limit) it waits, in order, for others to be dropped.
+    ///
+    /// # Errors
+    ///
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) if `len` alone is over the limit, or memory cannot
+    /// be mapped or pinned.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses only its place in the queue.
+    pub async fn buffer(&self, len: usize) -> Result<Buffer> {
+        Pool::take(self.shared(), len)
+            .await
+            .during("buffer")
+            .on(self.provider())
+    }
+
+    /// Like [`buffer`](Self::buffer), without waiting.
+    ///
+    /// # Errors
+    ///
+    /// Also [`WouldBlock`](crate::ErrorKind::WouldBlock) at the pool's limit.
+    pub fn try_buffer(&self, len: usize) -> Result<Buffer> {
+        Pool::try_take(self.shared(), len)
+            .during("try_buffer")
+            .on(self.provider())
+    }
+
+    /// Registers new zeroed memory, given a length, or [`ForeignMemory`](crate::ForeignMemory). Peers
+    /// on any of the domain's endpoints get `access` to it, which may be empty. Large regions are
+    /// faulted in and pinned on another thread.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on providers that tie a region to one endpoint,
+    /// such as cxi; an endpoint's own `register` works everywhere.
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) if memory cannot be mapped or pinned, or at the
+    /// [held-back limit](DomainBuilder::held_back_limit).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the memory.
+    pub async fn register(
+        &self,
+        memory: impl Into<RegionMemory>,
+        access: Access,
+    ) -> Result<Region> {
+        Region::create(self, None, memory.into(), access).await
+    }
+
+    /// Opens a counter, to be given to an endpoint's builder.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the provider has no counters.
+    pub fn counter(&self) -> Result<Counter> {
+        Counter::open(self)
+    }
+
+    /// The immediate data of peers' writes into this domain, apart from values that are reserved.
+    pub fn arrivals(&self) -> Arrivals {
+        Arrivals::new(self)
+    }
+
+    /// Reserves an immediate value that nobody else on this domain has, to be told to the writer.
+    ///
+    /// Such values lie from 2³¹ to 2³² − 1. Keep those that you choose yourself below that.
+    pub fn assign_immediate(&self) -> Immediate {
+        Immediate::assign(self)
+    }
+
+    /// Reserves the immediate `value`. Arrivals of it that nobody has read yet are counted.
+    ///
+    /// # Errors
+    ///
+    /// [`AddrInUse`](crate::ErrorKind::AddrInUse) if it is reserved or was ever assigned, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the provider cannot carry it.
+    pub fn reserve_immediate(&self, value: u64) -> Result<Immediate> {
+        Immediate::reserve(self, value)
+    }
+
+    /// Shuts the domain down, whoever else has a handle, and waits until libfabric is closed.
+    ///
+    /// Its tasks are cancelled first. Then each endpoint closes in good order within its time limit,
+    /// so what was sent is delivered. Whatever else is pending or comes later fails with
+    /// [`Closed`](crate::ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, the shutdown goes on.
+    pub async fn shutdown(&self) {
+        let shared = self.shared();
+        shared.tasks.request_stop();
+        shared
+            .until(Pace::Patient, |reactor, ticket| {
+                reactor.check_stopped(ticket)
+            })
+            .await;
+    }
+
+    /// Lends libfabric's own objects to `work`, under the domain's lock.
+    ///
+    /// # Errors
+    ///
+    /// [`Closed`](crate::ErrorKind::Closed) if the domain was shut down.
+    ///
+    /// # Safety
+    ///
+    /// `work` must not close or change these objects, nor call or drop anything of this library. What
+    /// it opens on them may be used only inside such a call, and must be closed before the domain is.
+    pub unsafe fn with_raw<T>(&self, work: impl FnOnce(RawDomain) -> T) -> Result<T> {
+        let mut reactor = self.shared().lock();
+        let (fabric, domain) = reactor.raw_roots().during("with_raw").on(self.provider())?;
+        reactor.lease.replan();
+        let info = self.shared().info.as_ptr();
+        Ok(work(RawDomain {
+            fabric,
+            domain,
+            info,
+        }))
+    }
+
+    fn from_parts(shared: Arc<Shared>, tokio: tokio::runtime::Handle) -> Self {
+        Self(Arc::new(Handle { shared, tokio }))
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.0.shared
+    }
+}
+
+/// Two handles are equal if they are to the same domain.
+impl PartialEq for Domain {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Domain {}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.shared.tasks.request_stop();
+    }
+}
+
+impl fmt::Debug for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Domain({})", self.provider())
+    }
+}

@@ -1,0 +1,160 @@
+//! What a domain's handles and its thread have in common, and the lock around the reactor.
+
+use std::cell::Cell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::{Duration, Instant};
+
+use super::Policy;
+use crate::discovery::{Info, Provider};
+use crate::executor::Tasks;
+use crate::memory::Pool;
+use crate::reactor::{Deferred, Reactor};
+
+pub(crate) struct Shared {
+    /// Unique within the process.
+    pub(crate) id: u64,
+    pub(crate) provider: Arc<Provider>,
+    pub(crate) info: Info,
+    /// The user chose the local address, so connections start from it whatever the route.
+    pub(crate) has_fixed_address: bool,
+    pub(crate) policy: Policy,
+    pub(crate) spin_window: Duration,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) tasks: Arc<Tasks>,
+    pub(super) reactor: Mutex<Reactor>,
+    pub(super) signals: Signals,
+}
+
+/// Hints that are read without the lock. None of them guards memory.
+#[derive(Default)]
+pub(super) struct Signals {
+    /// Threads that are waiting for the lock, to which a spinner must give way.
+    contenders: AtomicUsize,
+    /// A waiter has turned the reactor since the backstop last looked.
+    is_leased: AtomicBool,
+}
+
+/// The locked reactor. Releasing it runs the wakers and destructors that have gathered.
+pub(crate) struct Locked<'a> {
+    shared: &'a Shared,
+    /// `None` only while being dropped.
+    guard: Option<MutexGuard<'a, Reactor>>,
+}
+
+impl Shared {
+    #[inline]
+    pub(crate) fn lock(&self) -> Locked<'_> {
+        self.try_lock().unwrap_or_else(|| self.lock_contended())
+    }
+
+    #[inline]
+    fn try_lock(&self) -> Option<Locked<'_>> {
+        let guard = match self.reactor.try_lock() {
+            Ok(guard) => guard,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        Some(Locked {
+            shared: self,
+            guard: Some(guard),
+        })
+    }
+
+    #[cold]
+    fn lock_contended(&self) -> Locked<'_> {
+        self.signals.contenders.fetch_add(1, Ordering::Relaxed);
+        let guard = self.reactor.lock().unwrap_or_else(PoisonError::into_inner);
+        self.signals.contenders.fetch_sub(1, Ordering::Relaxed);
+        Locked {
+            shared: self,
+            guard: Some(guard),
+        }
+    }
+
+    /// For the end of the process, when the lock's holder may never run again.
+    pub(super) fn lock_within(&self, limit: Duration) -> Option<Locked<'_>> {
+        let start = Instant::now();
+        self.signals.contenders.fetch_add(1, Ordering::Relaxed);
+        let mut locked = self.try_lock();
+        while locked.is_none() && start.elapsed() < limit {
+            std::thread::yield_now();
+            locked = self.try_lock();
+        }
+        self.signals.contenders.fetch_sub(1, Ordering::Relaxed);
+        locked
+    }
+
+    #[inline]
+    pub(crate) fn is_contended(&self) -> bool {
+        self.signals.contenders.load(Ordering::Relaxed) > 0
+    }
+
+    /// Keeps the backstop away for another tick. Says whether a tick has passed since the last call.
+    #[inline]
+    pub(crate) fn renew_lease(&self) -> bool {
+        let has_lapsed = !self.signals.is_leased.load(Ordering::Relaxed);
+        if has_lapsed {
+            self.signals.is_leased.store(true, Ordering::Relaxed);
+        }
+        has_lapsed
+    }
+
+    /// Says whether it had been renewed.
+    #[inline]
+    pub(crate) fn end_lease(&self) -> bool {
+        let is_leased = &self.signals.is_leased;
+        is_leased.load(Ordering::Relaxed) && is_leased.swap(false, Ordering::Relaxed)
+    }
+}
+
+impl Locked<'_> {
+    #[inline(never)]
+    fn unlock_and_follow_up(&self, mut reactor: MutexGuard<'_, Reactor>) {
+        thread_local! {
+            /// Swapped with the reactor's list, so that neither is allocated anew.
+            static SPARE: Cell<Vec<Deferred>> = const { Cell::new(Vec::new()) };
+        }
+        let must_rouse = std::mem::take(&mut reactor.lease.must_rouse);
+        let spare = SPARE.try_with(Cell::take).unwrap_or_default();
+        let mut deferred = std::mem::replace(&mut reactor.waiters.deferred, spare);
+        drop(reactor);
+        if must_rouse {
+            self.shared.tasks.bell.ring();
+        }
+        deferred.drain(..).for_each(Deferred::run);
+        let _ = SPARE.try_with(|spare| spare.set(deferred));
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(reactor) = self.guard.take()
+            && (reactor.lease.must_rouse || !reactor.waiters.deferred.is_empty())
+        {
+            self.unlock_and_follow_up(reactor);
+        }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Reactor;
+
+    #[inline]
+    fn deref(&self) -> &Reactor {
+        self.guard
+            .as_ref()
+            .expect("the guard is taken only on drop")
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Reactor {
+        self.guard
+            .as_mut()
+            .expect("the guard is taken only on drop")
+    }
+}

@@ -1,0 +1,120 @@
+//! The right to spin, and what the backstop must be told while others use the reactor.
+
+use std::time::{Duration, Instant};
+
+use super::Backoff;
+use crate::reactor::{WaitList, WaiterId};
+
+/// How long the backstop leaves the reactor to others before it looks again. A future can stop being
+/// polled without being dropped, so the lease has to run out by time.
+pub(crate) const TICK: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub(crate) struct Lease {
+    /// The one waiter that is spinning, and until when it may.
+    spinner: Option<(WaiterId, Instant)>,
+    /// Waiters that would have spun. The latest takes over when the spinner is done.
+    pub(super) standby: WaitList,
+    pub(super) spins: Backoff,
+    /// Whether a receive may spin within its first poll, which delays its siblings in a `join!`.
+    pub(super) first_bursts: Backoff,
+    watch: Watch,
+    /// Something was posted or completed since the backstop last went to sleep.
+    is_touched: bool,
+    /// The backstop is to be woken once the lock is released.
+    pub(crate) must_rouse: bool,
+}
+
+/// What the backstop is doing about the reactor.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Watch {
+    /// It is awake, or leaves the reactor to a spinner for a tick.
+    #[default]
+    Off,
+    /// It sleeps on descriptors that can be trusted, for a tick at most.
+    Armed,
+    /// It sleeps between polls, for a tick at most.
+    Polling,
+    /// It may sleep for longer than a tick.
+    Deep,
+}
+
+impl Lease {
+    /// Something was posted. Providers need not signal that, so the backstop must look within a tick.
+    #[inline]
+    pub(crate) fn touch(&mut self) {
+        self.is_touched = true;
+        if self.watch == Watch::Deep {
+            self.rouse();
+        }
+    }
+
+    /// What the backstop went to sleep on is out of date.
+    #[inline]
+    pub(crate) fn replan(&mut self) {
+        if self.watch != Watch::Off {
+            self.rouse();
+        }
+    }
+
+    /// The backstop has the lock.
+    #[inline]
+    pub(crate) fn resume(&mut self) {
+        self.watch = Watch::Off;
+    }
+
+    /// The backstop is about to sleep; this says whether it must be back within a tick.
+    pub(crate) fn take_touched(&mut self, now: Instant) -> bool {
+        self.spinner.take_if(|(_, until)| now >= *until);
+        std::mem::take(&mut self.is_touched)
+    }
+
+    pub(crate) fn sleep(&mut self, watch: Watch) {
+        self.watch = watch;
+    }
+
+    /// Whether a waiter other than `id` is spinning.
+    #[inline]
+    pub(super) fn is_taken(&self, id: WaiterId, now: Instant) -> bool {
+        self.spinner
+            .is_some_and(|(holder, until)| holder != id && now < until)
+    }
+
+    #[inline]
+    pub(super) fn is_free(&self) -> bool {
+        self.spinner.is_none()
+    }
+
+    /// Turning the reactor disarms its descriptors.
+    #[inline]
+    pub(super) fn take(&mut self, id: WaiterId, until: Instant) {
+        self.spinner = Some((id, until));
+        self.touch();
+        self.watch = Watch::Off;
+    }
+
+    /// Says whether `id` had it.
+    #[inline]
+    pub(super) fn release(&mut self, id: WaiterId) -> bool {
+        self.spinner.take_if(|(holder, _)| *holder == id).is_some()
+    }
+
+    /// A waiter will not spin. Says whether that leaves it to the backstop, rather than to a spinner.
+    #[inline]
+    pub(super) fn fall_back(&mut self) -> bool {
+        if self.spinner.is_some() {
+            self.touch();
+            return false;
+        }
+        self.is_touched = true;
+        if self.watch != Watch::Armed {
+            self.rouse();
+        }
+        true
+    }
+
+    fn rouse(&mut self) {
+        self.watch = Watch::Off;
+        self.must_rouse = true;
+    }
+}

@@ -1,0 +1,14 @@
+//! What `fabric-async` builds its types from. All of it is safe, and none of it is stable.
+//!
+//! The calls here are documented where that crate offers them.
+
+mod listener;
+mod port;
+mod route;
+
+pub use self::listener::{PassivePort, Request};
+pub use self::port::{Port, PortSettings};
+pub use self::route::{Batch, RawPeer, Route};
+pub use crate::domain::{candidates, default_domain};
+pub use crate::error::Annotate;
+pub use crate::reactor::{AtomicForm, AtomicKind};

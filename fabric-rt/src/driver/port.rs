@@ -1,0 +1,279 @@
+//! The handle to an active endpoint of any kind.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Route;
+use crate::address::Address;
+use crate::counter::{Counter, CounterEvents};
+use crate::discovery::{EndpointKind, Info};
+use crate::domain::{Domain, Shared};
+use crate::drive::Pace;
+use crate::error::{Annotate, Error, ErrorKind, Result};
+use crate::memory::{Access, Pool, Region, RegionMemory};
+use crate::message::PeerId;
+use crate::reactor::{EndpointId, EndpointSetup, Opening, Receives};
+
+/// An active endpoint. Dropping the last clone closes it in good order, in the background.
+#[derive(Clone)]
+pub struct Port(Arc<Handle>);
+
+struct Handle {
+    domain: Domain,
+    id: EndpointId,
+    time_limit: Duration,
+}
+
+/// What every kind of endpoint can be given.
+#[derive(Clone, Debug)]
+pub struct PortSettings {
+    /// Where untagged messages go.
+    pub receives: Receives,
+    /// The limit for transfers that have one, and for an orderly close.
+    pub time_limit: Duration,
+    /// The limit for a connection's handshake.
+    pub handshake_limit: Duration,
+    /// Counters, with what each counts.
+    pub counters: Vec<(Counter, CounterEvents)>,
+}
+
+impl Default for PortSettings {
+    fn default() -> Self {
+        Self {
+            receives: Receives::default(),
+            time_limit: Duration::from_secs(30),
+            handshake_limit: Duration::from_secs(10),
+            counters: Vec::new(),
+        }
+    }
+}
+
+impl PortSettings {
+    /// Checks the settings against the domain, without allocating.
+    pub(super) fn check(&self, domain: &Domain) -> Result<Vec<(usize, u64)>> {
+        self.receives.buffer_size(domain.provider())?;
+        let counted = self
+            .counters
+            .iter()
+            .filter(|(_, events)| !events.is_empty());
+        let known = |events: &CounterEvents| (*events & CounterEvents::all()).bits();
+        counted
+            .map(|(counter, events)| Ok((counter.id_in(domain)?, known(events))))
+            .collect()
+    }
+
+    pub(super) fn prepare(&self, domain: &Domain) -> Result<EndpointSetup> {
+        let size = self.receives.buffer_size(domain.provider())?;
+        let depth = self.receives.depth.unwrap_or(0);
+        let provider = domain.provider();
+        if depth > 0
+            && provider.demands(fabric_sys::FI_MR_LOCAL)
+            && !provider.registers_buffers_once()
+        {
+            let cause =
+                "this provider ties local buffers to one endpoint; use Receives::caller_posted";
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        Ok(EndpointSetup {
+            counters: self.check(domain)?,
+            receives: self.receives,
+            buffers: (0..depth)
+                .map(|_| Pool::take_unlimited(domain.shared(), size))
+                .collect::<Result<_>>()?,
+            linger: self.time_limit,
+        })
+    }
+}
+
+impl Port {
+    /// Opens a connectionless endpoint, at `address` if one is given. It blocks.
+    pub fn open(
+        domain: &Domain,
+        settings: &PortSettings,
+        address: Option<SocketAddr>,
+    ) -> Result<(Self, Address)> {
+        let mut info = info_for(domain, false)?;
+        match (address, domain.provider().address()) {
+            (Some(address), None) if address.port() != 0 => {
+                let cause = "the provider has no IP addresses, so it cannot take a port";
+                return Err(Error::new(ErrorKind::Unsupported, cause));
+            }
+            // Peers cannot send to a wildcard.
+            (Some(address), Some(own)) if address.ip().is_unspecified() => {
+                info.set_source(&SocketAddr::new(own, address.port()).into())?;
+            }
+            (Some(address), Some(_)) => info.set_source(&address.into())?,
+            _ => {}
+        }
+        // shm installs handlers that unlink its files even when the program catches the signal.
+        let port = fabric_sys::preserving_signal_handlers(|| {
+            Self::start(domain, settings, &info, &Opening::Connectionless)
+        })?;
+        let address = port.local_address()?;
+        Ok((port, address))
+    }
+
+    /// Connects to `peer`, whose route starts at `local`. Gives the local address and the peer's data.
+    pub async fn connect(
+        domain: &Domain,
+        settings: &PortSettings,
+        (local, peer): (IpAddr, SocketAddr),
+        data: &[u8],
+    ) -> Result<(Self, Option<SocketAddr>, Vec<u8>)> {
+        let provider = domain.provider();
+        let is_fixed = domain.shared().has_fixed_address || provider.is_hardware();
+        let own = provider
+            .address()
+            .filter(|own| is_fixed && own.is_ipv4() == peer.is_ipv4());
+        let mut source = SocketAddr::new(own.unwrap_or(local), 0);
+        if let (SocketAddr::V6(source), SocketAddr::V6(peer)) = (&mut source, peer) {
+            source.set_scope_id(peer.scope_id());
+        }
+        let peer = Address::from(peer);
+        let mut info = info_for(domain, true)?;
+        info.set_source(&source.into())?;
+        info.set_destination(&peer)?;
+
+        let opening = Opening::Connect {
+            peer: &peer,
+            data,
+            limit: settings.handshake_limit,
+        };
+        let port = Self::start(domain, settings, &info, &opening)?;
+        let id = port.id();
+        let opened = port.shared().until(Pace::Patient, |reactor, ticket| {
+            reactor.check_opened(id, ticket)
+        });
+        let (address, data) = opened.await?;
+        Ok((
+            port,
+            address.and_then(|address| address.socket_addr()),
+            data,
+        ))
+    }
+
+    /// The domain.
+    #[inline]
+    pub fn domain(&self) -> &Domain {
+        &self.0.domain
+    }
+
+    /// Asks the provider for the local address.
+    pub fn local_address(&self) -> Result<Address> {
+        self.shared().lock().endpoint_address(self.id())
+    }
+
+    /// The way to a connection's only peer.
+    pub fn connected_route(&self) -> Route {
+        Route::new(self, PeerId::OF_CONNECTION)
+    }
+
+    /// The way to a peer, if it is one of this endpoint's.
+    pub fn route(&self, peer: PeerId) -> Result<Route> {
+        let route = Route::new(self, peer);
+        let known = self.shared().lock().raw_peer(route.destination());
+        known
+            .map(|_| route)
+            .map_err(|error| self.explain(error, "find a peer"))
+    }
+
+    /// Adds a peer to the address vector.
+    pub fn insert(&self, address: &Address) -> Result<Route> {
+        let peer = self.shared().lock().insert_peer(self.id(), address);
+        let peer = peer.map_err(|error| self.explain(error, format_args!("insert {address}")))?;
+        Ok(Route::new(self, peer))
+    }
+
+    /// Removes a peer from the address vector.
+    pub fn remove(&self, peer: PeerId) -> Result<()> {
+        let to = Route::new(self, peer).destination();
+        let removed = self.shared().lock().remove_peer(to);
+        removed.map_err(|error| self.explain(error, "remove a peer"))
+    }
+
+    /// Registers memory, for this endpoint if the provider wants one named.
+    pub async fn register(&self, memory: RegionMemory, access: Access) -> Result<Region> {
+        Region::create(self.domain(), Some(self), memory, access).await
+    }
+
+    /// Closes the endpoint in good order, and waits for that.
+    pub async fn shutdown(&self) -> Result<()> {
+        let (shared, id) = (self.shared(), self.id());
+        shared.lock().begin_close(id);
+        let closed = shared.until(Pace::Patient, |reactor, ticket| {
+            reactor.check_closed(id, ticket)
+        });
+        closed
+            .await
+            .map_err(|error| self.explain(error, "shutdown"))
+    }
+
+    pub(super) fn new(domain: &Domain, id: EndpointId, settings: &PortSettings) -> Self {
+        Self(Arc::new(Handle {
+            domain: domain.clone(),
+            id,
+            time_limit: settings.time_limit,
+        }))
+    }
+
+    fn start(
+        domain: &Domain,
+        settings: &PortSettings,
+        info: &Info,
+        opening: &Opening<'_>,
+    ) -> Result<Self> {
+        let mut setup = settings.prepare(domain)?;
+        let mut reactor = domain.shared().lock();
+        let endpoint = reactor.create_endpoint(info)?;
+        let id = reactor.start_endpoint(endpoint, &mut setup, opening)?;
+        Ok(Self::new(domain, id, settings))
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        self.0.domain.shared()
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> EndpointId {
+        self.0.id
+    }
+
+    #[inline]
+    pub(super) fn time_limit(&self) -> Duration {
+        self.0.time_limit
+    }
+
+    #[cold]
+    pub(crate) fn explain(&self, error: Error, call: impl fmt::Display) -> Error {
+        error.during(call).on(self.domain().provider())
+    }
+}
+
+/// A copy of the domain's description, if it serves connections or if it does not, as wanted.
+pub(super) fn info_for(domain: &Domain, wants_connections: bool) -> Result<Info> {
+    let kind = domain.provider().endpoint_kind();
+    if (kind == EndpointKind::Connected) == wants_connections {
+        return domain.shared().info.duplicate();
+    }
+    let remedy = match wants_connections {
+        true => "EndpointKind::Connected, which tcp and verbs have",
+        false => "EndpointKind::Reliable or EndpointKind::Datagram",
+    };
+    let cause = format!("the domain serves {kind} endpoints; build one with {remedy}");
+    Err(Error::new(ErrorKind::Unsupported, cause))
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.domain.shared().lock().release_endpoint(self.id);
+    }
+}
+
+impl fmt::Debug for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Port").field(self.domain()).finish()
+    }
+}

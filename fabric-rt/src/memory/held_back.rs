@@ -1,0 +1,92 @@
+//! Memory that was exposed, kept mapped until no peer can still be writing to it (rule 2).
+
+use std::collections::VecDeque;
+
+use super::Mapping;
+use crate::error::{Error, ErrorKind, Result};
+
+/// What keeps a region's memory alive.
+pub(crate) enum Backing {
+    Ours(Mapping),
+    Foreign {
+        len: usize,
+        _owner: Box<dyn Send + Sync>,
+    },
+}
+
+pub(crate) struct HeldBack {
+    /// Oldest first, each with the serial of the first endpoint that was opened after it.
+    entries: VecDeque<(u64, Backing)>,
+    bytes: usize,
+    limit: usize,
+}
+
+impl HeldBack {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self {
+            entries: VecDeque::new(),
+            bytes: 0,
+            limit,
+        }
+    }
+
+    /// Keeps `backing` until every endpoint with a serial below `next_serial` is closed.
+    pub(crate) fn keep(&mut self, backing: Backing, next_serial: u64) {
+        self.bytes += backing.len();
+        // Regions made one after another tend to adjoin, so churn rarely lengthens the list.
+        let apart = match (self.entries.back_mut(), backing) {
+            (Some((serial, Backing::Ours(last))), Backing::Ours(new)) if *serial == next_serial => {
+                last.absorb(new).map(Backing::Ours)
+            }
+            (_, backing) => Some(backing),
+        };
+        self.entries
+            .extend(apart.map(|backing| (next_serial, backing)));
+    }
+
+    /// Counts memory that is leaked because no proof will ever come.
+    pub(crate) fn count_leak(&mut self, bytes: usize) {
+        self.bytes = self.bytes.saturating_add(bytes);
+    }
+
+    /// Takes out what no open endpoint is old enough to touch.
+    pub(crate) fn release(&mut self, oldest_open_serial: u64) -> Vec<(u64, Backing)> {
+        let count = self
+            .entries
+            .partition_point(|(serial, _)| *serial <= oldest_open_serial);
+        let released: Vec<_> = self.entries.drain(..count).collect();
+        self.bytes -= released
+            .iter()
+            .map(|(_, backing)| backing.len())
+            .sum::<usize>();
+        released
+    }
+
+    pub(crate) fn admit_exposure(&self) -> Result<()> {
+        if self.bytes <= self.limit {
+            return Ok(());
+        }
+        let cause = format!(
+            "{} bytes of dropped regions are held back, over the limit of {}; reuse regions, or \
+             close the endpoints that were open when they were dropped",
+            self.bytes, self.limit
+        );
+        Err(Error::new(ErrorKind::Exhausted, cause))
+    }
+}
+
+impl Backing {
+    fn len(&self) -> usize {
+        match self {
+            Self::Ours(mapping) => mapping.len(),
+            Self::Foreign { len, .. } => *len,
+        }
+    }
+}
+
+impl Drop for HeldBack {
+    /// Whatever is left belongs to an endpoint that refused to close.
+    fn drop(&mut self) {
+        self.entries.drain(..).for_each(std::mem::forget);
+    }
+}

@@ -1,0 +1,388 @@
+//! Registered memory that peers may be given access to.
+
+use std::ops::RangeBounds;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fmt, slice};
+
+use fabric_sys as sys;
+
+use super::remote::within;
+use super::{Access, Backing, Mapping, Memory, Part, Registration, RemoteRegion};
+use super::{Source, Span, Target};
+use crate::domain::{Domain, Shared};
+use crate::driver::Port;
+use crate::error::{Annotate, Error, ErrorKind, Result};
+use crate::reactor::EndpointId;
+
+/// Registered memory, or a range of it, that peers can reach through a [`RemoteRegion`].
+///
+/// A peer may write at any moment, so safe code gets copies and atomics, never a slice. Clones and
+/// [slices](Self::slice) share the memory. Each is also a [`Source`] and a [`Target`] that needs no
+/// copy, so several ranges of one region can be in flight at once.
+///
+/// Access ends when the last of them is dropped, or on [`revoke`](Self::revoke). That is safe while
+/// a peer is still writing: the addresses are not reused until it no longer can be.
+#[derive(Clone)]
+pub struct Region {
+    whole: Arc<Whole>,
+    offset: usize,
+    len: usize,
+}
+
+/// Memory that something else allocated: a mapped file, or another library's pool.
+pub struct ForeignMemory {
+    span: Span,
+    writable: bool,
+    owner: Box<dyn Send + Sync>,
+}
+
+/// Where a new region's memory comes from. It converts from a length and from [`ForeignMemory`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum RegionMemory {
+    /// This many new bytes.
+    Zeroed(usize),
+    /// The user's own.
+    Foreign(ForeignMemory),
+}
+
+struct Whole {
+    shared: Arc<Shared>,
+    span: Span,
+    writable: bool,
+    remote: RemoteRegion,
+    /// Kept apart from the exposure, so that transfers from and to the region outlive `revoke`.
+    local: Option<Registration>,
+    exposure: Mutex<Option<Registration>>,
+    backing: Option<Backing>,
+}
+
+impl ForeignMemory {
+    /// Describes `len` bytes at `start`, which `owner` keeps alive. The library drops `owner` once
+    /// neither the provider nor a peer can touch them, which can be long after the region is dropped.
+    ///
+    /// # Safety
+    ///
+    /// - Until `owner` is dropped, the range must be initialised, mapped to the same pages, and
+    ///   valid for reads and writes from any thread.
+    /// - While the region's methods, a transfer or a peer may be writing to part of it, no reference
+    ///   to that part may exist; while they may be reading it, no mutable one.
+    pub unsafe fn new(start: *mut u8, len: usize, owner: impl Send + 'static) -> Self {
+        Self {
+            span: Span::new(start, len),
+            writable: true,
+            owner: Box::new(Mutex::new(owner)),
+        }
+    }
+
+    /// Like [`new`](Self::new), for memory that must not be written.
+    ///
+    /// # Safety
+    ///
+    /// As for [`new`](Self::new), except that the range need only be valid for reads.
+    pub unsafe fn read_only(start: *const u8, len: usize, owner: impl Send + 'static) -> Self {
+        Self {
+            writable: false,
+            // SAFETY: passed on from the caller; `writable` keeps every write away.
+            ..unsafe { Self::new(start.cast_mut(), len, owner) }
+        }
+    }
+}
+
+impl From<usize> for RegionMemory {
+    fn from(len: usize) -> Self {
+        Self::Zeroed(len)
+    }
+}
+
+impl From<ForeignMemory> for RegionMemory {
+    fn from(memory: ForeignMemory) -> Self {
+        Self::Foreign(memory)
+    }
+}
+
+impl RegionMemory {
+    fn len(&self) -> usize {
+        match self {
+            Self::Zeroed(len) => *len,
+            Self::Foreign(foreign) => foreign.span.len,
+        }
+    }
+
+    fn obtain(self) -> Result<(Span, bool, Backing)> {
+        if self.len() == 0 {
+            return Err(Error::invalid("a region cannot be empty"));
+        }
+        Ok(match self {
+            Self::Zeroed(len) => {
+                let mapping = Mapping::new(len)?;
+                (
+                    Span::new(mapping.start(), len),
+                    true,
+                    Backing::Ours(mapping),
+                )
+            }
+            Self::Foreign(foreign) => {
+                let (len, _owner) = (foreign.span.len, foreign.owner);
+                (
+                    foreign.span,
+                    foreign.writable,
+                    Backing::Foreign { len, _owner },
+                )
+            }
+        })
+    }
+}
+
+impl Region {
+    /// `endpoint` is needed only where the provider ties regions to endpoints.
+    pub(crate) async fn create(
+        domain: &Domain,
+        endpoint: Option<&Port>,
+        memory: RegionMemory,
+        access: Access,
+    ) -> Result<Self> {
+        let (shared, endpoint) = (Arc::clone(domain.shared()), endpoint.cloned());
+        let len = memory.len();
+        let register =
+            move || Self::register(&shared, endpoint.as_ref().map(Port::id), memory, access);
+        let region = Registration::off_thread_if_slow(domain.provider(), len, register).await;
+        region.during("register").on(domain.provider())
+    }
+
+    fn register(
+        shared: &Arc<Shared>,
+        endpoint: Option<EndpointId>,
+        memory: RegionMemory,
+        access: Access,
+    ) -> Result<Self> {
+        let (span, writable, backing) = memory.obtain()?;
+        if access.contains(Access::WRITE) && !writable {
+            return Err(read_only());
+        }
+        let register = |flags| {
+            // SAFETY: `backing` outlives the registrations, here and in `Whole`, whose `drop` holds
+            // it back (rule 2). Until this call succeeds, no peer has the key.
+            unsafe { Registration::new(shared, span, flags, endpoint) }
+        };
+        let local_flags = match writable {
+            true => Registration::AS_EITHER,
+            false => Registration::AS_SOURCE,
+        };
+        let local = shared.provider.registers_buffers_once();
+        let local = local.then(|| register(local_flags)).transpose()?;
+
+        let flag_for = |right, flag| if access.contains(right) { flag } else { 0 };
+        let remote_flags = flag_for(Access::READ, sys::FI_REMOTE_READ)
+            | flag_for(Access::WRITE, sys::FI_REMOTE_WRITE);
+        let exposure = (remote_flags != 0)
+            .then(|| register(remote_flags))
+            .transpose()?;
+
+        let real_address = span.start.addr() as u64;
+        let is_virtual = shared.provider.demands(sys::FI_MR_VIRT_ADDR);
+        let address = if is_virtual { real_address } else { 0 };
+        let key = exposure.as_ref().map_or(0, Registration::key);
+        let whole = Whole {
+            shared: Arc::clone(shared),
+            span,
+            writable,
+            remote: RemoteRegion::located(key, address, span.len, access, real_address)?,
+            local,
+            exposure: Mutex::new(exposure),
+            backing: Some(backing),
+        };
+        Ok(Self {
+            whole: Arc::new(whole),
+            offset: 0,
+            len: span.len,
+        })
+    }
+
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes, which only a slice can.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The handle that lets a peer reach this range.
+    pub fn remote(&self) -> RemoteRegion {
+        let range = self.offset..self.offset + self.len;
+        (self.whole.remote.slice(range)).expect("a slice lies within its region")
+    }
+
+    /// Part of this range, sharing its memory and its key.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if `range` does not lie within it.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = within(range, self.len).during("slice a region")?;
+        Ok(Self {
+            whole: Arc::clone(&self.whole),
+            offset: self.offset + range.start,
+            len: range.len(),
+        })
+    }
+
+    /// Ends peers' access to the whole region, for every clone and slice. The memory stays usable
+    /// here. On software providers, a transfer that has already begun still runs to its end.
+    pub fn revoke(&self) {
+        let exposure = self.whole.exposure().take();
+        drop(exposure);
+    }
+
+    /// Fills `bytes` with a copy of what starts at `offset`. What a peer writes meanwhile may be
+    /// seen in part.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if that range does not lie within this one.
+    pub fn copy_to(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let source = self
+            .part(offset, bytes.len())
+            .during("copy from a region")?;
+        // SAFETY: the source is in bounds, and `bytes` is ours; the copy tolerates peers (rule 6).
+        unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()).copy_from(source) };
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    /// Copies `bytes` into the region, starting at `offset`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if that range does not lie within this one, and
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) if the memory is read-only.
+    pub fn copy_from(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let target = self.writable_part(offset, bytes.len());
+        let target = target.during("copy into a region")?;
+        fence(Ordering::Release);
+        // SAFETY: the target is in bounds and writable, and safe code has no slice of it (rule 6).
+        unsafe { target.copy_from(Memory::of(bytes).bare()) };
+        Ok(())
+    }
+
+    /// A copy of the whole range.
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        (self.copy_to(0, &mut bytes)).expect("the copy is as long as the region");
+        bytes
+    }
+
+    /// The eight bytes at `offset`, as an atomic.
+    ///
+    /// Loads and stores are whole. libfabric does not promise that a peer's atomics and this host's
+    /// exclude each other, so let one side do all the updating.
+    ///
+    /// # Errors
+    ///
+    /// As for [`copy_from`](Self::copy_from), and if the address is not a multiple of eight.
+    pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
+        let word = self.writable_part(offset, 8).during("atomic_u64")?;
+        let word = word.start.cast::<AtomicU64>();
+        if !word.is_aligned() {
+            let cause = format!("offset {offset} is not aligned to 8 bytes");
+            return Err(Error::invalid(cause).during("atomic_u64"));
+        }
+        // SAFETY: it is aligned, in bounds and alive. Safe code has no other kind of reference to it
+        // (rule 6), and two of these either coincide or are disjoint.
+        Ok(unsafe { &*word })
+    }
+
+    /// The address of the first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.span().start
+    }
+
+    /// Lends the range as a plain slice, for protocols that know when nobody else is using it.
+    ///
+    /// # Safety
+    ///
+    /// The memory must not be read-only. While the slice lives, nothing else may touch the range: no
+    /// peer, no transfer, and no clone or slice of this region.
+    pub unsafe fn lend(&mut self) -> &mut [u8] {
+        // SAFETY: the range is alive and initialised, and the caller keeps all others out (rule 6).
+        unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.len) }
+    }
+
+    fn span(&self) -> Span {
+        self.whole.span.part(self.offset, self.len)
+    }
+
+    fn part(&self, offset: usize, len: usize) -> Result<Span> {
+        within(offset..offset.saturating_add(len), self.len)?;
+        Ok(self.span().part(offset, len))
+    }
+
+    fn writable_part(&self, offset: usize, len: usize) -> Result<Span> {
+        match self.whole.writable {
+            true => self.part(offset, len),
+            false => Err(read_only()),
+        }
+    }
+}
+
+fn read_only() -> Error {
+    Error::new(ErrorKind::PermissionDenied, "the memory is read-only")
+}
+
+impl Source for Region {}
+impl Target for Region {}
+
+// SAFETY: the value keeps the memory alive, and safe code has no slice of it to alias (rule 6).
+unsafe impl Part for Region {
+    fn contents(&self) -> Memory {
+        let binding = self.whole.local.as_ref().map(Registration::binding);
+        Memory::new(self.as_ptr(), self.len).bound(binding)
+    }
+
+    fn room(&mut self) -> Result<Memory> {
+        self.writable_part(0, self.len).map(|_| self.contents())
+    }
+}
+
+impl Whole {
+    fn exposure(&self) -> MutexGuard<'_, Option<Registration>> {
+        self.exposure.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Whole {
+    fn drop(&mut self) {
+        self.local = None;
+        *self.exposure() = None;
+        let at_risk =
+            !self.remote.access().is_empty() && !self.shared.provider.quirks.region_close_lets_go;
+        if let Some(backing) = self.backing.take().filter(|_| at_risk) {
+            if let Backing::Ours(mapping) = &backing {
+                // SAFETY: every reference borrowed from a `Region`, and the last one is gone.
+                unsafe { mapping.discard_pages() };
+            }
+            self.shared.lock().hold_back(backing);
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region")
+            .field("len", &self.len)
+            .field("access", &self.whole.remote.access())
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for ForeignMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ForeignMemory")
+            .field("len", &self.span.len)
+            .field("writable", &self.writable)
+            .finish_non_exhaustive()
+    }
+}

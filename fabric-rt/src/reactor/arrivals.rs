@@ -1,0 +1,177 @@
+//! The immediate data of peers' writes. An entry names no endpoint, so they belong to the domain.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
+
+use super::{Ticket, WaitList, Waiters, domain_stopped};
+use crate::error::{Error, ErrorKind, Result};
+
+/// How many arrivals wait for a reader. Nothing lets us slow their writers down, so more are lost.
+const BACKLOG: usize = 1 << 20;
+/// Values that are handed out lie between this and `u32::MAX`, which every provider can carry.
+const FIRST_ASSIGNED: u64 = 1 << 31;
+
+#[derive(Default)]
+pub(crate) struct Arrivals {
+    /// Arrivals of values that nobody has reserved, oldest first.
+    unreserved: VecDeque<u64>,
+    lost: u64,
+    readers: WaitList,
+    reserved: BTreeMap<u64, Reservation>,
+    /// How many values were ever handed out. They are taken in turn, so that a late arrival for one
+    /// holder is not counted for the next.
+    assigned: u64,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+struct Reservation {
+    count: u64,
+    waiting: WaitList,
+}
+
+impl Arrivals {
+    #[inline]
+    pub(super) fn record(&mut self, value: u64, waiters: &mut Waiters) {
+        if let Some(reservation) = self.reserved.get_mut(&value) {
+            reservation.count += 1;
+            waiters.wake_all(&mut reservation.waiting);
+        } else if !self.was_assigned(value) {
+            match self.unreserved.len() {
+                ..BACKLOG => self.unreserved.push_back(value),
+                _ => self.lost += 1,
+            }
+            waiters.wake_all(&mut self.readers);
+        }
+    }
+
+    pub(super) fn close(&mut self, waiters: &mut Waiters) {
+        self.is_closed = true;
+        waiters.wake_all(&mut self.readers);
+        for reservation in self.reserved.values_mut() {
+            waiters.wake_all(&mut reservation.waiting);
+        }
+    }
+
+    /// Reserves a value that nobody else has.
+    pub(crate) fn assign(&mut self) -> u64 {
+        loop {
+            let value = FIRST_ASSIGNED + self.assigned % FIRST_ASSIGNED;
+            self.assigned += 1;
+            if let Entry::Vacant(free) = self.reserved.entry(value) {
+                free.insert(Reservation::default());
+                return value;
+            }
+        }
+    }
+
+    /// Reserves `value`, with the arrivals of it that have come already.
+    pub(crate) fn reserve(&mut self, value: u64) -> Result<()> {
+        if self.reserved.contains_key(&value) || self.was_assigned(value) {
+            return Err(Error::new(
+                ErrorKind::AddrInUse,
+                format!("{value:#x} is already reserved"),
+            ));
+        }
+        let before = self.unreserved.len();
+        self.unreserved.retain(|&other| other != value);
+        let count = (before - self.unreserved.len()) as u64;
+        self.reserved.insert(
+            value,
+            Reservation {
+                count,
+                ..Default::default()
+            },
+        );
+        Ok(())
+    }
+
+    pub(crate) fn release(&mut self, value: u64) {
+        self.reserved.remove(&value);
+    }
+
+    pub(crate) fn count(&self, value: u64) -> u64 {
+        self.reserved
+            .get(&value)
+            .map_or(0, |reservation| reservation.count)
+    }
+
+    /// Takes `count` arrivals of a reserved value, once that many have come.
+    #[inline]
+    pub(crate) fn check_reserved(
+        &mut self,
+        value: u64,
+        count: u64,
+        waiters: &Waiters,
+        ticket: Option<Ticket>,
+    ) -> Option<Result<()>> {
+        match self.reserved.get_mut(&value) {
+            Some(reservation) if reservation.count >= count => {
+                reservation.count -= count;
+                Some(Ok(()))
+            }
+            Some(reservation) if !self.is_closed => {
+                waiters.enlist(&mut reservation.waiting, ticket)
+            }
+            _ => Some(Err(domain_stopped())),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check_unreserved(
+        &mut self,
+        waiters: &Waiters,
+        ticket: Option<Ticket>,
+    ) -> Option<Result<u64>> {
+        if self.lost > 0 {
+            let lost = std::mem::take(&mut self.lost);
+            let cause = format!("{lost} arrivals were lost while {BACKLOG} waited to be read");
+            return Some(Err(Error::new(ErrorKind::Exhausted, cause)));
+        }
+        match self.unreserved.pop_front() {
+            Some(value) => Some(Ok(value)),
+            None if self.is_closed => Some(Err(domain_stopped())),
+            None => waiters.enlist(&mut self.readers, ticket),
+        }
+    }
+
+    fn was_assigned(&self, value: u64) -> bool {
+        (FIRST_ASSIGNED..FIRST_ASSIGNED + self.assigned.min(FIRST_ASSIGNED)).contains(&value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overflow_is_reported_once_and_spares_reserved_values() {
+        let (mut arrivals, mut waiters) = (Arrivals::default(), Waiters::default());
+        let reserved = arrivals.assign();
+        for _ in 0..BACKLOG + 3 {
+            arrivals.record(7, &mut waiters);
+            arrivals.record(reserved, &mut waiters);
+        }
+        let error = arrivals
+            .check_unreserved(&waiters, None)
+            .unwrap()
+            .unwrap_err();
+        assert!(error.to_string().starts_with("3 arrivals were lost"));
+        assert_eq!(
+            arrivals.check_unreserved(&waiters, None).unwrap().unwrap(),
+            7
+        );
+        assert_eq!(arrivals.count(reserved), BACKLOG as u64 + 3);
+    }
+
+    #[test]
+    fn a_late_arrival_reaches_no_later_holder() {
+        let (mut arrivals, mut waiters) = (Arrivals::default(), Waiters::default());
+        let old = arrivals.assign();
+        arrivals.release(old);
+        let new = arrivals.assign();
+        arrivals.record(old, &mut waiters);
+        assert_eq!(arrivals.count(new), 0);
+        assert!(arrivals.check_unreserved(&waiters, None).is_none());
+    }
+}

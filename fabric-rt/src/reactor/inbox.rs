@@ -1,0 +1,458 @@
+//! An endpoint's own pool of receives, and the messages that wait for a reader (rule 3).
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::c_int;
+use std::time::{Duration, Instant};
+
+use fabric_sys as sys;
+
+use super::completions::Completion;
+use super::contexts::{Context, Purpose};
+use super::endpoint::Status;
+use super::post::{Answer, Wire};
+use super::{Deadline, EndpointId, Reactor, Ticket, WaitList, Waiters};
+use crate::discovery::{Capabilities, Provider};
+use crate::error::{Error, Result, check};
+use crate::fid::Fid;
+use crate::memory::Buffer;
+use crate::message::{Envelope, Filter, INLINE_CAPACITY, Message};
+
+/// How many messages may wait, copied out, before their buffers are no longer posted again.
+const BACKLOG: usize = 256;
+/// How long later messages wait for one that is still arriving, on a connectionless endpoint. Its
+/// sender may be dead, and must not hold up the others for good.
+const STRAGGLER_LIMIT: Duration = Duration::from_secs(1);
+
+/// Where an endpoint's untagged messages go. The default is `pooled(64 * 1024, 16)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receives {
+    pub(crate) message_size: usize,
+    /// The size of a buffer that takes many messages.
+    shared_size: Option<usize>,
+    /// The number of buffers, or `None` if they are the caller's.
+    pub(crate) depth: Option<usize>,
+}
+
+impl Receives {
+    /// The endpoint keeps `depth` buffers posted, each for one message of up to `message_size`
+    /// bytes, and `recv` gives the messages in order.
+    ///
+    /// This costs `depth` times `message_size` rounded up to a power of two. RDMA hardware pins all
+    /// of it; elsewhere only the pages that messages have touched count.
+    pub fn pooled(message_size: usize, depth: usize) -> Self {
+        Self {
+            message_size,
+            shared_size: None,
+            depth: Some(depth),
+        }
+    }
+
+    /// Like [`pooled`](Self::pooled), but each of the `depth` buffers has `buffer_size` bytes and
+    /// takes messages until fewer than `message_size` are left. Every message is copied out, so it
+    /// suits many small ones. It needs [`MULTI_RECV`](Capabilities::MULTI_RECV).
+    pub fn multi(message_size: usize, buffer_size: usize, depth: usize) -> Self {
+        Self {
+            shared_size: Some(buffer_size),
+            ..Self::pooled(message_size, depth)
+        }
+    }
+
+    /// The endpoint posts nothing itself, and messages go into the buffers given to `recv_into`.
+    pub fn caller_posted() -> Self {
+        Self {
+            message_size: 0,
+            shared_size: None,
+            depth: None,
+        }
+    }
+
+    /// The size of each buffer, if the provider can work this way.
+    pub(crate) fn buffer_size(&self, provider: &Provider) -> Result<usize> {
+        let most = provider.receive_depth();
+        if let Some(depth) = self.depth.filter(|depth| !(1..=most).contains(depth)) {
+            return Err(Error::invalid(format!(
+                "a receive depth of {depth} is outside 1..={most}"
+            )));
+        }
+        let Some(shared_size) = self.shared_size else {
+            return Ok(self
+                .message_size
+                .min(provider.max_message_size())
+                .saturating_add(provider.prefix_size));
+        };
+        provider.require(Capabilities::MULTI_RECV)?;
+        if !(1..=shared_size).contains(&self.message_size) {
+            let size = self.message_size;
+            return Err(Error::invalid(format!(
+                "a message size of {size} is outside 1..={shared_size}"
+            )));
+        }
+        Ok(shared_size)
+    }
+
+    pub(super) fn configure(&self, endpoint: &Fid<sys::fid_ep>) -> Result<()> {
+        if self.shared_size.is_none() {
+            return Ok(());
+        }
+        let (level, name) = (
+            sys::FI_OPT_ENDPOINT as c_int,
+            sys::FI_OPT_MIN_MULTI_RECV as c_int,
+        );
+        let value = (&raw const self.message_size).cast();
+        // SAFETY: the lock; the option is a `size_t`.
+        check("fi_setopt", unsafe {
+            sys::fi_setopt(endpoint.as_ptr(), level, name, value, size_of::<usize>())
+        })
+    }
+}
+
+impl Default for Receives {
+    fn default() -> Self {
+        Self::pooled(64 * 1024, 16)
+    }
+}
+
+/// What a reader takes from the inbox.
+pub(crate) enum Delivery {
+    Copied(Message),
+    /// A message still in the pool's buffer. The reader must [restock](Reactor::restock) the slot.
+    InPlace {
+        slot: usize,
+        buffer: Buffer,
+        envelope: Envelope,
+    },
+    Failed(Error),
+}
+
+pub(super) struct Inbox {
+    slots: Vec<Slot>,
+    /// Slots whose buffers are ready to post.
+    spare: VecDeque<usize>,
+    posted: usize,
+    takes_many: bool,
+    prefix: usize,
+    ready: VecDeque<Delivery>,
+    pub(super) readers: WaitList,
+
+    // Receives match in the order of posting, but a large message can complete after a later one.
+    next_to_post: u64,
+    next_to_deliver: u64,
+    early: BTreeMap<u64, Option<Delivery>>,
+    straggler: Deadline,
+    /// A message was dropped while closing, so all later ones are too.
+    overflowed: bool,
+}
+
+struct Slot {
+    /// `None` while a reader has it.
+    buffer: Option<Buffer>,
+    turn: u64,
+}
+
+impl Inbox {
+    pub(super) fn new(
+        receives: Receives,
+        buffers: Vec<Buffer>,
+        provider: &Provider,
+    ) -> Option<Self> {
+        let slots = buffers.into_iter().map(|buffer| Slot {
+            buffer: Some(buffer),
+            turn: 0,
+        });
+        Some(Self {
+            spare: (0..receives.depth?).collect(),
+            slots: slots.collect(),
+            posted: 0,
+            takes_many: receives.shared_size.is_some(),
+            prefix: provider.prefix_size,
+            ready: VecDeque::new(),
+            readers: WaitList::default(),
+            next_to_post: 0,
+            next_to_deliver: 0,
+            early: BTreeMap::new(),
+            straggler: Deadline::Never,
+            overflowed: false,
+        })
+    }
+
+    pub(super) fn has_posted(&self) -> bool {
+        self.posted > 0
+    }
+
+    fn is_backlogged(&self) -> bool {
+        self.ready.len() + self.early.len() >= BACKLOG
+    }
+
+    /// Takes what became of the receive that was posted in this `turn`.
+    #[inline]
+    fn accept(&mut self, turn: u64, delivery: Option<Delivery>) {
+        if turn > self.next_to_deliver {
+            self.early.insert(turn, delivery);
+            return;
+        }
+        if let Some(delivery) = delivery {
+            self.ready.push_back(delivery);
+        }
+        if turn == self.next_to_deliver {
+            self.resume_from(turn + 1);
+        }
+    }
+
+    #[inline]
+    fn resume_from(&mut self, turn: u64) {
+        self.next_to_deliver = turn;
+        while !self.early.is_empty()
+            && let Some(delivery) = self.early.remove(&self.next_to_deliver)
+        {
+            self.ready.extend(delivery);
+            self.next_to_deliver += 1;
+            self.straggler = Deadline::Never;
+        }
+    }
+
+    /// Stops waiting for a straggler once it has had its time, and says whether to sweep again.
+    pub(super) fn sweep(&mut self, now: Instant, waiters: &mut Waiters) -> bool {
+        if let Some((&first, _)) = self.early.first_key_value() {
+            if !self.straggler.is_running() {
+                self.straggler = Deadline::Unstarted(STRAGGLER_LIMIT);
+            }
+            if self.straggler.expire(now).is_some() {
+                self.resume_from(first);
+                waiters.wake_all(&mut self.readers);
+            }
+        }
+        !self.early.is_empty()
+    }
+
+    /// Gives up the buffers of an endpoint that has ended. The messages stay.
+    pub(super) fn empty_slots(&mut self) -> Vec<Buffer> {
+        let early = std::mem::take(&mut self.early);
+        self.ready.extend(early.into_values().flatten());
+        self.spare.clear();
+        self.slots
+            .iter_mut()
+            .filter_map(|slot| slot.buffer.take())
+            .collect()
+    }
+
+    /// The provider never let go of this slot's buffer (rule 2).
+    pub(super) fn leak_slot(&mut self, slot: usize) {
+        std::mem::forget(self.slots[slot].buffer.take());
+    }
+
+    /// Turns a message in `slot` into something that a reader can take.
+    #[inline]
+    fn unpack(
+        &mut self,
+        slot: usize,
+        completion: &Completion,
+        envelope: Envelope,
+    ) -> Option<Delivery> {
+        let span = self.slots[slot].buffer.as_ref()?.span();
+        let offset = match self.takes_many {
+            true => completion.address.wrapping_sub(span.start.addr()),
+            false => self.prefix,
+        };
+        let bytes = span.part(offset, envelope.size);
+        if self.takes_many || envelope.size <= INLINE_CAPACITY || self.prefix > 0 {
+            let envelope = Envelope {
+                size: bytes.len,
+                ..envelope
+            };
+            // SAFETY: the range is within our buffer, and its completion says that the provider is
+            // done with it (rule 1).
+            let bytes = unsafe { std::slice::from_raw_parts(bytes.start, bytes.len) };
+            return Some(Delivery::Copied(Message::copied_from(bytes, envelope)));
+        }
+        let mut buffer = self.slots[slot].buffer.take()?;
+        buffer.fit(envelope.size);
+        Some(Delivery::InPlace {
+            slot,
+            buffer,
+            envelope,
+        })
+    }
+}
+
+impl Reactor {
+    #[inline]
+    pub(crate) fn check_inbox(
+        &mut self,
+        id: EndpointId,
+        ticket: Option<Ticket>,
+    ) -> Option<Result<Option<Delivery>>> {
+        let endpoint = &mut self.endpoints[id.0];
+        let Some(inbox) = &mut endpoint.inbox else {
+            let cause = "this endpoint takes the caller's buffers; use recv_into";
+            return Some(Err(Error::invalid(cause)));
+        };
+        let Some(delivery) = inbox.ready.pop_front() else {
+            if endpoint.status == Status::Ended {
+                return Some(endpoint.end_of_stream());
+            }
+            return self.waiters.enlist(&mut inbox.readers, ticket);
+        };
+        if !inbox.spare.is_empty() {
+            self.repost_soon(id);
+        }
+        Some(Ok(Some(delivery)))
+    }
+
+    /// Refills the slot of a [`Delivery::InPlace`].
+    pub(crate) fn restock(&mut self, id: EndpointId, slot: usize, buffer: Buffer) {
+        let endpoint = &mut self.endpoints[id.0];
+        match &mut endpoint.inbox {
+            Some(inbox) if endpoint.status < Status::Ended => {
+                inbox.slots[slot].buffer = Some(buffer);
+                inbox.spare.push_back(slot);
+                self.repost_soon(id);
+            }
+            _ => self.waiters.discard(buffer),
+        }
+    }
+
+    /// Leaves the posting to the next turn, unless the provider is running short.
+    #[inline]
+    fn repost_soon(&mut self, id: EndpointId) {
+        self.lease.touch();
+        match &self.endpoints[id.0].inbox {
+            Some(inbox) if inbox.posted * 2 < inbox.slots.len() => self.post_pooled(id),
+            _ => self.mark_hungry(id),
+        }
+    }
+
+    pub(super) fn post_pooled(&mut self, id: EndpointId) {
+        if !self.can_receive(id) {
+            return;
+        }
+        let endpoint = &mut self.endpoints[id.0];
+        let (Ok(raw), Some(inbox)) = (endpoint.raw(), &mut endpoint.inbox) else {
+            return;
+        };
+        let wire = Wire {
+            endpoint: raw,
+            peer: sys::FI_ADDR_UNSPEC,
+        };
+        let flags = if inbox.takes_many {
+            sys::FI_MULTI_RECV
+        } else {
+            0
+        };
+        while let Some(&slot) = inbox.spare.front()
+            && let Some(buffer) = &inbox.slots[slot].buffer
+            && (endpoint.closing || !inbox.is_backlogged())
+        {
+            let context = self.contexts.take(id, Purpose::Pooled { slot });
+            // SAFETY: the lock; the slot keeps the buffer untouched until its completion (rule 1).
+            let answer = unsafe {
+                wire.receive(
+                    &self.provider,
+                    buffer.span(),
+                    &Filter::untagged(),
+                    flags,
+                    context.as_ptr(),
+                )
+            };
+            if !matches!(answer, Ok(Answer::Accepted)) {
+                self.contexts.give_back(context);
+                return self.receive_refused(id, answer.err());
+            }
+            inbox.spare.pop_front();
+            inbox.slots[slot].turn = inbox.next_to_post;
+            inbox.next_to_post += 1;
+            inbox.posted += 1;
+            endpoint.posted += 1;
+        }
+        if endpoint.status == Status::Draining {
+            self.mark_unsettled(id);
+        }
+    }
+
+    #[inline]
+    pub(super) fn pooled_completed(
+        &mut self,
+        id: EndpointId,
+        context: Context,
+        slot: usize,
+        completion: &Completion,
+    ) {
+        let Some(inbox) = &self.endpoints[id.0].inbox else {
+            return;
+        };
+        let takes_many = inbox.takes_many;
+        let room = inbox.slots[slot]
+            .buffer
+            .as_ref()
+            .map_or(0, Buffer::capacity);
+        let is_released = !takes_many || completion.has(sys::FI_MULTI_RECV);
+        // Some providers release a buffer that takes many messages with an entry of its own.
+        let is_only_release =
+            takes_many && is_released && completion.len == 0 && !completion.has(sys::FI_RECV);
+        let arrived = match is_only_release && completion.code == 0 {
+            true => None,
+            false => self.interpret(id, completion, room),
+        };
+        if is_released {
+            self.release_context(id, context);
+        }
+
+        let endpoint = &mut self.endpoints[id.0];
+        let is_connection = endpoint.is_connection();
+        let Some(inbox) = &mut endpoint.inbox else {
+            return;
+        };
+        // The peer's acknowledgement of our close is stuck behind what it has sent, so once closing
+        // we keep receiving, and drop what a reader is not keeping up with.
+        if endpoint.closing && (endpoint.released || inbox.is_backlogged()) {
+            inbox.overflowed = true;
+        }
+        let delivery = match arrived.filter(|_| !inbox.overflowed) {
+            Some(Ok(envelope)) => inbox.unpack(slot, completion, envelope),
+            Some(Err(error)) => Some(Delivery::Failed(error)),
+            None => None,
+        };
+        match takes_many {
+            true => inbox.ready.extend(delivery),
+            false => inbox.accept(inbox.slots[slot].turn, delivery),
+        }
+        self.sweep_wanted |= !is_connection && !inbox.early.is_empty();
+        if !inbox.ready.is_empty() {
+            self.waiters.wake_all(&mut inbox.readers);
+        }
+        if is_released {
+            inbox.posted -= 1;
+            if inbox.slots[slot].buffer.is_some() {
+                inbox.spare.push_back(slot);
+                self.mark_hungry(id);
+            } else if endpoint.closing {
+                self.free_slots_for_closing(id);
+            }
+        }
+    }
+
+    /// Copies waiting messages out of the pool's buffers, so that those can be posted again.
+    pub(super) fn free_slots_for_closing(&mut self, id: EndpointId) {
+        let Some(inbox) = &mut self.endpoints[id.0].inbox else {
+            return;
+        };
+        // Large messages would make a full backlog costly, so the pool's worth has to do.
+        if inbox.posted > 0 || !inbox.spare.is_empty() {
+            return self.mark_hungry(id);
+        }
+        inbox.overflowed = true;
+        for delivery in inbox.ready.iter_mut().rev() {
+            if let Delivery::InPlace {
+                buffer, envelope, ..
+            } = delivery
+            {
+                let copy = Delivery::Copied(Message::copied_from(buffer, *envelope));
+                if let Delivery::InPlace { slot, buffer, .. } = std::mem::replace(delivery, copy) {
+                    inbox.slots[slot].buffer = Some(buffer);
+                    inbox.spare.push_back(slot);
+                }
+                break;
+            }
+        }
+        self.mark_hungry(id);
+    }
+}

@@ -1,0 +1,535 @@
+//! Receives into the caller's buffers, and the messages that reach one whose handle is gone (rule 3).
+
+use std::collections::VecDeque;
+
+use fabric_sys as sys;
+
+use super::completions::Completion;
+use super::contexts::{Context, Purpose};
+use super::endpoint::Status;
+use super::post::{self, Answer, Wire};
+use super::{EndpointId, Outcome, Reactor, Ticket, WaitList};
+use crate::discovery::Truncation;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Span, overflow_area};
+use crate::message::{Envelope, Filter};
+
+/// How many messages dropped receives may leave behind before receives for others are refused.
+const UNCLAIMED_LIMIT: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Matching {
+    /// Receives that are not yet posted, in the order in which they were made.
+    queue: VecDeque<usize>,
+    /// Receives whose handle is gone. Until each ends, none that could want its message is posted.
+    orphans: Vec<usize>,
+    /// What came to orphans, in the order of their posting.
+    unclaimed: VecDeque<Unclaimed>,
+    pub(super) posted: usize,
+    next_turn: u64,
+}
+
+struct Unclaimed {
+    turn: u64,
+    envelope: Envelope,
+    bytes: Vec<u8>,
+}
+
+pub(super) struct Receive {
+    endpoint: EndpointId,
+    filter: Filter,
+    /// `None` for a peek. It starts with the provider's prefix.
+    span: Option<Span>,
+    turn: u64,
+    phase: Phase,
+    /// Its handle asked for it to be cancelled.
+    is_withdrawn: bool,
+    /// We asked the provider to cancel it.
+    is_cancelled: bool,
+    /// Its memory, once the handle is gone.
+    orphaned: Option<Box<dyn Send>>,
+    waiting: WaitList,
+}
+
+enum Phase {
+    Queued,
+    Posted(Context),
+    Done(Result<Match>),
+    Stranded(Error),
+}
+
+/// What a receive came to.
+#[derive(Clone, Copy)]
+pub(crate) enum Match {
+    Message(Envelope),
+    /// It was cancelled, or a peek found nothing.
+    Nothing,
+    EndOfStream,
+}
+
+impl Reactor {
+    /// Starts a receive, or without a span a peek.
+    ///
+    /// # Safety
+    ///
+    /// The span must stay valid and untouched until [`check_receive`](Self::check_receive) says
+    /// `Finished` or its owner is passed to [`abandon_receive`](Self::abandon_receive) (rule 1).
+    pub(crate) unsafe fn start_receive(
+        &mut self,
+        id: EndpointId,
+        filter: Filter,
+        span: Option<Span>,
+    ) -> Result<usize> {
+        let endpoint = &mut self.endpoints[id.0];
+        if filter.tag.is_none() && endpoint.inbox.is_some() {
+            let cause = "this endpoint keeps its own receives posted; use recv, or open it with Receives::caller_posted";
+            return Err(Error::invalid(cause));
+        }
+        let matching = &endpoint.matching;
+        if matching.unclaimed.len() + matching.orphans.len() >= UNCLAIMED_LIMIT
+            && matching.find_unclaimed(&filter).is_none()
+        {
+            let cause = format!(
+                "{UNCLAIMED_LIMIT} messages came to receives that were dropped; receive those first"
+            );
+            return Err(Error::new(ErrorKind::Exhausted, cause));
+        }
+        if let Some(source) = filter.source {
+            endpoint.lane_of(source)?;
+            endpoint.lanes[source.lane].users += 1;
+        }
+        let receive = self.receives.insert(Receive {
+            endpoint: id,
+            filter,
+            span,
+            turn: endpoint.matching.next_turn,
+            phase: Phase::Queued,
+            is_withdrawn: false,
+            is_cancelled: false,
+            orphaned: None,
+            waiting: WaitList::default(),
+        });
+        endpoint.matching.next_turn += 1;
+        endpoint.matching.queue.push_back(receive);
+        self.lease.touch();
+        self.post_queued_receives(id);
+        Ok(receive)
+    }
+
+    #[inline]
+    pub(crate) fn check_receive(
+        &mut self,
+        id: usize,
+        ticket: Option<Ticket>,
+    ) -> Option<Outcome<Match>> {
+        let receive = &mut self.receives[id];
+        match &receive.phase {
+            Phase::Queued | Phase::Posted(_) => self.waiters.enlist(&mut receive.waiting, ticket),
+            Phase::Stranded(error) => Some(Outcome::Stuck(error.clone())),
+            Phase::Done(result) => {
+                let result = result.clone();
+                self.receives.remove(id);
+                Some(Outcome::Finished(result))
+            }
+        }
+    }
+
+    /// Asks for the receive to end. It still completes, with a message if one got there first.
+    pub(crate) fn withdraw_receive(&mut self, id: usize) -> Result<()> {
+        self.lease.replan();
+        let receive = &mut self.receives[id];
+        receive.is_withdrawn = true;
+        if let Phase::Queued = receive.phase {
+            let endpoint = receive.endpoint;
+            self.endpoints[endpoint.0]
+                .matching
+                .queue
+                .retain(|&queued| queued != id);
+            self.finish_receive(id, Ok(Match::Nothing));
+            self.post_queued_receives(endpoint);
+            return Ok(());
+        }
+        self.cancel_posted(id)
+    }
+
+    /// The handle is gone. Whatever the receive has got, or gets, goes to a later one.
+    pub(crate) fn abandon_receive(&mut self, id: usize, memory: Box<dyn Send>) {
+        let receive = &mut self.receives[id];
+        match receive.phase {
+            Phase::Stranded(_) => return std::mem::forget(memory),
+            Phase::Posted(_) if receive.span.is_some() => {
+                self.endpoints[receive.endpoint.0].matching.orphans.push(id);
+            }
+            _ => {}
+        }
+        receive.orphaned = Some(memory);
+        match receive.phase {
+            Phase::Done(_) => self.bury_orphan(id),
+            // Where it cannot be cancelled, it stays posted and passes its message on.
+            _ => _ = self.withdraw_receive(id),
+        }
+    }
+
+    pub(super) fn post_queued_receives(&mut self, endpoint: EndpointId) {
+        while let Some(&id) = self.endpoints[endpoint.0].matching.queue.front() {
+            let result = match self.admit_receive(id) {
+                Admission::Settled(result) => Some(result),
+                Admission::Posted => None,
+                Admission::Wait => return,
+            };
+            self.endpoints[endpoint.0].matching.queue.pop_front();
+            if let Some(result) = result {
+                self.finish_receive(id, result);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn receive_completed(&mut self, id: usize, completion: &Completion) {
+        let receive = &mut self.receives[id];
+        let endpoint = receive.endpoint;
+        self.endpoints[endpoint.0].matching.posted -= 1;
+        let was_cancelled =
+            std::mem::take(&mut receive.is_cancelled) && completion.code == libc::ECANCELED;
+        let (filter, is_withdrawn) = (receive.filter, receive.is_withdrawn);
+        let arrived = match receive.span {
+            None if completion.code == libc::ENOMSG => {
+                return self.finish_receive(id, Ok(Match::Nothing));
+            }
+            None if completion.code != 0 => Some(Err(completion.error())),
+            _ if was_cancelled => None,
+            span => self.interpret(
+                endpoint,
+                completion,
+                span.map_or(usize::MAX, |span| span.len),
+            ),
+        };
+        match arrived {
+            Some(result) => {
+                let complete = |envelope: Envelope| Envelope {
+                    source: envelope.source.or(filter.source),
+                    tag: filter.tag.and(Some(completion.tag)),
+                    ..envelope
+                };
+                self.finish_receive(id, result.map(complete).map(Match::Message));
+            }
+            None if is_withdrawn => self.finish_receive(id, Ok(Match::Nothing)),
+            None => {
+                // It came back empty and is still wanted, so it takes its old place in the queue.
+                let turn = self.receives[id].turn;
+                self.receives[id].phase = Phase::Queued;
+                let queue = &mut self.endpoints[endpoint.0].matching.queue;
+                let place = queue.partition_point(|&queued| self.receives[queued].turn < turn);
+                queue.insert(place, id);
+                self.mark_hungry(endpoint);
+            }
+        }
+    }
+
+    /// The provider never let go of this receive's memory (rule 2).
+    pub(super) fn strand_receive(&mut self, id: usize) {
+        let receive = &mut self.receives[id];
+        let endpoint = &mut self.endpoints[receive.endpoint.0];
+        endpoint.matching.orphans.retain(|&orphan| orphan != id);
+        receive.phase = Phase::Stranded(endpoint.reason_for_end());
+        std::mem::forget(receive.orphaned.take());
+        self.waiters.wake_all(&mut receive.waiting);
+    }
+
+    /// What the completion of a receive with `room` bytes means for its reader: a message, an error,
+    /// or nothing. It ends the connection if the entry shows that it is over.
+    #[inline]
+    pub(super) fn interpret(
+        &mut self,
+        id: EndpointId,
+        completion: &Completion,
+        room: usize,
+    ) -> Option<Result<Envelope>> {
+        if completion.code != 0 || completion.len > room {
+            return self.receive_failed(id, completion, room).map(Err);
+        }
+        // A write with immediate data used the receive up, and has been counted as an arrival.
+        if completion.has(sys::FI_REMOTE_WRITE) {
+            return None;
+        }
+        let endpoint = &mut self.endpoints[id.0];
+        endpoint.heard = true;
+        Some(Ok(Envelope {
+            size: completion.len.saturating_sub(self.provider.prefix_size),
+            source: endpoint.peer_at(completion.source),
+            tag: None,
+            immediate: completion
+                .has(sys::FI_REMOTE_CQ_DATA)
+                .then_some(completion.data),
+        }))
+    }
+
+    /// The provider would not take a receive: for now, or with an error for good.
+    #[cold]
+    pub(super) fn receive_refused(&mut self, id: EndpointId, error: Option<Error>) {
+        match error {
+            None => {
+                self.mark_hungry(id);
+                self.lease.replan();
+            }
+            Some(error) if error.kind() == ErrorKind::ConnectionLost => self.end_link(id, None),
+            Some(error) => self.end_link(id, Some(error)),
+        }
+    }
+
+    #[cold]
+    fn receive_failed(
+        &mut self,
+        id: EndpointId,
+        completion: &Completion,
+        room: usize,
+    ) -> Option<Error> {
+        if completion.has(sys::FI_REMOTE_WRITE) && completion.code == 0 {
+            return None;
+        }
+        let room = room.saturating_sub(self.provider.prefix_size);
+        if completion.code == 0 || completion.code == sys::FI_ETRUNC as i32 {
+            if let Some(area) = post::overflow_for(&self.provider).and(overflow_area()) {
+                // SAFETY: no reference into the overflow area is ever made.
+                unsafe { area.discard_pages() };
+            }
+            let error = too_large(room);
+            if self.provider.quirks.truncation == Truncation::DropsLink {
+                self.end_link(
+                    id,
+                    Some(
+                        error
+                            .clone()
+                            .with_hint("the provider dropped the connection"),
+                    ),
+                );
+            }
+            return Some(error);
+        }
+        let endpoint = &self.endpoints[id.0];
+        match (endpoint.is_connection(), completion.code) {
+            // The event queue will say why the handshake failed.
+            (true, _) if endpoint.status == Status::Connecting => {}
+            (true, libc::ECANCELED) => self.end_link(id, None),
+            (true, _) => self.end_link(
+                id,
+                Some(completion.error().with_hint("a message was cut off")),
+            ),
+            (false, libc::ECANCELED) => {}
+            (false, _) => tracing::warn!(error = %completion.error(), "a message was cut off"),
+        }
+        None
+    }
+
+    fn admit_receive(&mut self, id: usize) -> Admission {
+        let receive = &self.receives[id];
+        let (endpoint_id, filter, span) = (receive.endpoint, receive.filter, receive.span);
+        let can_receive = self.can_receive(endpoint_id);
+        let endpoint = &mut self.endpoints[endpoint_id.0];
+        let matching = &mut endpoint.matching;
+
+        let earlier_orphan = |before: u64| {
+            let mut orphans = matching
+                .orphans
+                .iter()
+                .map(|&orphan| &self.receives[orphan]);
+            orphans.any(|orphan| orphan.turn < before && orphan.filter.overlaps(&filter))
+        };
+        let found = matching.find_unclaimed(&filter);
+        if earlier_orphan(found.map_or(u64::MAX, |position| matching.unclaimed[position].turn)) {
+            return Admission::Wait;
+        }
+        if let Some(position) = found {
+            let payload = span.map(|span| span.part(self.provider.prefix_size, usize::MAX));
+            // SAFETY: the caller keeps the span valid and untouched, and it is not posted (rule 1).
+            return Admission::Settled(unsafe { matching.claim(position, payload) });
+        }
+        if endpoint.status == Status::Ended {
+            return Admission::Settled(endpoint.end_of_stream::<()>().map(|_| Match::EndOfStream));
+        }
+        let (true, Ok(raw)) = (can_receive, endpoint.raw()) else {
+            return Admission::Wait;
+        };
+
+        let peer = filter.source.map_or(sys::FI_ADDR_UNSPEC, |source| {
+            endpoint.lanes[source.lane].address
+        });
+        let (wire, flags) = (
+            Wire {
+                endpoint: raw,
+                peer,
+            },
+            if span.is_some() { 0 } else { sys::FI_PEEK },
+        );
+        let context = self
+            .contexts
+            .take(endpoint_id, Purpose::Receive { receive: id });
+        // SAFETY: the lock; the caller keeps the span valid and untouched, and we the context (rule 1).
+        match unsafe {
+            wire.receive(
+                &self.provider,
+                span.unwrap_or(Span::EMPTY),
+                &filter,
+                flags,
+                context.as_ptr(),
+            )
+        } {
+            Ok(Answer::Accepted) => {
+                self.receives[id].phase = Phase::Posted(context);
+                endpoint.posted += 1;
+                endpoint.matching.posted += 1;
+                if endpoint.status == Status::Draining {
+                    self.mark_unsettled(endpoint_id);
+                }
+                Admission::Posted
+            }
+            refusal => {
+                self.contexts.give_back(context);
+                match refusal {
+                    Err(error) if error.kind() != ErrorKind::ConnectionLost => {
+                        Admission::Settled(Err(error))
+                    }
+                    refusal => {
+                        self.receive_refused(endpoint_id, refusal.err());
+                        Admission::Wait
+                    }
+                }
+            }
+        }
+    }
+
+    fn cancel_posted(&mut self, id: usize) -> Result<()> {
+        let receive = &mut self.receives[id];
+        let (Phase::Posted(context), Some(_), false) =
+            (&receive.phase, receive.span, receive.is_cancelled)
+        else {
+            return Ok(());
+        };
+        // Closing the endpoint has the same effect.
+        let Ok(raw) = self.endpoints[receive.endpoint.0].raw() else {
+            return Ok(());
+        };
+        // SAFETY: the lock; the context is in flight on this endpoint.
+        if unsafe { sys::fi_cancel(raw, context.as_ptr()) } == -(sys::FI_ENOSYS as isize) {
+            let cause = "the provider cannot cancel a receive, so its message will go to a later one; \
+                         tcp, shm and verbs;ofi_rxm can";
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        // Any other answer proves nothing; only the completion counts.
+        receive.is_cancelled = true;
+        Ok(())
+    }
+
+    #[inline]
+    fn finish_receive(&mut self, id: usize, result: Result<Match>) {
+        let receive = &mut self.receives[id];
+        receive.phase = Phase::Done(result);
+        self.waiters.wake_all(&mut receive.waiting);
+        let (endpoint, source, is_orphan) = (
+            receive.endpoint,
+            receive.filter.source,
+            receive.orphaned.is_some(),
+        );
+        if let Some(source) = source {
+            self.leave_lane(endpoint, source.lane);
+        }
+        if is_orphan {
+            self.bury_orphan(id);
+        }
+    }
+
+    /// Removes a receive that is done and has no handle, keeping its message for a later one.
+    fn bury_orphan(&mut self, id: usize) {
+        let receive = self.receives.remove(id);
+        let endpoint = &mut self.endpoints[receive.endpoint.0];
+        let matching = &mut endpoint.matching;
+        matching.orphans.retain(|&orphan| orphan != id);
+        if let (Phase::Done(Ok(Match::Message(envelope))), Some(span)) =
+            (receive.phase, receive.span)
+        {
+            let mut bytes = vec![0; envelope.size];
+            let payload = span.part(self.provider.prefix_size, envelope.size);
+            // SAFETY: we still own the memory, and the provider is done with it (rule 1).
+            unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()).copy_from(payload) };
+            let place = matching
+                .unclaimed
+                .partition_point(|other| other.turn < receive.turn);
+            matching.unclaimed.insert(
+                place,
+                Unclaimed {
+                    turn: receive.turn,
+                    envelope,
+                    bytes,
+                },
+            );
+            self.recall_receive_for(receive.endpoint, &envelope);
+        }
+        if let Some(memory) = receive.orphaned {
+            self.waiters.discard_boxed(memory);
+        }
+        if self.endpoints[receive.endpoint.0].status < Status::Ended {
+            self.mark_hungry(receive.endpoint);
+            self.lease.replan();
+        }
+    }
+
+    /// A receive that was posted behind an orphan would wait in vain for the message that the orphan
+    /// took. Cancelling it brings it back to the queue, where it finds that message.
+    fn recall_receive_for(&mut self, endpoint: EndpointId, envelope: &Envelope) {
+        if self.endpoints[endpoint.0].matching.posted == 0 {
+            return;
+        }
+        let wants_it = |receive: &Receive| {
+            receive.endpoint == endpoint
+                && matches!(receive.phase, Phase::Posted(_))
+                && !receive.is_withdrawn
+                && !receive.is_cancelled
+                && receive.filter.accepts(envelope)
+        };
+        let candidates = self
+            .receives
+            .iter()
+            .filter(|(_, receive)| wants_it(receive));
+        if let Some((id, _)) = candidates.min_by_key(|(_, receive)| receive.turn) {
+            let _ = self.cancel_posted(id);
+        }
+    }
+}
+
+enum Admission {
+    Settled(Result<Match>),
+    Posted,
+    Wait,
+}
+
+impl Matching {
+    fn find_unclaimed(&self, filter: &Filter) -> Option<usize> {
+        self.unclaimed
+            .iter()
+            .position(|message| filter.accepts(&message.envelope))
+    }
+
+    /// Moves an unclaimed message into `span`, or for a peek only describes it.
+    ///
+    /// # Safety
+    ///
+    /// The span must be valid for writing.
+    unsafe fn claim(&mut self, position: usize, span: Option<Span>) -> Result<Match> {
+        let envelope = self.unclaimed[position].envelope;
+        if let Some(span) = span
+            && let Some(mut message) = self.unclaimed.remove(position)
+        {
+            if envelope.size > span.len {
+                return Err(too_large(span.len));
+            }
+            // SAFETY: passed on from the caller.
+            unsafe { span.copy_from(Span::new(message.bytes.as_mut_ptr(), envelope.size)) };
+        }
+        Ok(Match::Message(envelope))
+    }
+}
+
+fn too_large(room: usize) -> Error {
+    let cause = format!("a message was larger than the {room} bytes of its buffer, and is lost");
+    Error::new(ErrorKind::MessageTooLarge, cause)
+}

@@ -1,0 +1,235 @@
+//! Everything behind a domain's lock: libfabric's objects, the operations in flight, and who waits
+//! for them.
+//!
+//! The reactor runs no foreign code. Wakers to call and values to drop are gathered in
+//! [`Waiters`], and dealt with once the lock is released.
+
+mod arrivals;
+mod atomics;
+mod close;
+mod completions;
+mod contexts;
+mod counters;
+mod endpoint;
+mod events;
+mod inbox;
+mod listen;
+mod matching;
+mod peers;
+mod post;
+mod registrations;
+mod rest;
+mod transmit;
+mod waiters;
+
+use std::collections::{BTreeSet, HashMap};
+use std::ptr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fabric_sys as sys;
+use slab::Slab;
+
+pub use self::atomics::{AtomicForm, AtomicKind};
+pub(crate) use self::endpoint::{EndpointId, EndpointSetup, Opening};
+pub(crate) use self::inbox::Delivery;
+pub use self::inbox::Receives;
+pub(crate) use self::matching::Match;
+pub(crate) use self::post::{Plan, Step, Verb};
+pub(crate) use self::rest::Rest;
+pub(crate) use self::transmit::{Destination, Outcome};
+pub(crate) use self::waiters::{Deferred, Ticket, WaitList, WaiterId, Waiters};
+
+use self::arrivals::Arrivals;
+use self::completions::Queues;
+use self::contexts::Contexts;
+use self::counters::Counters;
+use self::endpoint::Endpoint;
+use self::events::EventQueue;
+use self::listen::Listener;
+use self::matching::Receive;
+use self::registrations::Registrations;
+use self::transmit::Transfer;
+use crate::discovery::{EndpointKind, Info, Provider};
+use crate::drive::Lease;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fid::Fid;
+use crate::memory::HeldBack;
+
+/// How often time limits are checked while any is running. They fire at most two periods late, and
+/// in exchange no transfer reads the clock.
+const SWEEP_PERIOD: Duration = Duration::from_millis(25);
+
+pub(crate) struct Reactor {
+    provider: Arc<Provider>,
+    pub(crate) waiters: Waiters,
+    pub(crate) lease: Lease,
+
+    // What libfabric opened, children before parents, which is the order of dropping.
+    listeners: Slab<Listener>,
+    endpoints: Slab<Endpoint>,
+    registrations: Registrations,
+    counters: Counters,
+    queues: Queues,
+    /// `None` once the domain is closed.
+    roots: Option<Roots>,
+
+    contexts: Contexts,
+    transfers: Slab<Transfer>,
+    receives: Slab<Receive>,
+    pub(crate) arrivals: Arrivals,
+    held_back: HeldBack,
+
+    /// Finds the endpoint that an event names, without following a pointer that may be stale.
+    endpoints_by_fid: HashMap<usize, EndpointId>,
+    /// The serials of the endpoints that are not yet known to have let go.
+    open_serials: BTreeSet<u64>,
+    next_serial: u64,
+
+    /// Lanes whose next post the provider refused for now.
+    blocked: Vec<(EndpointId, usize)>,
+    /// Endpoints with receives to post.
+    hungry: Vec<EndpointId>,
+    /// Endpoints that take their next step toward closing once the completion queues run dry.
+    unsettled: Vec<EndpointId>,
+    sweep_wanted: bool,
+    next_sweep: Instant,
+    stopping: bool,
+    stop_watchers: WaitList,
+}
+
+struct Roots {
+    events: Option<EventQueue>,
+    domain: Fid<sys::fid_domain>,
+    fabric: Fid<sys::fid_fabric>,
+}
+
+impl Reactor {
+    pub(crate) fn open(
+        provider: Arc<Provider>,
+        info: &Info,
+        held_back_limit: usize,
+    ) -> Result<Self> {
+        let none = ptr::null_mut();
+        // SAFETY: `info` came from the library, and both calls write an object that we then own.
+        let (fabric, domain) = unsafe {
+            let attributes = info.general().fabric_attr;
+            let open_fabric = info.library().fi_fabric;
+            let fabric = Fid::open("fi_fabric", |out| open_fabric(attributes, out, none))?;
+            let domain = Fid::open("fi_domain", |out| {
+                sys::fi_domain(fabric.as_ptr(), info.as_ptr(), out, none)
+            })?;
+            (fabric, domain)
+        };
+        let connected = provider.endpoint_kind() == EndpointKind::Connected;
+        let events = connected.then(|| EventQueue::open(&fabric)).transpose()?;
+        Ok(Self {
+            waiters: Waiters::default(),
+            lease: Lease::default(),
+            listeners: Slab::new(),
+            endpoints: Slab::new(),
+            registrations: Registrations::default(),
+            counters: Counters::default(),
+            queues: Queues::default(),
+            roots: Some(Roots {
+                events,
+                domain,
+                fabric,
+            }),
+            contexts: Contexts::default(),
+            transfers: Slab::new(),
+            receives: Slab::new(),
+            arrivals: Arrivals::default(),
+            held_back: HeldBack::new(held_back_limit),
+            endpoints_by_fid: HashMap::new(),
+            open_serials: BTreeSet::new(),
+            next_serial: 0,
+            blocked: Vec::new(),
+            hungry: Vec::new(),
+            unsettled: Vec::new(),
+            sweep_wanted: false,
+            next_sweep: Instant::now(),
+            stopping: false,
+            stop_watchers: WaitList::default(),
+            provider,
+        })
+    }
+
+    /// Makes one round of progress, and counts the completions that it found.
+    #[inline]
+    pub(crate) fn turn(&mut self) -> usize {
+        if !self.hungry.is_empty() {
+            self.feed_hungry();
+        }
+        let mut found = self.read_completions();
+        if !self.blocked.is_empty() {
+            self.retry_blocked();
+        }
+        if self.counters.are_watched() {
+            found += self.counters.check_watched(&mut self.waiters);
+        }
+        if !self.unsettled.is_empty() {
+            self.settle();
+        }
+        found
+    }
+
+    /// Does what is too slow for every turn: reads the event queues and checks time limits.
+    pub(crate) fn chores(&mut self, now: Instant) -> usize {
+        let found = self.read_events();
+        if self.sweep_wanted && now >= self.next_sweep {
+            self.next_sweep = now + SWEEP_PERIOD;
+            self.sweep_wanted = false;
+            self.sweep_transfers(now);
+            self.sweep_endpoints(now);
+        }
+        found
+    }
+
+    /// The domain and its fabric, while new work is still taken.
+    fn roots(&self) -> Result<&Roots> {
+        let roots = self.roots.as_ref().filter(|_| !self.stopping);
+        roots.ok_or_else(domain_stopped)
+    }
+
+    pub(crate) fn raw_roots(&self) -> Result<(*mut sys::fid_fabric, *mut sys::fid_domain)> {
+        let roots = self.roots()?;
+        Ok((roots.fabric.as_ptr(), roots.domain.as_ptr()))
+    }
+}
+
+fn domain_stopped() -> Error {
+    Error::new(ErrorKind::Closed, "the domain was shut down")
+}
+
+/// A time limit that starts to run when a sweep first sees it.
+#[derive(Clone, Copy, Default)]
+enum Deadline {
+    #[default]
+    Never,
+    Unstarted(Duration),
+    At(Instant, Duration),
+}
+
+impl Deadline {
+    /// The limit that has just run out, if one has. It runs out only once.
+    fn expire(&mut self, now: Instant) -> Option<Duration> {
+        match *self {
+            Self::Unstarted(limit) => {
+                *self = now
+                    .checked_add(limit)
+                    .map_or(Self::Never, |at| Self::At(at, limit));
+                None
+            }
+            Self::At(at, limit) if now >= at => {
+                *self = Self::Never;
+                Some(limit)
+            }
+            Self::At(..) | Self::Never => None,
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        !matches!(self, Self::Never)
+    }
+}

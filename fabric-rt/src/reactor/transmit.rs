@@ -1,0 +1,635 @@
+//! Outgoing transfers: their order, the window that bounds them, and their life cycle.
+
+use std::collections::VecDeque;
+use std::num::NonZeroU64;
+use std::time::{Duration, Instant};
+
+use fabric_sys as sys;
+
+use super::completions::Completion;
+use super::contexts::Purpose;
+use super::endpoint::Status;
+use super::post::{Answer, Wire};
+use super::{Deadline, EndpointId, Plan, Reactor, Step, Ticket, Verb, WaitList};
+use crate::discovery::Injects;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Span;
+use crate::message::PeerId;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Destination {
+    pub(crate) endpoint: EndpointId,
+    pub(crate) peer: PeerId,
+}
+
+/// The traffic to one peer. Each has its own, so that a stalled peer holds up no other.
+pub(super) struct Lane {
+    pub(super) address: sys::fi_addr_t,
+    /// `None` once the peer is removed.
+    pub(super) serial: Option<NonZeroU64>,
+    /// Transfers with steps left to post, in the order of their first poll (rule 4).
+    queue: VecDeque<usize>,
+    /// Places in the window that contexts in flight hold.
+    taken: u32,
+    /// Injected since the last context. The next one takes their places along with its own (rule 7).
+    untracked: u32,
+    /// Transfers and receives that name this lane.
+    pub(super) users: usize,
+    /// Something was sent since the last flush.
+    pub(super) unflushed: bool,
+    is_blocked: bool,
+    /// Those who wait for room in the window.
+    pub(super) waiting: WaitList,
+}
+
+pub(super) struct Transfer {
+    endpoint: EndpointId,
+    lane: usize,
+    plan: Plan,
+    next_step: usize,
+    in_flight: usize,
+    is_queued: bool,
+    /// An orderly close is waiting for it.
+    is_counted: bool,
+    /// The provider may hold its memory for a long time yet, so its future should not wait.
+    stuck: Option<Stuck>,
+    failure: Option<Error>,
+    deadline: Deadline,
+    owner: Owner,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stuck {
+    UntilCompletion,
+    ForEver,
+}
+
+/// Who has the transfer's memory.
+enum Owner {
+    Future(WaitList),
+    Reactor(Box<dyn Send>),
+}
+
+/// How an operation ended.
+pub(crate) enum Outcome<T> {
+    /// The provider is done with its memory.
+    Finished(Result<T>),
+    /// It failed, but the provider is not done, so the future must abandon it.
+    Stuck(Error),
+}
+
+/// Why a lane stopped posting.
+enum Halt {
+    /// A completion will let it go on.
+    UntilCompletion,
+    /// The provider refused, and will not say when to try again.
+    UntilRetry,
+}
+
+impl PeerId {
+    pub(crate) const OF_CONNECTION: Self = Self {
+        lane: 0,
+        serial: NonZeroU64::MAX,
+    };
+}
+
+impl Lane {
+    pub(super) fn new(address: sys::fi_addr_t, serial: NonZeroU64) -> Self {
+        Self {
+            address,
+            serial: Some(serial),
+            queue: VecDeque::new(),
+            taken: 0,
+            untracked: 0,
+            users: 0,
+            unflushed: false,
+            is_blocked: false,
+            waiting: WaitList::default(),
+        }
+    }
+
+    pub(super) fn of_connection() -> Self {
+        Self::new(0, PeerId::OF_CONNECTION.serial)
+    }
+
+    #[inline]
+    fn has_room(&self, window: u32) -> bool {
+        self.taken + self.untracked < window
+    }
+}
+
+impl Reactor {
+    /// Whether a transfer to `to` would be posted at once rather than queued.
+    #[inline]
+    pub(crate) fn is_clear(&self, to: Destination) -> Result<bool> {
+        let endpoint = &self.endpoints[to.endpoint.0];
+        endpoint.takes_transfers()?;
+        let lane = endpoint.lane_of(to.peer)?;
+        Ok(endpoint.status == Status::Open
+            && lane.queue.is_empty()
+            && lane.has_room(endpoint.window))
+    }
+
+    pub(crate) fn check_clear(
+        &mut self,
+        to: Destination,
+        ticket: Option<Ticket>,
+    ) -> Option<Result<()>> {
+        match self.is_clear(to) {
+            Ok(false) => {
+                let lane = &mut self.endpoints[to.endpoint.0].lanes[to.peer.lane];
+                self.waiters.enlist(&mut lane.waiting, ticket)
+            }
+            clear => Some(clear.map(drop)),
+        }
+    }
+
+    /// The short way for a step that [can be injected](Step::can_inject). `false` means that it must
+    /// be submitted after all.
+    ///
+    /// # Safety
+    ///
+    /// `span` must be readable during the call.
+    #[inline]
+    pub(crate) unsafe fn try_inject(
+        &mut self,
+        to: Destination,
+        step: &Step,
+        span: Span,
+    ) -> Result<bool> {
+        if !self.is_clear(to)? {
+            return Ok(false);
+        }
+        self.lease.touch();
+        // SAFETY: passed on from the caller.
+        Ok(unsafe { self.inject(to.endpoint, to.peer.lane, step, span)? } == Answer::Accepted)
+    }
+
+    /// Gives a transfer its place in the order, and posts as much of it as can go now.
+    ///
+    /// # Safety
+    ///
+    /// The plan's spans must stay valid, and be left alone as their verbs need, until
+    /// [`check_transfer`](Self::check_transfer) says `Finished` or their owner is passed to
+    /// [`abandon_transfer`](Self::abandon_transfer) or [`detach_transfer`](Self::detach_transfer)
+    /// (rule 1).
+    pub(crate) unsafe fn submit(
+        &mut self,
+        to: Destination,
+        plan: Plan,
+        limit: Option<Duration>,
+    ) -> Result<usize> {
+        self.is_clear(to)?;
+        if let Some(&Step {
+            verb: Verb::Atomic { kind, count, .. },
+            ..
+        }) = plan.steps.first()
+        {
+            let most = self.atomic_limit(to.endpoint, kind)?;
+            if count > most {
+                let cause = format!("{count} elements exceed the provider's limit of {most}");
+                return Err(Error::new(ErrorKind::MessageTooLarge, cause));
+            }
+        }
+        self.lease.touch();
+        let owner = Owner::Future(WaitList::default());
+        Ok(self.enqueue(to.endpoint, to.peer.lane, plan, limit, owner))
+    }
+
+    #[inline]
+    pub(crate) fn check_transfer(
+        &mut self,
+        id: usize,
+        ticket: Option<Ticket>,
+    ) -> Option<Outcome<()>> {
+        let transfer = &mut self.transfers[id];
+        if !transfer.is_queued && transfer.in_flight == 0 {
+            let failure = self.transfers.remove(id).failure;
+            return Some(Outcome::Finished(failure.map_or(Ok(()), Err)));
+        }
+        match (&transfer.failure, &mut transfer.owner) {
+            (Some(failure), _) if transfer.stuck.is_some() => Some(Outcome::Stuck(failure.clone())),
+            (_, Owner::Future(waiting)) => self.waiters.enlist(waiting, ticket),
+            (_, Owner::Reactor(_)) => None,
+        }
+    }
+
+    /// The future is gone. The transfer is withdrawn if none of it was posted, and else goes whole.
+    pub(crate) fn abandon_transfer(&mut self, id: usize, memory: Box<dyn Send>) {
+        let transfer = &self.transfers[id];
+        if transfer.is_queued && transfer.next_step == 0 {
+            let (endpoint, lane) = (transfer.endpoint, transfer.lane);
+            self.dequeue(id);
+            self.conclude(id);
+            self.pump(endpoint, lane);
+        }
+        self.detach_transfer(id, memory);
+    }
+
+    /// Lets the transfer run to its end with nobody waiting.
+    pub(crate) fn detach_transfer(&mut self, id: usize, memory: Box<dyn Send>) {
+        let transfer = &mut self.transfers[id];
+        if transfer.stuck == Some(Stuck::ForEver) {
+            self.leak_transfer(id, memory);
+        } else if transfer.is_queued || transfer.in_flight > 0 {
+            transfer.owner = Owner::Reactor(memory);
+        } else {
+            self.transfers.remove(id);
+            self.waiters.discard_boxed(memory);
+        }
+    }
+
+    /// Queues the write that proves that all before it on this lane has arrived, where one is needed.
+    pub(super) fn flush(&mut self, endpoint: EndpointId, lane: usize) {
+        let state = &mut self.endpoints[endpoint.0].lanes[lane];
+        let needed = std::mem::take(&mut state.unflushed) || !state.queue.is_empty();
+        if needed && self.provider.quirks.injects == Injects::FlushedByEmptyWrite {
+            let mut plan = Plan::default();
+            plan.steps.push(Step {
+                verb: Verb::Flush,
+                spans: 0..0,
+                flags: sys::FI_DELIVERY_COMPLETE,
+                data: 0,
+                after_the_rest: false,
+            });
+            self.enqueue(endpoint, lane, plan, None, Owner::Reactor(Box::new(())));
+        }
+    }
+
+    /// Posts from the head of the lane's queue for as long as it can.
+    pub(super) fn pump(&mut self, endpoint: EndpointId, lane: usize) {
+        while self.endpoints[endpoint.0].status == Status::Open {
+            let Some(state) = self.endpoints[endpoint.0].lanes.get_mut(lane) else {
+                return;
+            };
+            let Some(&id) = state.queue.front() else {
+                return self.waiters.wake_all(&mut state.waiting);
+            };
+            match self.post_steps(id) {
+                Ok(None) => {}
+                Ok(Some(Halt::UntilCompletion)) => return,
+                Ok(Some(Halt::UntilRetry)) => return self.block(endpoint, lane),
+                Err(error) => _ = self.transfers[id].failure.get_or_insert(error),
+            }
+            self.dequeue(id);
+            self.conclude(id);
+        }
+    }
+
+    pub(super) fn retry_blocked(&mut self) {
+        // Those that are refused again join the end of the list.
+        let count = self.blocked.len();
+        for position in 0..count {
+            let (endpoint, lane) = self.blocked[position];
+            if let Some(state) = self.endpoints[endpoint.0].lanes.get_mut(lane) {
+                state.is_blocked = false;
+                self.pump(endpoint, lane);
+            }
+        }
+        self.blocked.drain(..count);
+    }
+
+    #[inline]
+    pub(super) fn step_completed(&mut self, id: usize, places: u32, completion: &Completion) {
+        let transfer = &mut self.transfers[id];
+        let (endpoint, lane) = (transfer.endpoint, transfer.lane);
+        transfer.in_flight -= 1;
+        self.endpoints[endpoint.0].lanes[lane].taken -= places;
+        if completion.code != 0 {
+            let verb = transfer.plan.steps[0].verb;
+            let error = self.transmit_failed(endpoint, verb, completion);
+            self.transfers[id].failure.get_or_insert(error);
+            self.dequeue(id);
+        }
+        self.conclude(id);
+        self.pump(endpoint, lane);
+    }
+
+    pub(super) fn inject_completed(
+        &mut self,
+        id: EndpointId,
+        lane: usize,
+        places: u32,
+        completion: &Completion,
+    ) {
+        self.endpoints[id.0].lanes[lane].taken -= places;
+        if completion.code != 0 {
+            let error = self.transmit_failed(id, Verb::Send { tag: None }, completion);
+            self.report_undelivered(id, error);
+        }
+        self.transfer_left(id);
+        self.leave_lane(id, lane);
+        self.pump(id, lane);
+    }
+
+    /// The endpoint is closed, but its peer may go on using this step's memory (rule 2).
+    pub(super) fn strand_step(&mut self, id: usize) {
+        let transfer = &mut self.transfers[id];
+        let reason = self.endpoints[transfer.endpoint.0].reason_for_end();
+        transfer.failure.get_or_insert(reason);
+        transfer.stuck = Some(Stuck::ForEver);
+        match std::mem::replace(&mut transfer.owner, Owner::Future(WaitList::default())) {
+            Owner::Future(mut waiting) => self.waiters.wake_all(&mut waiting),
+            Owner::Reactor(memory) => self.leak_transfer(id, memory),
+        }
+    }
+
+    /// Fails what is still queued on an endpoint that can send no more.
+    pub(super) fn fail_queued_transfers(&mut self, id: EndpointId) {
+        let mut queued = Vec::new();
+        for (_, lane) in &mut self.endpoints[id.0].lanes {
+            queued.extend(lane.queue.drain(..));
+            self.waiters.wake_all(&mut lane.waiting);
+        }
+        for transfer in queued {
+            let reason = self.endpoints[id.0].reason_for_end();
+            self.transfers[transfer].failure.get_or_insert(reason);
+            self.transfers[transfer].is_queued = false;
+            self.conclude(transfer);
+        }
+    }
+
+    pub(super) fn sweep_transfers(&mut self, now: Instant) {
+        let mut expired = Vec::new();
+        for (id, transfer) in &mut self.transfers {
+            expired.extend(transfer.deadline.expire(now).map(|limit| (id, limit)));
+            self.sweep_wanted |= transfer.deadline.is_running();
+        }
+        let mut lanes = Vec::new();
+        for (id, limit) in expired {
+            let transfer = &mut self.transfers[id];
+            lanes.push((transfer.endpoint, transfer.lane));
+            let cause = match transfer.next_step {
+                0 => format!(
+                    "it could not be posted within {limit:?}; the peer is gone or not receiving"
+                ),
+                _ => format!(
+                    "no completion within {limit:?}; the peer is gone or stalled, or a key is wrong"
+                ),
+            };
+            transfer
+                .failure
+                .get_or_insert(Error::new(ErrorKind::TimedOut, cause));
+            transfer.stuck.get_or_insert(Stuck::UntilCompletion);
+            self.dequeue(id);
+            self.conclude(id);
+        }
+        lanes
+            .into_iter()
+            .for_each(|(endpoint, lane)| self.pump(endpoint, lane));
+    }
+
+    fn enqueue(
+        &mut self,
+        endpoint: EndpointId,
+        lane: usize,
+        plan: Plan,
+        limit: Option<Duration>,
+        owner: Owner,
+    ) -> usize {
+        let id = self.transfers.insert(Transfer {
+            endpoint,
+            lane,
+            plan,
+            next_step: 0,
+            in_flight: 0,
+            is_queued: true,
+            is_counted: true,
+            stuck: None,
+            failure: None,
+            deadline: limit.map_or(Deadline::Never, Deadline::Unstarted),
+            owner,
+        });
+        self.sweep_wanted |= limit.is_some();
+        let state = &mut self.endpoints[endpoint.0];
+        state.unfinished += 1;
+        let state = &mut state.lanes[lane];
+        state.users += 1;
+        state.queue.push_back(id);
+        if state.queue.len() == 1 {
+            self.pump(endpoint, lane);
+        }
+        id
+    }
+
+    /// Posts the transfer's remaining steps. `None` means that there are no more.
+    fn post_steps(&mut self, id: usize) -> Result<Option<Halt>> {
+        loop {
+            let transfer = &mut self.transfers[id];
+            let Some(step) = transfer.plan.steps.get(transfer.next_step) else {
+                return Ok(None);
+            };
+            let (endpoint_id, lane_id) = (transfer.endpoint, transfer.lane);
+            let endpoint = &mut self.endpoints[endpoint_id.0];
+            let (raw, is_connection) = (endpoint.raw()?, endpoint.is_connection());
+            let lane = &mut endpoint.lanes[lane_id];
+            if !lane.has_room(endpoint.window) || step.after_the_rest && transfer.in_flight > 0 {
+                return Ok(Some(Halt::UntilCompletion));
+            }
+            let is_flush = matches!(step.verb, Verb::Flush);
+            let answer = match transfer.plan.spans[step.spans.clone()] {
+                [span] if step.can_inject(span.len, &self.provider) => {
+                    let step = step.clone();
+                    // SAFETY: the submitter keeps the span valid (rule 1).
+                    unsafe { self.inject(endpoint_id, lane_id, &step, span)? }
+                }
+                ref spans => {
+                    let places = lane.untracked + 1;
+                    let context = self.contexts.take(
+                        endpoint_id,
+                        Purpose::Step {
+                            transfer: id,
+                            places,
+                        },
+                    );
+                    let wire = Wire {
+                        endpoint: raw,
+                        peer: lane.address,
+                    };
+                    // SAFETY: the lock; the submitter keeps the spans valid, and we the context (rule 1).
+                    let answer = unsafe {
+                        wire.transmit(
+                            step,
+                            spans,
+                            step.tracked_flags(&self.provider),
+                            context.as_ptr(),
+                        )
+                    };
+                    if matches!(answer, Ok(Answer::Accepted)) {
+                        (lane.taken, lane.untracked, lane.unflushed) =
+                            (lane.taken + places, 0, !is_flush);
+                        endpoint.posted += 1;
+                        transfer.in_flight += 1;
+                    } else {
+                        self.contexts.give_back(context);
+                    }
+                    answer?
+                }
+            };
+            match answer {
+                Answer::Accepted => self.transfers[id].next_step += 1,
+                // The provider has no connection to that peer, so it holds nothing for it either.
+                Answer::TryAgain if is_flush && !is_connection => return Ok(None),
+                Answer::TryAgain => return Ok(Some(Halt::UntilRetry)),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `span` must be readable during the call.
+    #[inline]
+    unsafe fn inject(
+        &mut self,
+        id: EndpointId,
+        lane_id: usize,
+        step: &Step,
+        span: Span,
+    ) -> Result<Answer> {
+        let endpoint = &mut self.endpoints[id.0];
+        let raw = endpoint.raw()?;
+        let lane = &mut endpoint.lanes[lane_id];
+        let wire = Wire {
+            endpoint: raw,
+            peer: lane.address,
+        };
+        let injects = self.provider.quirks.injects;
+        if injects != Injects::NeedCompletions && lane.untracked < endpoint.window / 2 {
+            // SAFETY: the lock, and the caller's promise.
+            let answer = unsafe { wire.inject(step, span)? };
+            if answer == Answer::Accepted && injects != Injects::LeaveAtOnce {
+                lane.untracked += 1;
+                lane.unflushed = true;
+            }
+            return Ok(answer);
+        }
+
+        let places = lane.untracked + 1;
+        let context = self.contexts.take(
+            id,
+            Purpose::Inject {
+                lane: lane_id,
+                places,
+            },
+        );
+        let flags = step.tracked_flags(&self.provider) | sys::FI_INJECT;
+        // SAFETY: the lock; the provider copies the bytes at once, and we keep the context (rule 1).
+        let answer = unsafe { wire.transmit(step, &[span], flags, context.as_ptr()) };
+        if matches!(answer, Ok(Answer::Accepted)) {
+            (lane.taken, lane.untracked, lane.unflushed) = (lane.taken + places, 0, true);
+            lane.users += 1;
+            endpoint.posted += 1;
+            endpoint.unfinished += 1;
+        } else {
+            self.contexts.give_back(context);
+        }
+        answer
+    }
+
+    fn block(&mut self, endpoint: EndpointId, lane: usize) {
+        if !std::mem::replace(&mut self.endpoints[endpoint.0].lanes[lane].is_blocked, true) {
+            self.blocked.push((endpoint, lane));
+            self.lease.replan();
+        }
+    }
+
+    #[inline]
+    fn dequeue(&mut self, id: usize) {
+        let transfer = &mut self.transfers[id];
+        if std::mem::take(&mut transfer.is_queued) {
+            let queue = &mut self.endpoints[transfer.endpoint.0].lanes[transfer.lane].queue;
+            if let Some(position) = queue.iter().position(|&queued| queued == id) {
+                queue.remove(position);
+            }
+        }
+    }
+
+    /// Tells whoever needs to know, if the transfer is over or stuck.
+    #[inline]
+    fn conclude(&mut self, id: usize) {
+        let transfer = &mut self.transfers[id];
+        let is_over = !transfer.is_queued && transfer.in_flight == 0;
+        if !is_over && transfer.stuck.is_none() {
+            return;
+        }
+        let (endpoint, lane) = (transfer.endpoint, transfer.lane);
+        transfer.deadline = Deadline::Never;
+        let was_counted = std::mem::take(&mut transfer.is_counted);
+        match &mut transfer.owner {
+            Owner::Future(waiting) => self.waiters.wake_all(waiting),
+            Owner::Reactor(_) => self.conclude_detached(id, was_counted, is_over),
+        }
+        if was_counted {
+            self.transfer_left(endpoint);
+        }
+        if is_over {
+            self.leave_lane(endpoint, lane);
+        }
+    }
+
+    fn conclude_detached(&mut self, id: usize, is_news: bool, is_over: bool) {
+        let transfer = &self.transfers[id];
+        // A flush fails when the peer closes first, which it may well do once it has everything.
+        let is_flush = matches!(
+            transfer.plan.steps.first(),
+            Some(Step {
+                verb: Verb::Flush,
+                ..
+            })
+        );
+        if let Some(failure) = transfer.failure.clone().filter(|_| is_news && !is_flush) {
+            self.report_undelivered(transfer.endpoint, failure);
+        }
+        if is_over && let Owner::Reactor(memory) = self.transfers.remove(id).owner {
+            self.waiters.discard_boxed(memory);
+        }
+    }
+
+    fn leak_transfer(&mut self, id: usize, memory: Box<dyn Send>) {
+        let bytes = self.transfers[id]
+            .plan
+            .spans
+            .iter()
+            .map(|span| span.len)
+            .sum();
+        tracing::warn!(bytes, "leaking a buffer that a peer may still touch");
+        self.held_back.count_leak(bytes);
+        std::mem::forget(memory);
+    }
+
+    #[cold]
+    fn report_undelivered(&mut self, id: EndpointId, error: Error) {
+        tracing::debug!(%error, "a transfer that nobody awaits failed");
+        self.endpoints[id.0].undelivered.get_or_insert(error);
+    }
+
+    /// Explains an error entry, and ends the connection if the entry means that it is broken.
+    #[cold]
+    fn transmit_failed(&mut self, id: EndpointId, verb: Verb, completion: &Completion) -> Error {
+        let endpoint = &mut self.endpoints[id.0];
+        if endpoint.status >= Status::Closed && (endpoint.closing || endpoint.failure.is_some()) {
+            return endpoint.reason_for_end();
+        }
+        let error = completion.error();
+        let error = match (verb, error.kind()) {
+            (Verb::Send { .. } | Verb::Flush, ErrorKind::ConnectionLost | ErrorKind::Other) => {
+                error
+                    .with_kind(ErrorKind::ConnectionLost)
+                    .with_hint("the peer closed the link or died")
+            }
+            (_, ErrorKind::ConnectionLost | ErrorKind::Other) => {
+                error.with_kind(ErrorKind::ConnectionLost).with_hint(
+                    "the peer is gone, or it dropped the link because the key is wrong or revoked",
+                )
+            }
+            (_, ErrorKind::PermissionDenied) => error.with_hint("the key is wrong or revoked"),
+            _ => error,
+        };
+        let broke_it = error.kind() == ErrorKind::ConnectionLost && !matches!(verb, Verb::Flush);
+        if broke_it && endpoint.is_connection() {
+            // Messages that came before the break may still be on their way out of the provider.
+            endpoint.failure.get_or_insert_with(|| error.clone());
+        }
+        error
+    }
+}

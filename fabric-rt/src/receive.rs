@@ -1,0 +1,362 @@
+//! Receiving: from an endpoint's own pool, and into the caller's buffers.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures_core::Stream;
+
+use crate::discovery::Capabilities;
+use crate::drive::{Pace, Wait};
+use crate::driver::Port;
+use crate::error::{Error, Result, TransferError};
+use crate::memory::{Buffer, Direction, Pool, Staging, Target};
+use crate::message::{Body, Envelope, Filter, Message};
+use crate::reactor::{Delivery, Match, Outcome, Reactor};
+
+/// The messages of a connection or an endpoint, as a [`Stream`]. It ends with them, or after the
+/// error that ended them.
+#[derive(Debug)]
+pub struct Messages {
+    port: Port,
+    wait: Wait,
+    has_ended: bool,
+}
+
+/// A receive that has been posted, and owns its buffer. Awaiting it gives the message, or `None` once
+/// the connection or the endpoint has ended in good order.
+///
+/// # Cancel safety
+///
+/// Awaiting `&mut Receive` is cancel safe. Dropping the handle cancels the receive, and a message that
+/// had already matched it goes to the next receive that accepts it.
+#[must_use = "dropping a receive cancels it"]
+pub struct Receive<B: Target> {
+    // Declared before the buffer, so that its registration closes first.
+    staging: Staging,
+    buffer: Option<B>,
+    pending: Pending,
+}
+
+/// A message in the caller's buffer.
+#[derive(Debug)]
+pub struct Received<B> {
+    buffer: B,
+    envelope: Envelope,
+}
+
+/// What came of [`Receive::cancel`].
+#[derive(Debug)]
+#[allow(
+    clippy::exhaustive_enums,
+    reason = "a receive either has a message or has none"
+)]
+pub enum Cancelled<B> {
+    /// No message had matched, and here is the buffer.
+    Unused(B),
+    /// A message got there first.
+    TooLate(Received<B>),
+}
+
+/// A receive or a peek in the reactor.
+struct Pending {
+    port: Port,
+    state: std::result::Result<usize, Option<Error>>,
+    wait: Wait,
+}
+
+impl Port {
+    /// Takes the next message from the pool.
+    #[inline]
+    pub async fn recv(&self) -> Result<Option<Message>> {
+        let id = self.id();
+        let delivery = self.shared().until(Pace::Eager, |reactor, ticket| {
+            reactor.check_inbox(id, ticket)
+        });
+        self.unwrap_delivery(delivery.await)
+    }
+
+    /// The messages from the pool.
+    pub fn messages(&self) -> Messages {
+        Messages {
+            port: self.clone(),
+            wait: Wait::default(),
+            has_ended: false,
+        }
+    }
+
+    /// Posts a receive.
+    #[inline]
+    pub fn recv_into<B: Target>(&self, mut buffer: B, filter: Filter) -> Receive<B> {
+        let mut staging = Staging::default();
+        let mut post = || {
+            self.check_filter(&filter)?;
+            let (shared, id) = (self.shared(), self.id());
+            let room = buffer.room()?.truncated(shared.provider.max_message_size());
+            // SAFETY: the buffer and the staging leave the handle only once the reactor says
+            // `Finished`, or for the reactor itself. Forgetting the handle leaks them (rule 1).
+            unsafe {
+                let span = match shared.provider.prefix_size {
+                    0 => staging.lend(shared, id, room, Direction::Incoming)?,
+                    prefix => staging.stand_in_for(shared, id, prefix, room)?,
+                };
+                shared.lock().start_receive(id, filter, Some(span))
+            }
+        };
+        let pending = Pending::new(self, post());
+        Receive {
+            staging,
+            buffer: Some(buffer),
+            pending,
+        }
+    }
+
+    /// Describes a tagged message that has come and has no receive, if there is one.
+    pub async fn peek(&self, filter: Filter) -> Result<Option<Envelope>> {
+        let started = self.check_filter(&filter).and_then(|()| match filter.tag {
+            // SAFETY: a peek has no memory.
+            Some(_) => unsafe { self.shared().lock().start_receive(self.id(), filter, None) },
+            None => Err(Error::invalid("only tagged messages can be peeked at")),
+        });
+        let mut pending = Pending::new(self, started);
+        match poll_fn(|cx| pending.poll(cx)).await {
+            Outcome::Finished(Ok(Match::Message(envelope))) => Ok(Some(envelope)),
+            Outcome::Finished(Ok(Match::Nothing | Match::EndOfStream)) => Ok(None),
+            Outcome::Finished(Err(error)) | Outcome::Stuck(error) => {
+                Err(self.explain(error, "peek"))
+            }
+        }
+    }
+
+    #[inline]
+    fn check_filter(&self, filter: &Filter) -> Result<()> {
+        let provider = &self.shared().provider;
+        filter
+            .tag
+            .map_or(Ok(()), |_| provider.require(Capabilities::TAGGED))?;
+        filter
+            .source
+            .map_or(Ok(()), |_| provider.require(Capabilities::DIRECTED_RECV))
+    }
+
+    #[inline]
+    fn unwrap_delivery(&self, delivery: Result<Option<Delivery>>) -> Result<Option<Message>> {
+        match delivery {
+            Ok(Some(Delivery::Copied(message))) => Ok(Some(message)),
+            Ok(Some(Delivery::InPlace {
+                slot,
+                buffer,
+                envelope,
+            })) => {
+                let (body, replacement) = self.separate(buffer);
+                self.shared().lock().restock(self.id(), slot, replacement);
+                Ok(Some(Message { body, envelope }))
+            }
+            Ok(None) => Ok(None),
+            Ok(Some(Delivery::Failed(error))) | Err(error) => Err(self.explain(error, "recv")),
+        }
+    }
+
+    /// Makes a message and an empty buffer out of a full one.
+    fn separate(&self, mut full: Buffer) -> (Body, Buffer) {
+        // A reader that keeps small messages must not keep a large buffer with each.
+        let is_worth_keeping = full.len() > full.capacity() / 16;
+        let wanted = if is_worth_keeping {
+            full.capacity()
+        } else {
+            full.len()
+        };
+        match Pool::try_take(self.shared(), wanted) {
+            Ok(mut fresh) if is_worth_keeping => {
+                full.swap_charge(&mut fresh);
+                (Body::Registered(full), fresh)
+            }
+            Ok(mut copy) => {
+                copy.copy_from_slice(&full);
+                (Body::Registered(copy), full)
+            }
+            Err(_) => (Body::Heap(full.to_vec()), full),
+        }
+    }
+}
+
+impl Stream for Messages {
+    type Item = Result<Message>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Self {
+            port,
+            wait,
+            has_ended,
+        } = self.get_mut();
+        if *has_ended {
+            return Poll::Ready(None);
+        }
+        let check = |reactor: &mut Reactor, ticket| reactor.check_inbox(port.id(), ticket);
+        let delivery = ready!(wait.poll(port.shared(), cx, Pace::Eager, check));
+        *has_ended = !matches!(delivery, Ok(Some(_)));
+        Poll::Ready(port.unwrap_delivery(delivery).transpose())
+    }
+}
+
+impl Drop for Messages {
+    fn drop(&mut self) {
+        self.wait.cancel(self.port.shared());
+    }
+}
+
+impl Pending {
+    #[inline]
+    fn new(port: &Port, started: Result<usize>) -> Self {
+        Self {
+            port: port.clone(),
+            state: started.map_err(Some),
+            wait: Wait::default(),
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome<Match>> {
+        let id = match &mut self.state {
+            Ok(id) => *id,
+            Err(error) => {
+                let finished = || Error::invalid("the receive was polled after it had finished");
+                return Poll::Ready(Outcome::Finished(Err(error
+                    .take()
+                    .unwrap_or_else(finished))));
+            }
+        };
+        let check = |reactor: &mut Reactor, ticket| reactor.check_receive(id, ticket);
+        let outcome = ready!(self.wait.poll(self.port.shared(), cx, Pace::Eager, check));
+        if let Outcome::Finished(_) = outcome {
+            self.state = Err(None);
+        }
+        Poll::Ready(outcome)
+    }
+
+    /// Leaves the receive, if it is still there, and its memory to the reactor.
+    #[inline]
+    fn abandon<M: Send + 'static>(&mut self, memory: impl FnOnce() -> M) {
+        if let Ok(id) = std::mem::replace(&mut self.state, Err(None)) {
+            let memory = Box::new(memory());
+            let mut reactor = self.port.shared().lock();
+            self.wait.leave(&mut reactor);
+            reactor.abandon_receive(id, memory);
+        }
+    }
+}
+
+impl Drop for Pending {
+    #[inline]
+    fn drop(&mut self) {
+        self.abandon(|| ());
+    }
+}
+
+impl<B: Target> Receive<B> {
+    /// Cancels the receive, and waits to learn whether a message got there first.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the provider cannot cancel; the receive then
+    /// stays posted, and its message goes to a later one. Also whatever awaiting it would give.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping this future is like dropping the handle.
+    pub async fn cancel(mut self) -> std::result::Result<Cancelled<B>, TransferError<B>> {
+        if let Ok(id) = self.pending.state {
+            let withdrawn = self.pending.port.shared().lock().withdraw_receive(id);
+            withdrawn.map_err(|error| {
+                TransferError::new(self.pending.port.explain(error, "cancel"), None)
+            })?;
+        }
+        poll_fn(|cx| self.poll_outcome(cx)).await
+    }
+
+    #[inline]
+    fn poll_outcome(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<std::result::Result<Cancelled<B>, TransferError<B>>> {
+        let result = match ready!(self.pending.poll(cx)) {
+            Outcome::Finished(result) => result,
+            Outcome::Stuck(error) => {
+                self.abandon();
+                Err(error)
+            }
+        };
+        let staging = std::mem::take(&mut self.staging);
+        let mut buffer = self.buffer.take();
+        if let (Ok(Match::Message(envelope)), Some(buffer)) = (&result, &mut buffer) {
+            // SAFETY: the provider is done (rule 1), and has written that many bytes.
+            unsafe {
+                staging.copy_home(envelope.size);
+                buffer.assume_filled(envelope.size);
+            }
+        }
+        drop(staging);
+        Poll::Ready(match (result, buffer) {
+            (Ok(Match::Message(envelope)), Some(buffer)) => {
+                Ok(Cancelled::TooLate(Received { buffer, envelope }))
+            }
+            (Ok(_), Some(buffer)) => Ok(Cancelled::Unused(buffer)),
+            (Ok(_), None) => unreachable!("the buffer is taken only once the receive has finished"),
+            (Err(error), buffer) => Err(TransferError::new(
+                self.pending.port.explain(error, "recv_into"),
+                buffer,
+            )),
+        })
+    }
+
+    #[inline]
+    fn abandon(&mut self) {
+        self.pending
+            .abandon(|| (std::mem::take(&mut self.staging), self.buffer.take()));
+    }
+}
+
+impl<B: Target> Future for Receive<B> {
+    type Output = std::result::Result<Option<Received<B>>, TransferError<B>>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.get_mut()
+            .poll_outcome(cx)
+            .map_ok(|outcome| match outcome {
+                Cancelled::TooLate(received) => Some(received),
+                Cancelled::Unused(_) => None,
+            })
+    }
+}
+
+impl<B: Target> Drop for Receive<B> {
+    #[inline]
+    fn drop(&mut self) {
+        self.abandon();
+    }
+}
+
+impl<B: Target> fmt::Debug for Receive<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receive").finish_non_exhaustive()
+    }
+}
+
+impl<B> Received<B> {
+    /// The size, source, tag and immediate data.
+    pub fn envelope(&self) -> Envelope {
+        self.envelope
+    }
+
+    /// The buffer. Its length is the message's, except that a [`Region`](crate::Region) keeps its own.
+    pub fn buffer(&self) -> &B {
+        &self.buffer
+    }
+
+    /// Takes the buffer back.
+    pub fn into_buffer(self) -> B {
+        self.buffer
+    }
+}

@@ -1,0 +1,301 @@
+//! The future of an outgoing transfer.
+
+mod plan;
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+pub(crate) use self::plan::Action;
+use self::plan::{Options, Planner};
+use crate::drive::{Pace, Wait, budget};
+use crate::driver::Route;
+use crate::error::{Annotate, Error, ErrorKind, Result, TransferError, TransferResult};
+use crate::memory::{Part, Staging};
+use crate::reactor::Outcome;
+
+/// What it means for a send or a write to have completed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CompletionLevel {
+    /// The provider has taken it, and the buffer is free. A transfer of up to the
+    /// [inject size](crate::Provider::inject_size) completes at once. The default for sends.
+    Injected,
+    /// It has reached the peer's host, as far as the provider can tell.
+    Transmitted,
+    /// It is in the peer's memory. The default for writes, because at the lower levels a wrong key
+    /// can pass for success.
+    Delivered,
+}
+
+/// A send, a write, a read or a batch of them. It gives its buffer back when it is over.
+///
+/// It does nothing until it is polled or [started](Self::start). That gives it its place among the
+/// transfers to the same peer, and from then on it proceeds whether or not it is polled again. If too
+/// many are in flight, it waits for its turn.
+///
+/// # Cancel safety
+///
+/// Dropping it is always safe: the library keeps the buffer for as long as the provider needs it. A
+/// transfer that was still waiting for its turn does not happen; any other happens whole. To know
+/// which, use [`try_detach`](Self::try_detach).
+#[must_use = "a transfer does nothing until it is awaited"]
+pub struct Transfer<B: Send + 'static> {
+    // Declared before the buffers, so that their registrations close first.
+    staging: Staging,
+    buffers: Option<B>,
+    part: PartAt<B>,
+    route: Route,
+    action: Action,
+    options: Options,
+    state: State,
+    wait: Wait,
+}
+
+/// Gives the buffers of a transfer one by one. It must reach them without moving their bytes.
+type PartAt<B> = fn(&mut B, usize) -> Option<&mut dyn Part>;
+
+enum State {
+    Unstarted,
+    InFlight(usize),
+    Over(Result<()>),
+}
+
+impl<B: Part> Transfer<B> {
+    #[inline]
+    pub(crate) fn of_one(route: &Route, buffer: B, action: Action) -> Self {
+        Self::new(route, buffer, action, |buffer, position| {
+            (position == 0).then_some(buffer)
+        })
+    }
+}
+
+impl<B: Part> Transfer<Vec<B>> {
+    pub(crate) fn of_many(route: &Route, buffers: Vec<B>, action: Action) -> Self {
+        Self::new(route, buffers, action, |buffers, position| {
+            Some(buffers.get_mut(position)?)
+        })
+    }
+}
+
+impl<B: Send + 'static> Transfer<B> {
+    #[inline]
+    fn new(route: &Route, buffers: B, action: Action, part: PartAt<B>) -> Self {
+        Self {
+            staging: Staging::default(),
+            buffers: Some(buffers),
+            part,
+            route: route.clone(),
+            action,
+            options: Options::default(),
+            state: State::Unstarted,
+            wait: Wait::default(),
+        }
+    }
+
+    /// Gives a send a tag, so that only a receive for that tag takes it. It needs
+    /// [`TAGGED`](crate::Capabilities::TAGGED).
+    #[inline]
+    pub fn tag(mut self, tag: u64) -> Self {
+        self.options.tag = Some(tag);
+        self
+    }
+
+    /// Attaches immediate data, which must fit the provider's
+    /// [`immediate_size`](crate::Provider::immediate_size).
+    ///
+    /// On a send, it comes with the message. On a write, the peer sees one [arrival](crate::Arrivals)
+    /// once every byte has landed, even if the write was split or is a batch.
+    #[inline]
+    pub fn immediate(mut self, value: u64) -> Self {
+        self.options.immediate = Some(value);
+        self
+    }
+
+    /// Sets what completion means for a send or a write.
+    #[inline]
+    pub fn completion(mut self, level: CompletionLevel) -> Self {
+        self.options.level = Some(level);
+        self
+    }
+
+    /// Holds the transfer until all earlier ones to this peer have completed there. It needs
+    /// [`FENCE`](crate::Capabilities::FENCE).
+    pub fn fence(mut self) -> Self {
+        self.options.is_fenced = true;
+        self
+    }
+
+    /// Sets a time limit in place of the endpoint's. A send on a connection has none otherwise. The
+    /// limit fires up to 50 ms late, and a transfer that had been posted may still happen.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.options.limit = Some(limit);
+        self
+    }
+
+    /// Starts the transfer now, rather than at its first poll. Settings made later have no effect.
+    #[inline]
+    pub fn start(mut self) -> Self {
+        self.ensure_started();
+        self
+    }
+
+    /// Starts the transfer if it need not wait for its turn, and lets it run with nobody waiting.
+    /// Closing the endpoint waits for it, and reports if it failed.
+    ///
+    /// # Errors
+    ///
+    /// [`WouldBlock`](ErrorKind::WouldBlock) if it would have to wait; await `ready` and try again.
+    /// After any error, nothing was sent.
+    pub fn try_detach(mut self) -> std::result::Result<(), TransferError<B>> {
+        if let State::Unstarted = self.state {
+            self.state = self
+                .submit(false)
+                .unwrap_or_else(|error| State::Over(Err(error)));
+        }
+        match std::mem::replace(&mut self.state, State::Over(Ok(()))) {
+            State::InFlight(id) => {
+                let memory = self.take_memory();
+                self.route.shared().lock().detach_transfer(id, memory);
+                Ok(())
+            }
+            State::Over(Err(error)) => Err(self.fail(error)),
+            State::Over(Ok(())) | State::Unstarted => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn ensure_started(&mut self) {
+        if let State::Unstarted = self.state {
+            self.state = self
+                .submit(true)
+                .unwrap_or_else(|error| State::Over(Err(error)));
+        }
+    }
+
+    #[inline]
+    fn submit(&mut self, may_queue: bool) -> Result<State> {
+        let (shared, to) = (self.route.shared(), self.route.destination());
+        let Some(buffers) = &mut self.buffers else {
+            return Ok(State::Over(Ok(())));
+        };
+        self.options.check(&self.action, &shared.provider)?;
+        if (self.part)(buffers, 1).is_none()
+            && let Some(span) = (self.part)(buffers, 0).map(|only| only.contents().bare())
+            && let Some(step) = self.options.injection(&self.action, span.len, &shared.provider)
+            // SAFETY: we own the buffer, and it stays in place during the call.
+            && unsafe { shared.lock().try_inject(to, &step, span)? }
+        {
+            return Ok(State::Over(Ok(())));
+        }
+
+        let mut planner = Planner::new(shared, to.endpoint, &self.options, &mut self.staging);
+        // SAFETY: the buffers stay ours, untouched, for as long as the staging does.
+        unsafe { planner.lay_out(&self.action, buffers, self.part)? };
+        let is_patient = matches!(self.action, Action::Send) && self.route.is_connection();
+        let limit = self
+            .options
+            .limit
+            .or((!is_patient).then(|| self.route.time_limit()));
+        let mut reactor = shared.lock();
+        if !may_queue && !reactor.is_clear(to)? {
+            return Err(Error::new(
+                ErrorKind::WouldBlock,
+                "too many transfers are in flight",
+            ));
+        }
+        // SAFETY: the buffers and the staging leave `self` only once the reactor says `Finished`, or
+        // for the reactor itself. Forgetting `self` leaks them (rule 1).
+        Ok(State::InFlight(unsafe {
+            reactor.submit(to, planner.finish(), limit)?
+        }))
+    }
+
+    fn take_memory(&mut self) -> Box<dyn Send> {
+        Box::new((std::mem::take(&mut self.staging), self.buffers.take()))
+    }
+
+    /// Leaves the transfer and its memory to the reactor.
+    fn abandon(&mut self) {
+        if let State::InFlight(id) = self.state {
+            self.state = State::Over(Ok(()));
+            let memory = self.take_memory();
+            let mut reactor = self.route.shared().lock();
+            self.wait.leave(&mut reactor);
+            reactor.abandon_transfer(id, memory);
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, error: Error) -> TransferError<B> {
+        self.staging = Staging::default();
+        let error = error
+            .during(self.action.name())
+            .on(&self.route.shared().provider);
+        tracing::debug!(%error, "a transfer failed");
+        TransferError::new(error, self.buffers.take())
+    }
+}
+
+impl<B: Send + Unpin + 'static> Future for Transfer<B> {
+    type Output = TransferResult<B>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        // Before anything can return `Pending` (rule 4).
+        this.ensure_started();
+        let result = match &mut this.state {
+            &mut State::InFlight(id) => {
+                let check = |reactor: &mut crate::reactor::Reactor, ticket| {
+                    reactor.check_transfer(id, ticket)
+                };
+                match ready!(this.wait.poll(this.route.shared(), cx, Pace::Polite, check)) {
+                    Outcome::Finished(result) => {
+                        this.state = State::Over(Ok(()));
+                        if result.is_ok() {
+                            // SAFETY: the provider is done, and we still have the buffers (rule 1).
+                            unsafe { this.staging.copy_home(usize::MAX) };
+                        }
+                        this.staging = Staging::default();
+                        result
+                    }
+                    Outcome::Stuck(error) => {
+                        this.abandon();
+                        Err(error)
+                    }
+                }
+            }
+            State::Over(result) => {
+                ready!(budget::poll_charge(cx));
+                std::mem::replace(result, Ok(()))
+            }
+            State::Unstarted => unreachable!("it was started above"),
+        };
+        let finished = || Error::invalid("the transfer was polled after it had finished");
+        Poll::Ready(
+            match result.and_then(|()| this.buffers.take().ok_or_else(finished)) {
+                Ok(buffers) => Ok(buffers),
+                Err(error) => Err(this.fail(error)),
+            },
+        )
+    }
+}
+
+impl<B: Send + 'static> Drop for Transfer<B> {
+    #[inline]
+    fn drop(&mut self) {
+        self.abandon();
+        self.wait.cancel(self.route.shared());
+    }
+}
+
+impl<B: Send + 'static> fmt::Debug for Transfer<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer")
+            .field("action", &self.action.name())
+            .field("is_started", &!matches!(self.state, State::Unstarted))
+            .finish_non_exhaustive()
+    }
+}
