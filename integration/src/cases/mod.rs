@@ -1,0 +1,30 @@
+//! The cases, by subject.
+
+mod connections;
+mod matrix;
+mod memory;
+mod messages;
+
+use crate::harness::{Case, Role};
+
+pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
+    let subjects = [connections::CASES, messages::CASES, memory::CASES];
+    matrix::CASES
+        .iter()
+        .chain(subjects.into_iter().flatten().copied().flatten())
+}
+
+pub(crate) fn roles() -> impl Iterator<Item = &'static Role> {
+    let subjects = [connections::ROLES, messages::ROLES, memory::ROLES];
+    subjects.into_iter().flatten().copied().flatten()
+}
+
+/// Bytes that differ with `seed` and with their position, so that any misplacement shows.
+fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    let period: Vec<u8> = (0..len.min(65_521))
+        .map(|at| (((at + seed * 7919) * 0x9E37_79B1) >> 16) as u8)
+        .collect();
+    let mut bytes = period.repeat(len.div_ceil(period.len().max(1)));
+    bytes.truncate(len);
+    bytes
+}

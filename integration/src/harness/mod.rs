@@ -1,0 +1,146 @@
+//! Builds the list of tests, and gives each a runtime and a deadline.
+
+mod child;
+mod link;
+mod row;
+
+use std::process::ExitCode;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{env, thread};
+
+use fabric_async::{Capabilities, EndpointKind};
+use futures::future::LocalBoxFuture;
+use libtest_mimic::{Arguments, Trial};
+
+pub(crate) use self::child::{Child, Role, roles};
+pub(crate) use self::link::{End, Link};
+pub(crate) use self::row::Row;
+
+/// The rows that one process can run, since it can load only one library.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Suite {
+    /// The real providers that need no hardware.
+    Software,
+    /// The test layer's imitations.
+    Layer,
+    /// verbs, in the emulated guest.
+    Verbs,
+}
+
+pub(crate) type Outcome = anyhow::Result<()>;
+
+pub(crate) struct Case {
+    pub(crate) name: &'static str,
+    pub(crate) applies: fn(&Row) -> bool,
+    pub(crate) run: fn(Row) -> LocalBoxFuture<'static, Outcome>,
+}
+
+/// Lists a module's cases, each an `async fn(Row) -> Outcome`, under the rows that it applies to.
+macro_rules! cases {
+    ($($applies:expr => [$($case:ident),* $(,)?]),* $(,)?) => {
+        pub(super) const CASES: &[$crate::harness::Case] = &[$($($crate::harness::Case {
+            name: concat!(module_path!(), "::", stringify!($case)),
+            applies: $applies,
+            run: |row| Box::pin($case(row)),
+        }),*),*];
+    };
+}
+
+pub(crate) use cases;
+
+/// The `main` of a test binary, and of the processes that its cases start.
+pub fn main(suite: Suite) -> ExitCode {
+    let role = child::requested_role();
+    if role.is_none() {
+        prepare_environment(suite);
+    }
+    let filter = tracing_subscriber::EnvFilter::from_default_env();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .init();
+    if let Some(role) = role {
+        return child::play(suite, &role);
+    }
+
+    let mut trials = Vec::new();
+    for row in Row::all(suite) {
+        for case in crate::cases::all().filter(|case| (case.applies)(&row)) {
+            let name = case.name.trim_start_matches("fabric_integration::cases::");
+            let run =
+                move || run_with_deadline(case, row).map_err(|error| format!("{error:?}").into());
+            trials.push(Trial::test(format!("{row}::{name}"), run));
+        }
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+fn prepare_environment(suite: Suite) {
+    let set = |name: &str, value: &std::ffi::OsStr| {
+        // SAFETY: no other thread exists yet.
+        unsafe { env::set_var(name, value) }
+    };
+    for provider in ["TCP", "NET", "SOCKETS", "UDP"] {
+        set(&format!("FI_{provider}_IFACE"), "lo".as_ref());
+    }
+    if suite == Suite::Layer {
+        let variable = fabric_async::raw::sys::LIBRARY_VARIABLE;
+        if let Some(real) = env::var_os(variable).filter(|real| !real.is_empty()) {
+            set("FABRIC_LAYER_REAL", &real);
+        }
+        let own_path = env::current_exe().expect("the test knows its own path");
+        set(
+            variable,
+            own_path.with_file_name("libfabric_test_layer.so").as_ref(),
+        );
+    }
+}
+
+fn run_with_deadline(case: &'static Case, row: Row) -> Outcome {
+    let limit = Duration::from_secs(if row.suite == Suite::Verbs { 240 } else { 60 });
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(block_on(|| (case.run)(row))));
+    match receiver.recv_timeout(limit) {
+        Ok(outcome) => outcome,
+        Err(RecvTimeoutError::Timeout) => anyhow::bail!("not done after {limit:?}"),
+        Err(RecvTimeoutError::Disconnected) => anyhow::bail!("it panicked; see above"),
+    }
+}
+
+fn block_on(make: impl FnOnce() -> LocalBoxFuture<'static, Outcome>) -> Outcome {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    runtime
+        .worker_threads(2)
+        .enable_all()
+        .build()?
+        .block_on(make())
+}
+
+// The rows that a case can apply to.
+
+pub(crate) fn every_row(_: &Row) -> bool {
+    true
+}
+
+/// One row, for what does not depend on the provider.
+pub(crate) fn tcp(row: &Row) -> bool {
+    row.provider == "tcp" && connected(row)
+}
+
+pub(crate) fn connected(row: &Row) -> bool {
+    row.kind == EndpointKind::Connected
+}
+
+pub(crate) fn connectionless(row: &Row) -> bool {
+    !connected(row)
+}
+
+/// Connected or not.
+pub(crate) fn reliable(row: &Row) -> bool {
+    row.kind != EndpointKind::Datagram
+}
+
+pub(crate) fn rma(row: &Row) -> bool {
+    row.has(Capabilities::RMA)
+}

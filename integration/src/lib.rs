@@ -1,0 +1,11 @@
+//! Runs each case on each row of the matrix that it applies to.
+//!
+//! The rows, and what each is expected to support, are the book's table of capabilities. One case
+//! checks that table against the providers, so no other can drop out unnoticed.
+
+#![allow(missing_debug_implementations, reason = "nothing prints the harness")]
+
+mod cases;
+mod harness;
+
+pub use harness::{Suite, main};
