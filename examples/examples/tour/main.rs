@@ -1,0 +1,37 @@
+//! A tour of the API, in short functions that check themselves. The book quotes them by their anchors.
+//!
+//! Everything happens in this process, on loopback.
+
+mod connections;
+mod domains;
+mod endpoints;
+mod memory;
+
+use std::process::ExitCode;
+
+use anyhow::Context;
+
+/// Awaits each function in turn, and says that it went well.
+macro_rules! visit {
+    ($($module:ident::{$($stop:ident),+}),+ $(,)?) => {$($(
+        let name = concat!(stringify!($module), "::", stringify!($stop));
+        $module::$stop().await.context(name)?;
+        println!("ok {name}");
+    )+)+};
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    fabric_examples::start_logging("warn");
+    fabric_examples::report(tour().await)
+}
+
+async fn tour() -> anyhow::Result<()> {
+    visit! {
+        connections::{echo, handshake, buffers, message_size, own_buffers, back_pressure, select},
+        domains::{list_providers, choose_provider, tasks, local_tasks},
+        endpoints::{connectionless, tags, cancel, datagrams},
+        memory::{regions, write_read, immediates, count_arrivals, batch, foreign, atomics, counters},
+    }
+    Ok(())
+}
