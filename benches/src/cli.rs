@@ -47,7 +47,12 @@ pub(crate) struct Options {
     op: Op,
 
     /// The paths to measure, separated by commas; each is compared with the first
-    #[arg(long, default_value = "raw", value_delimiter = ',', ignore_case = true)]
+    #[arg(
+        long,
+        default_value = "raw,executor,tokio",
+        value_delimiter = ',',
+        ignore_case = true
+    )]
     pub(crate) via: Vec<Via>,
 
     /// Bytes in each operation: 64, 4k, 1MiB, the powers of two in a range such as 64..1M, or a

@@ -5,6 +5,7 @@
 //! or check on its peer. It takes its shape from [`crate::case`] and its times from a
 //! [`Meter`](crate::meter::Meter), and ends with a barrier, so that neither side closes early.
 
+mod library;
 mod raw;
 mod tokio_tcp;
 
@@ -25,6 +26,10 @@ pub(crate) enum Via {
     Raw,
     /// The same with no wait object, like fi_pingpong; no runtime could sleep on such a queue
     RawNoFd,
+    /// fabric-async, in a task on the domain's thread
+    Executor,
+    /// fabric-async, in a task on Tokio's multi-thread runtime
+    Tokio,
     /// Tokio's TcpStream, without libfabric
     TokioTcp,
 }
@@ -54,6 +59,8 @@ impl Via {
         match self {
             Self::Raw => raw::run(&case, &side, raw::Wait::Fd),
             Self::RawNoFd => raw::run(&case, &side, raw::Wait::None),
+            Self::Executor => library::on_executor(case, side),
+            Self::Tokio => library::on_tokio(case, side),
             Self::TokioTcp => tokio_tcp::run(case, side),
         }
     }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::process::{Bench, eventually, is_running, status, turn};
 
 /// A run that outlasts any test, in little memory.
-const ENDLESS: &str = "rate --provider tcp;ofi_rxm --iters 100000000";
+const ENDLESS: &str = "rate --provider tcp;ofi_rxm --via raw --iters 100000000";
 
 fn number(row: &Value, field: &str) -> f64 {
     let value = row[field].as_f64();
@@ -56,6 +56,38 @@ fn check_raw(provider: &str, endpoint: &str, ops: &[&str]) {
                 check_figures(row);
             }
         }
+    }
+}
+
+/// Each of our paths, each mode and a size on either side of injection come up once for each operation.
+fn check_library(provider: &str, endpoint: &str, ops: &[&str]) {
+    let _turn = turn();
+    for &op in ops {
+        for (via, mode, size) in [("executor", "latency", "64"), ("tokio", "rate", "100k")] {
+            let size = if op == "atomic" { "8" } else { size };
+            let rows = Bench::start(&format!(
+                "{mode} --provider {provider} --endpoint {endpoint} --op {op} --via {via} \
+                 --size {size} --iters 20 --json"
+            ))
+            .json();
+            assert_eq!(rows.len(), 1);
+            assert_eq!([&rows[0]["op"], &rows[0]["via"]], [op, via]);
+            let transport = rows[0]["transport"].as_str().unwrap();
+            assert!(transport.starts_with(&format!("{provider} {endpoint}")));
+            check_figures(&rows[0]);
+        }
+    }
+}
+
+#[test]
+fn library_on_tcp_rxm_and_shm() {
+    check_library("tcp", "msg", &["send", "write", "read"]);
+    for provider in ["tcp;ofi_rxm", "shm"] {
+        check_library(
+            provider,
+            "rdm",
+            &["send", "tagged", "write", "read", "atomic"],
+        );
     }
 }
 

@@ -91,14 +91,10 @@ impl Shared {
         self.signals.contenders.load(Ordering::Relaxed) > 0
     }
 
-    /// Keeps the backstop away for another tick. Says whether a tick has passed since the last call.
+    /// Keeps the backstop away until it next looks.
     #[inline]
-    pub(crate) fn renew_lease(&self) -> bool {
-        let has_lapsed = !self.signals.is_leased.load(Ordering::Relaxed);
-        if has_lapsed {
-            self.signals.is_leased.store(true, Ordering::Relaxed);
-        }
-        has_lapsed
+    pub(crate) fn renew_lease(&self) {
+        self.signals.is_leased.store(true, Ordering::Relaxed);
     }
 
     /// Says whether it had been renewed.

@@ -9,6 +9,9 @@ use crate::reactor::{WaitList, WaiterId};
 /// polled without being dropped, so the lease has to run out by time.
 pub(crate) const TICK: Duration = Duration::from_millis(1);
 
+/// The most that large transfers add to a spin.
+const LONGEST_EXTENSION: Duration = Duration::from_millis(4);
+
 #[derive(Default)]
 pub(crate) struct Lease {
     /// The one waiter that is spinning, and until when it may.
@@ -18,6 +21,8 @@ pub(crate) struct Lease {
     pub(super) spins: Backoff,
     /// Whether a receive may spin within its first poll, which delays its siblings in a `join!`.
     pub(super) first_bursts: Backoff,
+    /// The size of the last transfer that was posted or received.
+    pub(crate) recent_size: usize,
     watch: Watch,
     /// Something was posted or completed since the backstop last went to sleep.
     is_touched: bool,
@@ -55,6 +60,13 @@ impl Lease {
         if self.watch != Watch::Off {
             self.rouse();
         }
+    }
+
+    /// How much longer to spin, since a large transfer shows no completion while it is making progress.
+    /// It allows for a gigabyte a second.
+    #[inline]
+    pub(crate) fn spin_extension(&self) -> Duration {
+        Duration::from_nanos(self.recent_size as u64).min(LONGEST_EXTENSION)
     }
 
     /// The backstop has the lock.

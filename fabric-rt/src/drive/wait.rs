@@ -154,9 +154,10 @@ impl Wait {
         let is_first_poll = matches!(self.spin, Spin::NotYet);
         let (end, mut was_useful) = match self.spin {
             Spin::Until { end, was_useful } => (end, was_useful),
-            _ if shared.policy == Policy::Busy || reactor.lease.spins.allows() => {
-                (now + shared.spin_window, false)
-            }
+            _ if shared.policy == Policy::Busy || reactor.lease.spins.allows() => (
+                now + shared.spin_window + reactor.lease.spin_extension(),
+                false,
+            ),
             _ => return self.give_up(shared, reactor, id, false),
         };
         let may_burst =
@@ -164,7 +165,8 @@ impl Wait {
         let burst_end = end.min(now + BURST);
 
         reactor.lease.take(id, end);
-        if shared.renew_lease() {
+        shared.renew_lease();
+        if reactor.are_chores_due(now) {
             reactor.chores(now);
         }
         for turn in 1.. {

@@ -10,6 +10,8 @@ use crate::reactor::Rest;
 
 /// Turns for each taking of the lock and each look at the clock, while spinning.
 const TURNS_PER_LOCK: usize = 16;
+/// Each look at a lease interrupts its holder, so one that has long been in use is looked at less often.
+const LONGEST_LEASE: Duration = Duration::from_millis(8);
 /// Where nothing can wake us, we nap for this share of the time that things have been quiet.
 const NAP_DIVISOR: u32 = 8;
 const SHORTEST_NAP: Duration = Duration::from_micros(5);
@@ -22,8 +24,10 @@ pub(super) struct Backstop<'a> {
     shared: &'a Shared,
     spin: Option<Spin>,
     spins: Backoff,
+    spin_extension: Duration,
     rest: Rest,
-    next_chores: Instant,
+    /// How long to stay away next time, if waiters are still turning the reactor.
+    lease_term: Duration,
     has_events: bool,
     last_activity: Instant,
     peer_activity: u64,
@@ -46,8 +50,9 @@ impl<'a> Backstop<'a> {
             shared,
             spin: None,
             spins: Backoff::default(),
+            spin_extension: Duration::ZERO,
             rest: Rest::default(),
-            next_chores: now,
+            lease_term: TICK,
             has_events: false,
             last_activity: now,
             peer_activity: 0,
@@ -71,9 +76,11 @@ impl<'a> Backstop<'a> {
         {
             // Sleeping on the descriptors would have the kernel wake us for each of the spinner's messages.
             (self.spin, self.last_activity) = (None, now);
-            tasks.bell.sleep(&[], Some(TICK));
+            tasks.bell.sleep(&[], Some(self.lease_term));
+            self.lease_term = (self.lease_term + TICK / 4).min(LONGEST_LEASE);
             return;
         }
+        self.lease_term = TICK;
 
         let is_busy = shared.policy == Policy::Busy;
         let mut reactor = shared.lock();
@@ -94,14 +101,15 @@ impl<'a> Backstop<'a> {
                 found = reactor.turn();
             }
         }
-        if now >= self.next_chores || found == 0 && self.has_events {
-            (self.next_chores, self.has_events) = (now + TICK, false);
+        if reactor.are_chores_due(now) || found == 0 && self.has_events {
+            self.has_events = false;
             found += reactor.chores(now);
         }
 
         let has_woken = !reactor.waiters.deferred.is_empty();
         if found > 0 || has_woken {
             reactor.lease.touch();
+            self.spin_extension = reactor.lease.spin_extension();
             drop(reactor);
             self.note_activity(now);
             // A task elsewhere has been woken, and may need this core.
@@ -126,7 +134,7 @@ impl<'a> Backstop<'a> {
             Policy::Sleeping => false,
         };
         self.spin = may_spin.then(|| Spin {
-            end: now + self.shared.spin_window,
+            end: now + self.shared.spin_window + self.spin_extension,
             is_for_tasks,
             has_waited: false,
         });

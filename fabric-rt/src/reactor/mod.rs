@@ -56,6 +56,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fid::Fid;
 use crate::memory::HeldBack;
 
+/// How often the event queues are read while the reactor is being turned without a pause.
+const CHORES_PERIOD: Duration = Duration::from_millis(1);
 /// How often time limits are checked while any is running. They fire at most two periods late, and
 /// in exchange no transfer reads the clock.
 const SWEEP_PERIOD: Duration = Duration::from_millis(25);
@@ -94,6 +96,7 @@ pub(crate) struct Reactor {
     unsettled: Vec<EndpointId>,
     sweep_wanted: bool,
     next_sweep: Instant,
+    next_chores: Instant,
     stopping: bool,
     stop_watchers: WaitList,
 }
@@ -149,6 +152,7 @@ impl Reactor {
             unsettled: Vec::new(),
             sweep_wanted: false,
             next_sweep: Instant::now(),
+            next_chores: Instant::now(),
             stopping: false,
             stop_watchers: WaitList::default(),
             provider,
@@ -174,8 +178,14 @@ impl Reactor {
         found
     }
 
+    #[inline]
+    pub(crate) fn are_chores_due(&self, now: Instant) -> bool {
+        now >= self.next_chores
+    }
+
     /// Does what is too slow for every turn: reads the event queues and checks time limits.
     pub(crate) fn chores(&mut self, now: Instant) -> usize {
+        self.next_chores = now + CHORES_PERIOD;
         let found = self.read_events();
         if self.sweep_wanted && now >= self.next_sweep {
             self.next_sweep = now + SWEEP_PERIOD;

@@ -460,6 +460,7 @@ impl Reactor {
                             (lane.taken + places, 0, !is_flush);
                         endpoint.posted += 1;
                         transfer.in_flight += 1;
+                        self.lease.recent_size = spans.first().map_or(0, |span| span.len);
                     } else {
                         self.contexts.give_back(context);
                     }
