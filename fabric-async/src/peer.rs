@@ -67,7 +67,7 @@ impl Peer {
     /// # Errors
     ///
     /// [`WouldBlock`](crate::ErrorKind::WouldBlock) if it would have to wait; await
-    /// [`ready`](Self::ready) and try again. After any error, nothing was sent.
+    /// [`ready`](Self::ready) and try again. That, or an error in its arguments, means that nothing was sent.
     pub fn try_send<B: Source>(&self, buffer: B) -> std::result::Result<(), TransferError<B>> {
         self.send(buffer).try_detach()
     }

@@ -23,6 +23,8 @@ pub(crate) struct Quirks {
     /// Once an endpoint is closed, nothing touches the buffers of its transfers. Without this no
     /// proof ever comes, and they are leaked.
     pub(crate) endpoint_close_lets_go: bool,
+    /// Removing an address is safe while that peer is still sending. shm unmaps what it then reads.
+    pub(crate) removes_addresses: bool,
     /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
     /// endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
@@ -73,6 +75,7 @@ impl Quirks {
         truncation: Truncation::Reported,
         messages_outlive_shutdown: false,
         endpoint_close_lets_go: true,
+        removes_addresses: true,
         region_close_lets_go: false,
         virtual_addresses: true,
         registration_flags: 0,
@@ -119,6 +122,7 @@ impl Quirks {
                 quirks.truncation = Truncation::Mishandled;
                 // The peer copies to and from our memory itself, whenever it gets round to it.
                 quirks.endpoint_close_lets_go = false;
+                quirks.removes_addresses = false;
                 quirks.virtual_addresses = false;
             }
             "verbs" => {
@@ -143,6 +147,7 @@ impl Quirks {
                 quirks.wait_fd = false;
                 // It reaches peers on the same host through shm.
                 quirks.endpoint_close_lets_go = false;
+                quirks.removes_addresses = false;
             }
             "cxi" => {
                 quirks.hardware = true;
@@ -154,6 +159,11 @@ impl Quirks {
                 quirks.wait_fd = false;
             }
             _ => {}
+        }
+        // These write past a shared buffer when a message is larger than what is left of it, or hand the
+        // buffer back while a message is still arriving in it.
+        if !layer.is_empty() || matches!(core, "net" | "shm" | "sm2" | "efa") {
+            quirks.broken |= Capabilities::MULTI_RECV;
         }
         if layer == "ofi_rxd" {
             quirks.wait_fd = false;
@@ -168,6 +178,7 @@ pub(super) fn known_to_have(capability: Capabilities) -> &'static str {
     match capability {
         Capabilities::FENCE => "sockets",
         Capabilities::RMA_EVENT => "shm and sockets",
+        Capabilities::MULTI_RECV => "sockets, and tcp from libfabric 2",
         Capabilities::RMA => "tcp, shm and verbs",
         _ => "the reliable endpoints of tcp;ofi_rxm, verbs;ofi_rxm and shm",
     }

@@ -22,7 +22,8 @@ use crate::reactor::EndpointId;
 /// copy, so several ranges of one region can be in flight at once.
 ///
 /// Access ends when the last of them is dropped, or on [`revoke`](Self::revoke). That is safe while
-/// a peer is still writing: the addresses are not reused until it no longer can be.
+/// a peer is still writing: the addresses are not reused until it no longer can be. The pages go back
+/// at once, though, so on software providers a read that has begun may get zeros for the rest.
 #[derive(Clone)]
 pub struct Region {
     whole: Arc<Whole>,

@@ -226,7 +226,7 @@ impl Reactor {
                     || endpoint
                         .inbox
                         .as_ref()
-                        .is_some_and(|inbox| inbox.has_posted());
+                        .is_some_and(|inbox| inbox.posted() > 0);
                 self.fail_queued_transfers(id);
                 match (is_listening, heard) {
                     (true, false) => self.close_endpoint(id),

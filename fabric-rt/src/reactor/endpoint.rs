@@ -115,6 +115,10 @@ impl Endpoint {
         Ok(fid.as_ptr())
     }
 
+    pub(super) fn is_sending_nothing(&self) -> bool {
+        self.posted == self.matching.posted + self.inbox.as_ref().map_or(0, Inbox::posted)
+    }
+
     #[inline]
     pub(super) fn takes_transfers(&self) -> Result<()> {
         if self.closing || self.status > Status::Open {

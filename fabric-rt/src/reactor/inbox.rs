@@ -175,8 +175,8 @@ impl Inbox {
         })
     }
 
-    pub(super) fn has_posted(&self) -> bool {
-        self.posted > 0
+    pub(super) fn posted(&self) -> usize {
+        self.posted
     }
 
     fn is_backlogged(&self) -> bool {

@@ -8,6 +8,7 @@ use super::completions::Completion;
 use super::contexts::{Context, Purpose};
 use super::endpoint::Status;
 use super::post::{self, Answer, Wire};
+use super::unclaimed::{Unclaimed, too_large};
 use super::{EndpointId, Outcome, Reactor, Ticket, WaitList};
 use crate::discovery::Truncation;
 use crate::error::{Error, ErrorKind, Result};
@@ -21,18 +22,12 @@ const UNCLAIMED_LIMIT: usize = 1024;
 pub(super) struct Matching {
     /// Receives that are not yet posted, in the order in which they were made.
     queue: VecDeque<usize>,
-    /// Receives whose handle is gone. Until each ends, none that could want its message is posted.
-    orphans: Vec<usize>,
-    /// What came to orphans, in the order of their posting.
-    unclaimed: VecDeque<Unclaimed>,
+    /// Posted receives that are orphaned or recalled. Until each ends, none that could want the same
+    /// message is posted.
+    unresolved: Vec<usize>,
+    unclaimed: Unclaimed,
     pub(super) posted: usize,
     next_turn: u64,
-}
-
-struct Unclaimed {
-    turn: u64,
-    envelope: Envelope,
-    bytes: Vec<u8>,
 }
 
 pub(super) struct Receive {
@@ -86,8 +81,8 @@ impl Reactor {
             return Err(Error::invalid(cause));
         }
         let matching = &endpoint.matching;
-        if matching.unclaimed.len() + matching.orphans.len() >= UNCLAIMED_LIMIT
-            && matching.find_unclaimed(&filter).is_none()
+        if matching.unclaimed.len() + matching.unresolved.len() >= UNCLAIMED_LIMIT
+            && matching.unclaimed.find(&filter).is_none()
         {
             let cause = format!(
                 "{UNCLAIMED_LIMIT} messages came to receives that were dropped; receive those first"
@@ -158,7 +153,10 @@ impl Reactor {
         match receive.phase {
             Phase::Stranded(_) => return std::mem::forget(memory),
             Phase::Posted(_) if receive.span.is_some() => {
-                self.endpoints[receive.endpoint.0].matching.orphans.push(id);
+                self.endpoints[receive.endpoint.0]
+                    .matching
+                    .unresolved
+                    .push(id);
             }
             _ => {}
         }
@@ -171,13 +169,29 @@ impl Reactor {
     }
 
     pub(super) fn post_queued_receives(&mut self, endpoint: EndpointId) {
-        while let Some(&id) = self.endpoints[endpoint.0].matching.queue.front() {
-            let result = match self.admit_receive(id) {
+        // Those before this position are held, and hold only the receives that could take their messages.
+        let mut position = 0;
+        while let Some(&id) = self.endpoints[endpoint.0].matching.queue.get(position) {
+            let mut held = self.endpoints[endpoint.0].matching.queue.range(..position);
+            let is_behind = held.any(|&other| {
+                self.receives[other]
+                    .filter
+                    .overlaps(&self.receives[id].filter)
+            });
+            let result = match if is_behind {
+                Admission::Held
+            } else {
+                self.admit_receive(id)
+            } {
                 Admission::Settled(result) => Some(result),
                 Admission::Posted => None,
-                Admission::Wait => return,
+                Admission::Held => {
+                    position += 1;
+                    continue;
+                }
+                Admission::NoneNow => return,
             };
-            self.endpoints[endpoint.0].matching.queue.pop_front();
+            self.endpoints[endpoint.0].matching.queue.remove(position);
             if let Some(result) = result {
                 self.finish_receive(id, result);
             }
@@ -186,9 +200,14 @@ impl Reactor {
 
     #[inline]
     pub(super) fn receive_completed(&mut self, id: usize, completion: &Completion) {
+        let endpoint = self.receives[id].endpoint;
+        let matching = &mut self.endpoints[endpoint.0].matching;
+        matching.posted -= 1;
+        if !matching.unresolved.is_empty() {
+            matching.unresolved.retain(|&other| other != id);
+            self.mark_hungry(endpoint);
+        }
         let receive = &mut self.receives[id];
-        let endpoint = receive.endpoint;
-        self.endpoints[endpoint.0].matching.posted -= 1;
         let was_cancelled =
             std::mem::take(&mut receive.is_cancelled) && completion.code == libc::ECANCELED;
         let (filter, is_withdrawn) = (receive.filter, receive.is_withdrawn);
@@ -211,7 +230,8 @@ impl Reactor {
                     tag: filter.tag.and(Some(completion.tag)),
                     ..envelope
                 };
-                self.finish_receive(id, result.map(complete).map(Match::Message));
+                let result = self.oldest_first(id, result.map(complete));
+                self.finish_receive(id, result.map(Match::Message));
             }
             None if is_withdrawn => self.finish_receive(id, Ok(Match::Nothing)),
             None => {
@@ -230,7 +250,7 @@ impl Reactor {
     pub(super) fn strand_receive(&mut self, id: usize) {
         let receive = &mut self.receives[id];
         let endpoint = &mut self.endpoints[receive.endpoint.0];
-        endpoint.matching.orphans.retain(|&orphan| orphan != id);
+        endpoint.matching.unresolved.retain(|&other| other != id);
         receive.phase = Phase::Stranded(endpoint.reason_for_end());
         std::mem::forget(receive.orphaned.take());
         self.waiters.wake_all(&mut receive.waiting);
@@ -329,27 +349,30 @@ impl Reactor {
         let endpoint = &mut self.endpoints[endpoint_id.0];
         let matching = &mut endpoint.matching;
 
-        let earlier_orphan = |before: u64| {
-            let mut orphans = matching
-                .orphans
-                .iter()
-                .map(|&orphan| &self.receives[orphan]);
-            orphans.any(|orphan| orphan.turn < before && orphan.filter.overlaps(&filter))
+        let found = matching.unclaimed.find(&filter);
+        let comes_first = |other: &Receive| match other.orphaned {
+            Some(_) => found.is_none_or(|(_, turn)| other.turn < turn),
+            None => other.turn < receive.turn,
         };
-        let found = matching.find_unclaimed(&filter);
-        if earlier_orphan(found.map_or(u64::MAX, |position| matching.unclaimed[position].turn)) {
-            return Admission::Wait;
+        let mut unresolved = matching
+            .unresolved
+            .iter()
+            .map(|&other| &self.receives[other]);
+        if unresolved.any(|other| other.filter.overlaps(&filter) && comes_first(other)) {
+            return Admission::Held;
         }
-        if let Some(position) = found {
+        if let Some((position, _)) = found {
             let payload = span.map(|span| span.part(self.provider.prefix_size, usize::MAX));
             // SAFETY: the caller keeps the span valid and untouched, and it is not posted (rule 1).
-            return Admission::Settled(unsafe { matching.claim(position, payload) });
+            return Admission::Settled(
+                unsafe { matching.unclaimed.claim(position, payload) }.map(Match::Message),
+            );
         }
         if endpoint.status == Status::Ended {
             return Admission::Settled(endpoint.end_of_stream::<()>().map(|_| Match::EndOfStream));
         }
         let (true, Ok(raw)) = (can_receive, endpoint.raw()) else {
-            return Admission::Wait;
+            return Admission::NoneNow;
         };
 
         let peer = filter.source.map_or(sys::FI_ADDR_UNSPEC, |source| {
@@ -392,7 +415,7 @@ impl Reactor {
                     }
                     refusal => {
                         self.receive_refused(endpoint_id, refusal.err());
-                        Admission::Wait
+                        Admission::NoneNow
                     }
                 }
             }
@@ -439,31 +462,47 @@ impl Reactor {
         }
     }
 
+    /// Trades what a receive has got for an older message that it accepts, if one is unclaimed.
+    #[inline]
+    fn oldest_first(&mut self, id: usize, arrived: Result<Envelope>) -> Result<Envelope> {
+        let receive = &self.receives[id];
+        let (endpoint, filter, turn) = (receive.endpoint, receive.filter, receive.turn);
+        let older = self.endpoints[endpoint.0]
+            .matching
+            .unclaimed
+            .find(&filter)
+            .filter(|&(_, other)| other < turn);
+        let (Some((position, _)), Some(span), None) = (older, receive.span, &receive.orphaned)
+        else {
+            return arrived;
+        };
+        let payload = span.part(self.provider.prefix_size, usize::MAX);
+        let unclaimed = &mut self.endpoints[endpoint.0].matching.unclaimed;
+        // SAFETY: the provider is done with the span, and its owner has not been told so (rule 1).
+        let older = unsafe {
+            unclaimed.keep(turn, filter, arrived, payload);
+            unclaimed.claim(position, Some(payload))
+        };
+        self.recall_receive(endpoint, id);
+        older
+    }
+
     /// Removes a receive that is done and has no handle, keeping its message for a later one.
     fn bury_orphan(&mut self, id: usize) {
         let receive = self.receives.remove(id);
-        let endpoint = &mut self.endpoints[receive.endpoint.0];
-        let matching = &mut endpoint.matching;
-        matching.orphans.retain(|&orphan| orphan != id);
-        if let (Phase::Done(Ok(Match::Message(envelope))), Some(span)) =
-            (receive.phase, receive.span)
-        {
-            let mut bytes = vec![0; envelope.size];
-            let payload = span.part(self.provider.prefix_size, envelope.size);
+        let arrived = match receive.phase {
+            Phase::Done(Ok(Match::Message(envelope))) => Some(Ok(envelope)),
+            Phase::Done(Err(error)) if error.kind() == ErrorKind::MessageTooLarge => {
+                Some(Err(error))
+            }
+            _ => None,
+        };
+        if let (Some(arrived), Some(span)) = (arrived, receive.span) {
+            let payload = span.part(self.provider.prefix_size, usize::MAX);
+            let unclaimed = &mut self.endpoints[receive.endpoint.0].matching.unclaimed;
             // SAFETY: we still own the memory, and the provider is done with it (rule 1).
-            unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()).copy_from(payload) };
-            let place = matching
-                .unclaimed
-                .partition_point(|other| other.turn < receive.turn);
-            matching.unclaimed.insert(
-                place,
-                Unclaimed {
-                    turn: receive.turn,
-                    envelope,
-                    bytes,
-                },
-            );
-            self.recall_receive_for(receive.endpoint, &envelope);
+            unsafe { unclaimed.keep(receive.turn, receive.filter, arrived, payload) };
+            self.recall_receive(receive.endpoint, id);
         }
         if let Some(memory) = receive.orphaned {
             self.waiters.discard_boxed(memory);
@@ -474,25 +513,28 @@ impl Reactor {
         }
     }
 
-    /// A receive that was posted behind an orphan would wait in vain for the message that the orphan
-    /// took. Cancelling it brings it back to the queue, where it finds that message.
-    fn recall_receive_for(&mut self, endpoint: EndpointId, envelope: &Envelope) {
-        if self.endpoints[endpoint.0].matching.posted == 0 {
+    /// A posted receive could wait in vain for a message that is now unclaimed. Cancelling it brings it
+    /// back to the queue, where it finds that message. `done` is the receive that has just completed.
+    fn recall_receive(&mut self, endpoint: EndpointId, done: usize) {
+        let matching = &self.endpoints[endpoint.0].matching;
+        if matching.posted == 0 {
             return;
         }
-        let wants_it = |receive: &Receive| {
+        let wants_one = |receive: &Receive| {
             receive.endpoint == endpoint
                 && matches!(receive.phase, Phase::Posted(_))
                 && !receive.is_withdrawn
                 && !receive.is_cancelled
-                && receive.filter.accepts(envelope)
+                && matching.unclaimed.find(&receive.filter).is_some()
         };
         let candidates = self
             .receives
             .iter()
-            .filter(|(_, receive)| wants_it(receive));
-        if let Some((id, _)) = candidates.min_by_key(|(_, receive)| receive.turn) {
-            let _ = self.cancel_posted(id);
+            .filter(|&(id, receive)| id != done && wants_one(receive));
+        if let Some((id, _)) = candidates.min_by_key(|(_, receive)| receive.turn)
+            && self.cancel_posted(id).is_ok()
+        {
+            self.endpoints[endpoint.0].matching.unresolved.push(id);
         }
     }
 }
@@ -500,37 +542,8 @@ impl Reactor {
 enum Admission {
     Settled(Result<Match>),
     Posted,
-    Wait,
-}
-
-impl Matching {
-    fn find_unclaimed(&self, filter: &Filter) -> Option<usize> {
-        self.unclaimed
-            .iter()
-            .position(|message| filter.accepts(&message.envelope))
-    }
-
-    /// Moves an unclaimed message into `span`, or for a peek only describes it.
-    ///
-    /// # Safety
-    ///
-    /// The span must be valid for writing.
-    unsafe fn claim(&mut self, position: usize, span: Option<Span>) -> Result<Match> {
-        let envelope = self.unclaimed[position].envelope;
-        if let Some(span) = span
-            && let Some(mut message) = self.unclaimed.remove(position)
-        {
-            if envelope.size > span.len {
-                return Err(too_large(span.len));
-            }
-            // SAFETY: passed on from the caller.
-            unsafe { span.copy_from(Span::new(message.bytes.as_mut_ptr(), envelope.size)) };
-        }
-        Ok(Match::Message(envelope))
-    }
-}
-
-fn too_large(room: usize) -> Error {
-    let cause = format!("a message was larger than the {room} bytes of its buffer, and is lost");
-    Error::new(ErrorKind::MessageTooLarge, cause)
+    /// This receive must wait for another.
+    Held,
+    /// No receive can be posted now.
+    NoneNow,
 }

@@ -20,6 +20,7 @@ mod post;
 mod registrations;
 mod rest;
 mod transmit;
+mod unclaimed;
 mod waiters;
 
 use std::collections::{BTreeSet, HashMap};

@@ -173,7 +173,8 @@ impl Reactor {
     pub(super) fn leave_lane(&mut self, id: EndpointId, lane: usize) {
         let state = &mut self.endpoints[id.0].lanes[lane];
         state.users -= 1;
-        if state.users == 0 && state.serial.is_none() {
+        // Where it must stay, inserting the address again revives the lane.
+        if state.users == 0 && state.serial.is_none() && self.provider.quirks.removes_addresses {
             self.forget_peer(id, lane);
         }
     }

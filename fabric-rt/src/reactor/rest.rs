@@ -27,7 +27,9 @@ impl Reactor {
         rest.completion_fds = 0;
         rest.is_refused = false;
         rest.until = self.sweep_wanted.then_some(self.next_sweep);
-        rest.must_poll = !self.blocked.is_empty()
+        // While stopping, the thread has its own reason to look again.
+        rest.must_poll = self.stopping
+            || !self.blocked.is_empty()
             || !self.hungry.is_empty()
             || !self.unsettled.is_empty()
             || self.counters.are_watched();
@@ -74,7 +76,7 @@ impl Reactor {
             let is_listening = endpoint
                 .inbox
                 .as_ref()
-                .is_some_and(|inbox| inbox.has_posted());
+                .is_some_and(|inbox| inbox.posted() > 0);
             endpoint.status == Status::Open && !is_listening
         })
     }

@@ -324,10 +324,15 @@ impl Reactor {
 
     /// The endpoint is closed, but its peer may go on using this step's memory (rule 2).
     pub(super) fn strand_step(&mut self, id: usize) {
-        let transfer = &mut self.transfers[id];
+        // An earlier step of the same transfer may have had it leaked.
+        let Some(transfer) = self.transfers.get_mut(id) else {
+            return;
+        };
         let reason = self.endpoints[transfer.endpoint.0].reason_for_end();
         transfer.failure.get_or_insert(reason);
-        transfer.stuck = Some(Stuck::ForEver);
+        // It must never look at its endpoint again, which may be removed.
+        (transfer.stuck, transfer.deadline, transfer.is_counted) =
+            (Some(Stuck::ForEver), Deadline::Never, false);
         match std::mem::replace(&mut transfer.owner, Owner::Future(WaitList::default())) {
             Owner::Future(mut waiting) => self.waiters.wake_all(&mut waiting),
             Owner::Reactor(memory) => self.leak_transfer(id, memory),
@@ -469,8 +474,15 @@ impl Reactor {
             };
             match answer {
                 Answer::Accepted => self.transfers[id].next_step += 1,
-                // The provider has no connection to that peer, so it holds nothing for it either.
-                Answer::TryAgain if is_flush && !is_connection => return Ok(None),
+                // With nothing in flight this is no back-pressure. The provider has no connection to that
+                // peer, so it holds nothing for it either.
+                Answer::TryAgain
+                    if is_flush
+                        && !is_connection
+                        && self.endpoints[endpoint_id.0].is_sending_nothing() =>
+                {
+                    return Ok(None);
+                }
                 Answer::TryAgain => return Ok(Some(Halt::UntilRetry)),
             }
         }
@@ -587,7 +599,9 @@ impl Reactor {
     }
 
     fn leak_transfer(&mut self, id: usize, memory: Box<dyn Send>) {
-        let bytes = self.transfers[id]
+        let bytes = self
+            .transfers
+            .remove(id)
             .plan
             .spans
             .iter()

@@ -147,21 +147,32 @@ impl<B: Send + 'static> Transfer<B> {
     /// # Errors
     ///
     /// [`WouldBlock`](ErrorKind::WouldBlock) if it would have to wait; await `ready` and try again.
-    /// After any error, nothing was sent.
+    /// That, or an error in its arguments, means that nothing was sent.
     pub fn try_detach(mut self) -> std::result::Result<(), TransferError<B>> {
         if let State::Unstarted = self.state {
             self.state = self
                 .submit(false)
                 .unwrap_or_else(|error| State::Over(Err(error)));
         }
+        if let State::InFlight(id) = self.state {
+            let route = self.route.clone();
+            let mut reactor = route.shared().lock();
+            self.wait.leave(&mut reactor);
+            self.state = State::Over(match reactor.check_transfer(id, None) {
+                Some(Outcome::Finished(result)) => result,
+                unfinished => {
+                    reactor.detach_transfer(id, self.take_memory());
+                    if let Some(Outcome::Stuck(error)) = unfinished {
+                        Err(error)
+                    } else {
+                        Ok(())
+                    }
+                }
+            });
+        }
         match std::mem::replace(&mut self.state, State::Over(Ok(()))) {
-            State::InFlight(id) => {
-                let memory = self.take_memory();
-                self.route.shared().lock().detach_transfer(id, memory);
-                Ok(())
-            }
             State::Over(Err(error)) => Err(self.fail(error)),
-            State::Over(Ok(())) | State::Unstarted => Ok(()),
+            _ => Ok(()),
         }
     }
 

@@ -1,0 +1,40 @@
+# `make demo` and `make test` install what they lack, saying so first.
+
+# rustup's own directory, in case scripts/require has only just installed it.
+export PATH := $(PATH):$(HOME)/.cargo/bin
+
+.PHONY: demo test test-libfabric-2 test-verbs lint book
+
+## Runs an echo server and its clients on loopback.
+demo:
+	@scripts/require rust libfabric
+	cargo run --release --example echo
+
+## Runs the tests on the system's libfabric.
+test:
+	@scripts/require rust libfabric libfabric-tools
+	cargo test --workspace --all-features
+
+## Runs the provider matrix on libfabric 2.6, from conda-forge.
+test-libfabric-2:
+	@scripts/require rust
+	prefix=$$(scripts/conda-prefix libfabric=2.6.0) && \
+	FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 \
+	cargo test --workspace --all-features --exclude fabric-bench
+
+## Runs the provider matrix on verbs, over Soft-RoCE in an emulated guest, with both versions.
+test-verbs:
+	@scripts/require rust libfabric
+	scripts/test-verbs
+
+lint:
+	@scripts/require rust
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --all-features -- -D warnings
+	cargo clippy --package fabric-integration --test verbs -- -D warnings
+	cargo check --package fabric-async --no-default-features
+	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --all-features --no-deps
+
+## Builds the manual into book/book.
+book:
+	prefix=$$(scripts/conda-prefix mdbook=0.5.2) && scripts/build-book $$prefix/bin/mdbook
