@@ -1,0 +1,117 @@
+//! Runs programs under a deadline.
+
+use std::path::PathBuf;
+use std::process::{Output, Stdio};
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::process::{Child, ChildStdout, Command};
+
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// A running program, killed on drop.
+pub(crate) struct Process {
+    child: Child,
+    stdout: BufReader<ChildStdout>,
+}
+
+#[track_caller]
+pub(crate) fn in_time<T>(work: impl Future<Output = T>) -> impl Future<Output = T> {
+    let caller = std::panic::Location::caller();
+    async move {
+        let outcome = tokio::time::timeout(DEADLINE, work).await;
+        outcome.unwrap_or_else(|_| panic!("timed out at {caller}"))
+    }
+}
+
+/// A command line, split at spaces, whose libfabric keeps to loopback.
+pub(crate) fn command(program: impl Into<PathBuf>, args: &str) -> Command {
+    let mut command = Command::new(program.into());
+    command.args(args.split_whitespace()).env_remove("RUST_LOG");
+    for provider in ["TCP", "NET", "UDP", "SOCKETS"] {
+        command.env(format!("FI_{provider}_IFACE"), "lo");
+    }
+    // Else Debian's libfabric leaves a file behind when a C program crashes.
+    command.env("IPATH_NO_BACKTRACE", "1");
+    command
+}
+
+pub(crate) fn example(name: &str, args: &str) -> Command {
+    let test = std::env::current_exe().unwrap();
+    let path = test.ancestors().nth(2).unwrap().join("examples").join(name);
+    assert!(
+        path.exists(),
+        "{} is not built; `cargo test` builds it unless `--test` is given",
+        path.display()
+    );
+    command(path, args)
+}
+
+impl Process {
+    /// Starts a program of our own.
+    pub(crate) fn start(command: &mut Command) -> Self {
+        Self::spawn(command).unwrap()
+    }
+
+    /// Starts a program that comes with a Debian package.
+    pub(crate) fn start_from(package: &str, command: &mut Command) -> Self {
+        Self::spawn(command).unwrap_or_else(|error| {
+            let program = command.as_std().get_program().display();
+            panic!("cannot run {program}, from the Debian package {package}: {error}")
+        })
+    }
+
+    /// Waits for a server to announce its address.
+    pub(crate) async fn address(&mut self) -> std::net::SocketAddr {
+        let mut line = String::new();
+        in_time(self.stdout.read_line(&mut line)).await.unwrap();
+        let address = line.strip_prefix("listening on ");
+        address.expect(&line).trim_end().parse().unwrap()
+    }
+
+    pub(crate) async fn finish(mut self) -> Output {
+        let mut stdout = Vec::new();
+        let both = async {
+            let reading = self.stdout.read_to_end(&mut stdout);
+            tokio::try_join!(self.child.wait_with_output(), reading)
+        };
+        let (output, _) = in_time(both).await.unwrap();
+        Output { stdout, ..output }
+    }
+
+    /// Waits for success, and gives the standard output.
+    pub(crate) async fn succeeds(self) -> String {
+        success(self.finish().await)
+    }
+
+    /// Waits for a failure that is no panic, and is told in one line that holds `reason`.
+    pub(crate) async fn fails_with(self, reason: &str) {
+        let output = self.finish().await;
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(1), "{output:?}");
+        assert_eq!(stderr.lines().count(), 1, "{stderr}");
+        assert!(stderr.contains(reason), "no `{reason}` in: {stderr}");
+    }
+
+    fn spawn(command: &mut Command) -> std::io::Result<Self> {
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.stdin(Stdio::null()).kill_on_drop(true).spawn()?;
+        let stdout = BufReader::new(child.stdout.take().unwrap());
+        Ok(Self { child, stdout })
+    }
+}
+
+pub(crate) fn run(name: &str, args: &str) -> Process {
+    Process::start(&mut example(name, args))
+}
+
+pub(crate) fn success(output: Output) -> String {
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// A port on which nothing listened a moment ago.
+pub(crate) fn free_port() -> u16 {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.local_addr().unwrap().port()
+}
