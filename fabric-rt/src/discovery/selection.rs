@@ -122,6 +122,10 @@ impl Selection {
                 (request, granted) = (larger, offer);
             }
         }
+        // Most providers leave the hint out of their answer, yet read it when an endpoint opens.
+        if let Some(class) = self.traffic_class {
+            granted.info.transmit_mut().tclass = class.to_raw()?;
+        }
         Ok(granted)
     }
 
