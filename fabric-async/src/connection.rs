@@ -299,7 +299,7 @@ impl ConnectionBuilder {
 }
 
 /// The local address from which the kernel would reach `remote`. Nothing is sent.
-fn start_of_route(remote: SocketAddr) -> Result<IpAddr> {
+pub(crate) fn start_of_route(remote: SocketAddr) -> Result<IpAddr> {
     if remote.port() == 0 {
         return Err(Error::new(
             ErrorKind::InvalidInput,

@@ -9,7 +9,7 @@ use fabric_rt::driver::{self, Annotate, PassivePort};
 use fabric_rt::{Domain, EndpointKind, ErrorKind, Result};
 use futures_core::Stream;
 
-use crate::connection::Connection;
+use crate::connection::{Connection, start_of_route};
 use crate::host_port::{self, HostPort};
 use crate::setup::{Setup, setup_methods};
 
@@ -213,12 +213,14 @@ impl Request {
             .local_address()
             .ok()
             .and_then(|address| address.socket_addr());
-        Ok(Connection::new(
-            &port,
-            bound.unwrap_or(listener.address()),
-            peer,
-            self.data().to_vec(),
-        ))
+        let mut local = bound.unwrap_or(listener.address());
+        // sockets repeats the listener's wildcard.
+        if local.ip().is_unspecified()
+            && let Ok(ip) = start_of_route(peer)
+        {
+            local.set_ip(ip);
+        }
+        Ok(Connection::new(&port, local, peer, self.data().to_vec()))
     }
 
     /// Rejects the client, which finds `data` in its error's

@@ -20,6 +20,11 @@ pub(crate) struct Quirks {
     pub(crate) truncation: Truncation,
     /// Messages that came before a peer's shutdown can still be received after the event.
     pub(crate) messages_outlive_shutdown: bool,
+    /// `fi_shutdown` closes a descriptor that is closed again later, when it may be somebody else's.
+    /// Closing the endpoint tells the peer just as well.
+    pub(crate) shutdown_closes_twice: bool,
+    /// Whatever goes wrong with a listener's TCP socket is reported as `EINVAL`.
+    pub(crate) hides_bind_errors: bool,
     /// Once an endpoint is closed, nothing touches the buffers of its transfers. Without this no
     /// proof ever comes, and they are leaked.
     pub(crate) endpoint_close_lets_go: bool,
@@ -74,6 +79,8 @@ impl Quirks {
         injects: Injects::NeedCompletions,
         truncation: Truncation::Reported,
         messages_outlive_shutdown: false,
+        shutdown_closes_twice: false,
+        hides_bind_errors: false,
         endpoint_close_lets_go: true,
         removes_addresses: true,
         region_close_lets_go: false,
@@ -108,6 +115,8 @@ impl Quirks {
                 quirks.ask_for_manual_progress = true;
                 quirks.wait_fd = false;
                 quirks.messages_outlive_shutdown = true;
+                quirks.shutdown_closes_twice = true;
+                quirks.hides_bind_errors = true;
             }
             "udp" => {
                 quirks.truncation = Truncation::Mishandled;

@@ -42,7 +42,15 @@ impl PassivePort {
         let mut info = info_for(domain, true)?;
         settings.check(domain)?;
         info.set_source(&address.into())?;
-        let (id, bound) = domain.shared().lock().listen(info, backlog)?;
+        let listening = domain.shared().lock().listen(info, backlog);
+        let (id, bound) = listening.map_err(|error| {
+            let is_hidden =
+                domain.provider().quirks.hides_bind_errors && error.code() == Some(libc::EINVAL);
+            match is_hidden.then(|| std::net::TcpListener::bind(address)) {
+                Some(Err(cause)) => Error::from_io("bind", cause),
+                _ => error,
+            }
+        })?;
         let mut address = address;
         address.set_port(
             bound

@@ -244,7 +244,8 @@ impl Reactor {
         self.registrations.close_bound_to(id);
         let endpoint = &mut self.endpoints[id.0];
         if let Some(fid) = endpoint.fid.take() {
-            if endpoint.is_connection() && endpoint.opened.is_some() {
+            let was_connected = endpoint.is_connection() && endpoint.opened.is_some();
+            if was_connected && !self.provider.quirks.shutdown_closes_twice {
                 // SAFETY: the lock. It fails only if the peer was first, which is as good.
                 unsafe { sys::fi_shutdown(fid.as_ptr(), 0) };
             }
