@@ -35,6 +35,9 @@ pub(crate) struct Quirks {
     pub(crate) region_close_lets_go: bool,
     /// `FI_MR_VIRT_ADDR` may be offered. Given it, shm copies between processes and checks no key.
     pub(crate) virtual_addresses: bool,
+    /// A plain atomic may ask for `FI_DELIVERY_COMPLETE`. Given that, both ends of shm free the same
+    /// bounce buffer, and later transfers from any peer share it. Without this, the atomic fetches.
+    pub(crate) delivers_plain_atomics: bool,
     /// Flags for every registration.
     pub(crate) registration_flags: u64,
     /// Its completion queues overflow fatally, so each takes endpoints only up to this many entries.
@@ -85,6 +88,7 @@ impl Quirks {
         removes_addresses: true,
         region_close_lets_go: false,
         virtual_addresses: true,
+        delivers_plain_atomics: true,
         registration_flags: 0,
         queue_capacity: None,
         enable_hint: None,
@@ -133,6 +137,7 @@ impl Quirks {
                 quirks.endpoint_close_lets_go = false;
                 quirks.removes_addresses = false;
                 quirks.virtual_addresses = false;
+                quirks.delivers_plain_atomics = library >= version(2, 6);
             }
             "verbs" => {
                 quirks.hardware = true;

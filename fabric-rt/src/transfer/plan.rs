@@ -380,7 +380,7 @@ impl<'a> Planner<'a> {
     #[inline]
     unsafe fn atomic(
         &mut self,
-        kind: AtomicKind,
+        mut kind: AtomicKind,
         remote: &RemoteRegion,
         scratch: Memory,
     ) -> Result<()> {
@@ -394,6 +394,14 @@ impl<'a> Planner<'a> {
             _ => Access::READ_WRITE,
         };
         remote.admit(count * size, access)?;
+        if kind.form == AtomicForm::Plain && !self.shared.provider.quirks.delivers_plain_atomics {
+            if !remote.access().contains(Access::READ) {
+                let cause = "this provider's atomics are sound only on regions that also grant read \
+                             access; tcp;ofi_rxm needs none";
+                return Err(Error::new(ErrorKind::Unsupported, cause));
+            }
+            kind.form = AtomicForm::Fetching;
+        }
         if !remote.is_aligned_to(size) {
             return Err(Error::invalid(format!(
                 "the remote address is not aligned to {size} bytes"
