@@ -92,6 +92,16 @@ impl Address {
         }
     }
 
+    /// Another name for the same file, if this is an shm endpoint of this process.
+    pub(crate) fn alias_within_process(&self) -> Option<Self> {
+        let Form::Name(name) = &self.0 else {
+            return None;
+        };
+        let (scheme, file) = name.split_once("://")?;
+        let is_ours = file.split_once(':')?.0.parse() == Ok(std::process::id());
+        is_ours.then(|| Self(Form::Name(format!("{scheme}:///{file}").into())))
+    }
+
     /// Whether a provider that gave out `self` can read `other`. It is told no length, so it would
     /// run past the end of a shorter address.
     pub(crate) fn has_shape_of(&self, other: &Self) -> bool {

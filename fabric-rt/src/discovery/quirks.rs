@@ -30,6 +30,9 @@ pub(crate) struct Quirks {
     pub(crate) endpoint_close_lets_go: bool,
     /// Removing an address is safe while that peer is still sending. shm unmaps what it then reads.
     pub(crate) removes_addresses: bool,
+    /// It crashes on the first reply from an endpoint of the same process that needs an answer, unless
+    /// each side sends under another spelling of the name, which makes it treat the peer as foreign.
+    pub(crate) needs_alias_within_process: bool,
     /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
     /// endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
@@ -86,6 +89,7 @@ impl Quirks {
         hides_bind_errors: false,
         endpoint_close_lets_go: true,
         removes_addresses: true,
+        needs_alias_within_process: false,
         region_close_lets_go: false,
         virtual_addresses: true,
         delivers_plain_atomics: true,
@@ -136,6 +140,7 @@ impl Quirks {
                 // The peer copies to and from our memory itself, whenever it gets round to it.
                 quirks.endpoint_close_lets_go = false;
                 quirks.removes_addresses = false;
+                quirks.needs_alias_within_process = core == "shm" && !before_2;
                 quirks.virtual_addresses = false;
                 quirks.delivers_plain_atomics = library >= version(2, 6);
             }

@@ -376,7 +376,7 @@ impl Reactor {
         };
 
         let peer = filter.source.map_or(sys::FI_ADDR_UNSPEC, |source| {
-            endpoint.lanes[source.lane].address
+            endpoint.lanes[source.lane].source
         });
         let (wire, flags) = (
             Wire {

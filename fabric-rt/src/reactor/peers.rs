@@ -121,7 +121,14 @@ impl Reactor {
         }
 
         let position = peers.insert_into_vector(address)?;
-        let lane = endpoint.lanes.insert(Lane::new(position, serial));
+        let mut lane = Lane::new(position, serial);
+        if self.provider.quirks.needs_alias_within_process
+            && address != own
+            && let Some(alias) = address.alias_within_process()
+        {
+            lane.address = peers.insert_into_vector(&alias)?;
+        }
+        let lane = endpoint.lanes.insert(lane);
         let position = position as usize;
         if peers.lanes_by_position.len() <= position {
             peers.lanes_by_position.resize(position + 1, None);

@@ -25,6 +25,8 @@ pub(crate) struct Destination {
 /// The traffic to one peer. Each has its own, so that a stalled peer holds up no other.
 pub(super) struct Lane {
     pub(super) address: sys::fi_addr_t,
+    /// Where its messages come from, which differs only if it is sent to under an alias.
+    pub(super) source: sys::fi_addr_t,
     /// `None` once the peer is removed.
     pub(super) serial: Option<NonZeroU64>,
     /// Transfers with steps left to post, in the order of their first poll (rule 4).
@@ -97,6 +99,7 @@ impl Lane {
     pub(super) fn new(address: sys::fi_addr_t, serial: NonZeroU64) -> Self {
         Self {
             address,
+            source: address,
             serial: Some(serial),
             queue: VecDeque::new(),
             taken: 0,
