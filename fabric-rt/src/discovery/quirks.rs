@@ -18,6 +18,8 @@ pub(crate) struct Quirks {
     pub(crate) broken: Capabilities,
     pub(crate) injects: Injects,
     pub(crate) truncation: Truncation,
+    /// Asked to report the delivery of no bytes, it never does, and sends that peer nothing more.
+    pub(crate) hangs_on_empty_delivery: bool,
     /// Messages that came before a peer's shutdown can still be received after the event.
     pub(crate) messages_outlive_shutdown: bool,
     /// `fi_shutdown` closes a descriptor that is closed again later, when it may be somebody else's.
@@ -84,6 +86,7 @@ impl Quirks {
         broken: Capabilities::empty(),
         injects: Injects::NeedCompletions,
         truncation: Truncation::Reported,
+        hangs_on_empty_delivery: false,
         messages_outlive_shutdown: false,
         shutdown_closes_twice: false,
         hides_bind_errors: false,
@@ -134,6 +137,7 @@ impl Quirks {
             }
             "shm" | "sm2" => {
                 quirks.local_only = true;
+                quirks.hangs_on_empty_delivery = before_2;
                 quirks.wait_fd = false;
                 quirks.injects = Injects::LeaveAtOnce;
                 quirks.truncation = Truncation::Mishandled;

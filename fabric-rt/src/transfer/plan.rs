@@ -237,6 +237,13 @@ impl<'a> Planner<'a> {
         }
         if let Some((last, earlier)) = self.plan.steps.split_last_mut() {
             self.options.mark_last(last);
+            // Only a last step can be empty.
+            if self.shared.provider.quirks.hangs_on_empty_delivery
+                && last.flags & sys::FI_DELIVERY_COMPLETE != 0
+                && (self.plan.spans[last.spans.clone()].iter()).all(|span| span.len == 0)
+            {
+                last.flags ^= sys::FI_DELIVERY_COMPLETE | sys::FI_TRANSMIT_COMPLETE;
+            }
             if !is_ordered {
                 last.after_the_rest = true;
                 for write in earlier
