@@ -43,6 +43,15 @@ impl Child {
     pub(crate) fn start(row: Row, role: &str) -> anyhow::Result<Self> {
         let mut command = Command::new(env::current_exe()?);
         command.env(ROLE_VARIABLE, format!("{row} {role}"));
+        // libfabric's sockets are inherited, and a child would keep other cases' links and ports open.
+        let keep_only_standard_streams = || {
+            let flags = libc::CLOSE_RANGE_CLOEXEC;
+            // SAFETY: it only marks descriptors.
+            unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, flags) };
+            Ok(())
+        };
+        // SAFETY: the closure makes one system call, which is safe after a fork.
+        unsafe { command.pre_exec(keep_only_standard_streams) };
         let mut process = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
