@@ -43,6 +43,9 @@ pub(crate) struct Quirks {
     /// A plain atomic may ask for `FI_DELIVERY_COMPLETE`. Given that, both ends of shm free the same
     /// bounce buffer, and later transfers from any peer share it. Without this, the atomic fetches.
     pub(crate) delivers_plain_atomics: bool,
+    /// With a registration cache, it gives peers every right to all that is registered, local buffers
+    /// too, and so cannot register read-only memory. No flag prevents that.
+    pub(crate) cache_ignores_rights: bool,
     /// Flags for every registration.
     pub(crate) registration_flags: u64,
     /// Its completion queues overflow fatally, so each takes endpoints only up to this many entries.
@@ -96,6 +99,7 @@ impl Quirks {
         region_close_lets_go: false,
         virtual_addresses: true,
         delivers_plain_atomics: true,
+        cache_ignores_rights: false,
         registration_flags: 0,
         queue_capacity: None,
         enable_hint: None,
@@ -150,6 +154,7 @@ impl Quirks {
             }
             "verbs" => {
                 quirks.hardware = true;
+                quirks.cache_ignores_rights = true;
                 quirks.registration_flags = VERBS_NO_CACHE;
                 quirks.region_close_lets_go = true;
                 if layer.is_empty() {

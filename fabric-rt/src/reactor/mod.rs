@@ -120,9 +120,20 @@ impl Reactor {
             let attributes = info.general().fabric_attr;
             let open_fabric = info.library().fi_fabric;
             let fabric = Fid::open("fi_fabric", |out| open_fabric(attributes, out, none))?;
-            let domain = Fid::open("fi_domain", |out| {
-                sys::fi_domain(fabric.as_ptr(), info.as_ptr(), out, none)
-            })?;
+            let open_domain = |keeps_rights: bool| {
+                if !keeps_rights {
+                    tracing::warn!(
+                        "libfabric's registration cache is in use, so a key may give peers every right; set FI_MR_CACHE_MAX_COUNT=0"
+                    );
+                }
+                Fid::open("fi_domain", |out| {
+                    sys::fi_domain(fabric.as_ptr(), info.as_ptr(), out, none)
+                })
+            };
+            let domain = match provider.quirks.cache_ignores_rights {
+                true => info.library().without_registration_cache(open_domain)?,
+                false => open_domain(true)?,
+            };
             (fabric, domain)
         };
         let connected = provider.endpoint_kind() == EndpointKind::Connected;

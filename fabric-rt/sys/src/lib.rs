@@ -19,6 +19,7 @@
     clippy::undocumented_unsafe_blocks
 )]
 mod bindings;
+mod cache;
 mod calls;
 mod library;
 mod signals;

@@ -45,7 +45,18 @@ pub struct Library {
         context: *mut c_void,
     ) -> c_int,
     pub fi_strerror: unsafe extern "C" fn(code: c_int) -> *const c_char,
+    pub(crate) fi_open: Option<Open>,
 }
+
+type Open = unsafe extern "C" fn(
+    version: u32,
+    name: *const c_char,
+    attr: *mut c_void,
+    attr_len: usize,
+    flags: u64,
+    fid: *mut *mut crate::fid,
+    context: *mut c_void,
+) -> c_int;
 
 /// Why libfabric could not be loaded.
 #[derive(Debug, thiserror::Error)]
@@ -98,6 +109,7 @@ impl Library {
                 fi_dupinfo: *handle.get(b"fi_dupinfo")?,
                 fi_fabric: *handle.get(b"fi_fabric")?,
                 fi_strerror: *handle.get(b"fi_strerror")?,
+                fi_open: handle.get(b"fi_open").ok().map(|symbol| *symbol),
             })
         }
     }
