@@ -41,6 +41,8 @@ struct Flight {
     real_context: Box<fi_context2>,
     reports_success: bool,
     delay: u64,
+    /// The size of a receive that has the overflow area behind it.
+    room: Option<usize>,
     stage: Stage,
     _payload: Vec<u8>,
 }
@@ -114,6 +116,7 @@ impl Domain {
                 Vec::new()
             }
         };
+        let room = request.add_overflow(side.iov_limit);
         let endpoint = self.endpoints.get_mut(&id).expect("it is open");
         let mut flight = Flight {
             endpoint: id,
@@ -124,6 +127,7 @@ impl Domain {
             real_context: Box::default(),
             reports_success: reports,
             delay: fate.delay,
+            room,
             stage: Stage::Open,
             _payload: payload,
         };
@@ -225,6 +229,12 @@ impl Domain {
             );
         };
         entry.op_context = flight.context;
+        if let Some(room) = flight
+            .room
+            .filter(|&room| entry.err == 0 && entry.len > room)
+        {
+            (entry.err, entry.olen, entry.len) = (FI_ETRUNC as i32, entry.len - room, room);
+        }
         if flight.kind.receives() && entry.err == 0 {
             entry.len += self.profile.prefix_size;
         }

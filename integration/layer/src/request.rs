@@ -149,6 +149,24 @@ impl Request {
         }
     }
 
+    /// Gives a receive somewhere to put the excess of a message, and returns its own size. Hardware
+    /// reports truncation, whereas udp hides it and 1.17's rxm drops the link or hangs.
+    pub(crate) fn add_overflow(&mut self, iov_limit: usize) -> Option<usize> {
+        const LEN: usize = 64 << 20;
+        // Only the real provider touches it, and nothing reads it.
+        static mut AREA: [u8; LEN] = [0; LEN];
+        let is_plain = self.kind.receives() && self.flags & (FI_PEEK | FI_MULTI_RECV) == 0;
+        (is_plain && self.buffers.len() < iov_limit).then(|| {
+            let room = self.buffers.iter().map(|buffer| buffer.len).sum();
+            self.buffers.push(Buffer {
+                start: (&raw mut AREA).cast(),
+                len: LEN,
+                desc: ptr::null_mut(),
+            });
+            room
+        })
+    }
+
     /// Points the request at a copy of its payload, which the caller keeps until it completes.
     ///
     /// # Safety

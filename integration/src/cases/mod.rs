@@ -22,7 +22,7 @@ pub(crate) fn roles() -> impl Iterator<Item = &'static Role> {
 /// Bytes that differ with `seed` and with their position, so that any misplacement shows.
 fn pattern(seed: usize, len: usize) -> Vec<u8> {
     let period: Vec<u8> = (0..len.min(65_521))
-        .map(|at| (((at + seed * 7919) * 0x9E37_79B1) >> 16) as u8)
+        .map(|at| ((at + seed * 7919).wrapping_mul(0x9E37_79B1) >> 16) as u8)
         .collect();
     let mut bytes = period.repeat(len.div_ceil(period.len().max(1)));
     bytes.truncate(len);
