@@ -140,7 +140,7 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) if the provider has no tags, and
+    /// [`Unsupported`](ErrorKind::Unsupported) if the provider has no tags or cannot peek, and
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the filter has none.
     ///
     /// # Cancel safety

@@ -15,11 +15,11 @@ bitflags::bitflags! {
     pub struct CounterEvents: u64 {
         /// Messages sent.
         const SEND = sys::FI_SEND;
-        /// Messages received.
+        /// Messages received. shm, and rxm before libfabric 2, count an oversized one too.
         const RECV = sys::FI_RECV;
         /// Reads and fetching atomics made.
         const READ = sys::FI_READ;
-        /// Writes and plain atomics made.
+        /// Writes and plain atomics made. On tcp, closing or removing a peer may add one.
         const WRITE = sys::FI_WRITE;
         /// Peers' reads. It needs [`RMA_EVENT`](crate::Capabilities::RMA_EVENT).
         const REMOTE_READ = sys::FI_REMOTE_READ;

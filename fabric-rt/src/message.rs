@@ -78,7 +78,8 @@ impl Envelope {
     }
 
     /// Who sent it, on a connectionless endpoint whose provider has
-    /// [`SOURCE`](crate::Capabilities::SOURCE), if that peer had been inserted.
+    /// [`SOURCE`](crate::Capabilities::SOURCE), if that peer had been inserted. If it had not, shm
+    /// before libfabric 2 may name another.
     pub fn source(&self) -> Option<PeerId> {
         self.source
     }
@@ -115,7 +116,7 @@ impl Filter {
     }
 
     /// Accepts them from this peer only. It needs
-    /// [`DIRECTED_RECV`](crate::Capabilities::DIRECTED_RECV).
+    /// [`DIRECTED_RECV`](crate::Capabilities::DIRECTED_RECV), and on `tcp` a tag.
     #[must_use]
     pub fn from_peer(mut self, peer: PeerId) -> Self {
         self.source = Some(peer);

@@ -10,7 +10,7 @@ use futures_core::Stream;
 use crate::discovery::Capabilities;
 use crate::drive::{Pace, Wait};
 use crate::driver::Port;
-use crate::error::{Error, Result, TransferError};
+use crate::error::{Error, ErrorKind, Result, TransferError};
 use crate::memory::{Buffer, Direction, Pool, Staging, Target};
 use crate::message::{Body, Envelope, Filter, Message};
 use crate::reactor::{Delivery, Match, Outcome, Reactor};
@@ -115,6 +115,10 @@ impl Port {
     /// Describes a tagged message that has come and has no receive, if there is one.
     pub async fn peek(&self, filter: Filter) -> Result<Option<Envelope>> {
         let started = self.check_filter(&filter).and_then(|()| match filter.tag {
+            Some(_) if !self.shared().provider.quirks.peeks => {
+                let cause = "peeking would lose the message; tcp;ofi_rxm can peek, and shm from libfabric 2";
+                Err(Error::new(ErrorKind::Unsupported, cause))
+            }
             // SAFETY: a peek has no memory.
             Some(_) => unsafe { self.shared().lock().start_receive(self.id(), filter, None) },
             None => Err(Error::invalid("only tagged messages can be peeked at")),
@@ -135,9 +139,15 @@ impl Port {
         filter
             .tag
             .map_or(Ok(()), |_| provider.require(Capabilities::TAGGED))?;
-        filter
-            .source
-            .map_or(Ok(()), |_| provider.require(Capabilities::DIRECTED_RECV))
+        if filter.source.is_none() {
+            return Ok(());
+        }
+        if filter.tag.is_none() && !provider.quirks.directs_untagged {
+            let cause = "the provider tells senders apart only in tagged messages; \
+                         tcp;ofi_rxm and shm do in all";
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        provider.require(Capabilities::DIRECTED_RECV)
     }
 
     #[inline]
@@ -259,7 +269,7 @@ impl<B: Target> Receive<B> {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the provider cannot cancel; the receive then
+    /// [`Unsupported`](ErrorKind::Unsupported) if the provider cannot cancel; the receive then
     /// stays posted, and its message goes to a later one. Also whatever awaiting it would give.
     ///
     /// # Cancel safety

@@ -18,6 +18,15 @@ pub(crate) struct Quirks {
     pub(crate) broken: Capabilities,
     pub(crate) injects: Injects,
     pub(crate) truncation: Truncation,
+    /// It knows `FI_PEEK`. Without this it receives the message into no buffer, and so loses it.
+    pub(crate) peeks: bool,
+    /// A receive from one peer works without a tag too, rather than take anybody's message.
+    pub(crate) directs_untagged: bool,
+    /// A new untagged receive is offered only to the domain's longest stalled connection, which may be
+    /// another endpoint's. One that takes many messages is offered to all, so each is posted as such.
+    pub(crate) poses_as_multi_receive: bool,
+    /// Counters count `fi_inject`.
+    pub(crate) counts_injects: bool,
     /// Asked to report the delivery of no bytes, it never does, and sends that peer nothing more.
     pub(crate) hangs_on_empty_delivery: bool,
     /// Messages that came before a peer's shutdown can still be received after the event.
@@ -73,6 +82,10 @@ pub(crate) enum Truncation {
     /// It is reported, and the connection ends.
     DropsLink,
     /// It hangs, spins or passes for success, so receives get a second buffer to overflow into.
+        peeks: true,
+        directs_untagged: true,
+        poses_as_multi_receive: false,
+        counts_injects: true,
     Mishandled,
 }
 
@@ -121,6 +134,11 @@ impl Quirks {
                         false => Truncation::Mishandled,
                     };
                 }
+                quirks.counts_injects = !(connected && before_2);
+                if !connected && layer.is_empty() {
+                    quirks.directs_untagged = false;
+                    quirks.poses_as_multi_receive = core == "tcp";
+                }
                 if core == "net" {
                     quirks.wait_fd = false;
                     quirks.broken.set(Capabilities::ATOMIC, layer.is_empty());
@@ -139,6 +157,7 @@ impl Quirks {
                     quirks.injects = Injects::LeaveAtOnce;
                 }
             }
+                quirks.peeks = !before_2;
             "shm" | "sm2" => {
                 quirks.local_only = true;
                 quirks.hangs_on_empty_delivery = before_2;

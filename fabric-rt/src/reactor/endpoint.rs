@@ -196,7 +196,7 @@ impl Reactor {
         let counters = self
             .counters
             .bind(&roots.domain, provider, &fid, &setup.counters)?;
-        setup.receives.configure(&fid)?;
+        setup.receives.configure(&fid, provider)?;
         fid.enable()
             .map_err(|error| match provider.quirks.enable_hint {
                 Some(hint) if error.code() == Some(libc::EINVAL) => error.with_hint(hint),

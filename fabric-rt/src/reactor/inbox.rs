@@ -90,15 +90,18 @@ impl Receives {
         Ok(shared_size)
     }
 
-    pub(super) fn configure(&self, endpoint: &Fid<sys::fid_ep>) -> Result<()> {
-        if self.shared_size.is_none() {
-            return Ok(());
-        }
+    pub(super) fn configure(&self, endpoint: &Fid<sys::fid_ep>, provider: &Provider) -> Result<()> {
+        let least_left = match self.shared_size {
+            Some(_) => self.message_size,
+            // No buffer has this much left, so each takes one message after all.
+            None if provider.quirks.poses_as_multi_receive => usize::MAX,
+            None => return Ok(()),
+        };
         let (level, name) = (
             sys::FI_OPT_ENDPOINT as c_int,
             sys::FI_OPT_MIN_MULTI_RECV as c_int,
         );
-        let value = (&raw const self.message_size).cast();
+        let value = (&raw const least_left).cast();
         // SAFETY: the lock; the option is a `size_t`.
         check("fi_setopt", unsafe {
             sys::fi_setopt(endpoint.as_ptr(), level, name, value, size_of::<usize>())

@@ -227,7 +227,10 @@ impl Wire {
         }
         let mut local = Vectors::of(&spans[..count]);
         let message = local.message(self.peer, context, 0);
-        let flags = flags | sys::FI_COMPLETION;
+        let mut flags = flags | sys::FI_COMPLETION;
+        if provider.quirks.poses_as_multi_receive && filter.tag.is_none() {
+            flags |= sys::FI_MULTI_RECV;
+        }
         // SAFETY: passed on from the caller; nothing ever reads the overflow area.
         let returned = unsafe {
             match filter.tag {
@@ -318,6 +321,8 @@ pub(super) fn answer(call: &str, returned: isize) -> Result<Answer> {
     match returned {
         0.. => Ok(Answer::Accepted),
         _ if returned == -(sys::FI_EAGAIN as isize) => Ok(Answer::TryAgain),
+        // This is how sockets says that it cannot connect.
+        _ if returned == -(libc::ENOENT as isize) => Err(Error::from_code(call, libc::ENOTCONN)),
         _ => Err(Error::from_code(call, returned as i32)),
     }
 }

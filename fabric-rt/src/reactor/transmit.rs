@@ -510,7 +510,11 @@ impl Reactor {
             peer: lane.address,
         };
         let injects = self.provider.quirks.injects;
-        if injects != Injects::NeedCompletions && lane.untracked < endpoint.window / 2 {
+        let would_be_missed = !self.provider.quirks.counts_injects && !endpoint.counters.is_empty();
+        if injects != Injects::NeedCompletions
+            && !would_be_missed
+            && lane.untracked < endpoint.window / 2
+        {
             // SAFETY: the lock, and the caller's promise.
             let answer = unsafe { wire.inject(step, span)? };
             if answer == Answer::Accepted && injects != Injects::LeaveAtOnce {
