@@ -74,7 +74,8 @@ impl Endpoint {
     /// # Errors
     ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the address is not of this provider's kind, or the
-    /// provider refuses it.
+    /// provider refuses it. On shm, [`ConnectionRefused`](ErrorKind::ConnectionRefused) if nothing has
+    /// that address.
     pub fn insert(&self, address: &Address) -> Result<Peer> {
         self.port.insert(address).map(Peer::new)
     }

@@ -44,6 +44,8 @@ pub(crate) struct Quirks {
     /// It crashes on the first reply from an endpoint of the same process that needs an answer, unless
     /// each side sends under another spelling of the name, which makes it treat the peer as foreign.
     pub(crate) needs_alias_within_process: bool,
+/// Its endpoints are files that their peers map, with the faults that `reactor::shm` guards against.
+pub(crate) endpoints_are_files: bool,
     /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
     /// endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
@@ -108,7 +110,7 @@ impl Quirks {
         hides_bind_errors: false,
         endpoint_close_lets_go: true,
         removes_addresses: true,
-        needs_alias_within_process: false,
+        needs_alias_within_process: false, endpoints_are_files: false,
         region_close_lets_go: false,
         virtual_addresses: true,
         delivers_plain_atomics: true,
@@ -168,7 +170,7 @@ impl Quirks {
                 quirks.endpoint_close_lets_go = false;
                 quirks.removes_addresses = false;
                 quirks.needs_alias_within_process = core == "shm" && !before_2;
-                quirks.virtual_addresses = false;
+                quirks.endpoints_are_files = core == "shm"; quirks.virtual_addresses = false;
                 quirks.delivers_plain_atomics = library >= version(2, 6);
             }
             "verbs" => {

@@ -254,7 +254,12 @@ impl Reactor {
                 // Its queue is no longer safe to wait on.
                 self.queues.get(endpoint.queue).fd = None;
             }
-            endpoint.never_closed = !fid.close();
+            endpoint.never_closed = !match &endpoint.opened {
+                Some((Some(own), _)) if self.provider.quirks.endpoints_are_files => {
+                    super::shm::close(own, || fid.close())
+                }
+                _ => fid.close(),
+            };
         }
         endpoint.status = Status::Closed;
         endpoint.deadline = Deadline::Never;

@@ -19,6 +19,7 @@ mod peers;
 mod post;
 mod registrations;
 mod rest;
+mod shm;
 mod transmit;
 mod unclaimed;
 mod waiters;

@@ -120,6 +120,9 @@ impl Reactor {
             ));
         }
 
+        if self.provider.quirks.endpoints_are_files {
+            super::shm::introduce(own, address)?;
+        }
         let position = peers.insert_into_vector(address)?;
         let mut lane = Lane::new(position, serial);
         if self.provider.quirks.needs_alias_within_process
