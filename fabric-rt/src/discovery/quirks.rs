@@ -44,8 +44,8 @@ pub(crate) struct Quirks {
     /// It crashes on the first reply from an endpoint of the same process that needs an answer, unless
     /// each side sends under another spelling of the name, which makes it treat the peer as foreign.
     pub(crate) needs_alias_within_process: bool,
-/// Its endpoints are files that their peers map, with the faults that `reactor::shm` guards against.
-pub(crate) endpoints_are_files: bool,
+    /// Its endpoints are files that their peers map, with the faults that `reactor::shm` guards against.
+    pub(crate) endpoints_are_files: bool,
     /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
     /// endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
@@ -84,10 +84,6 @@ pub(crate) enum Truncation {
     /// It is reported, and the connection ends.
     DropsLink,
     /// It hangs, spins or passes for success, so receives get a second buffer to overflow into.
-        peeks: true,
-        directs_untagged: true,
-        poses_as_multi_receive: false,
-        counts_injects: true,
     Mishandled,
 }
 
@@ -104,13 +100,18 @@ impl Quirks {
         broken: Capabilities::empty(),
         injects: Injects::NeedCompletions,
         truncation: Truncation::Reported,
+        peeks: true,
+        directs_untagged: true,
+        poses_as_multi_receive: false,
+        counts_injects: true,
         hangs_on_empty_delivery: false,
         messages_outlive_shutdown: false,
         shutdown_closes_twice: false,
         hides_bind_errors: false,
         endpoint_close_lets_go: true,
         removes_addresses: true,
-        needs_alias_within_process: false, endpoints_are_files: false,
+        needs_alias_within_process: false,
+        endpoints_are_files: false,
         region_close_lets_go: false,
         virtual_addresses: true,
         delivers_plain_atomics: true,
@@ -159,9 +160,9 @@ impl Quirks {
                     quirks.injects = Injects::LeaveAtOnce;
                 }
             }
-                quirks.peeks = !before_2;
             "shm" | "sm2" => {
                 quirks.local_only = true;
+                quirks.peeks = !before_2;
                 quirks.hangs_on_empty_delivery = before_2;
                 quirks.wait_fd = false;
                 quirks.injects = Injects::LeaveAtOnce;
@@ -170,7 +171,8 @@ impl Quirks {
                 quirks.endpoint_close_lets_go = false;
                 quirks.removes_addresses = false;
                 quirks.needs_alias_within_process = core == "shm" && !before_2;
-                quirks.endpoints_are_files = core == "shm"; quirks.virtual_addresses = false;
+                quirks.endpoints_are_files = core == "shm";
+                quirks.virtual_addresses = false;
                 quirks.delivers_plain_atomics = library >= version(2, 6);
             }
             "verbs" => {

@@ -98,11 +98,13 @@ impl Reactor {
             })
             .map_err(|error| match error.kind() {
                 ErrorKind::Exhausted => {
-                    error.with_hint("the limit on locked memory (ulimit -l) may be too low") }
-_ if error.code() == Some(libc::EFAULT) => error.with_hint(
-    "the device cannot pin these pages: a file on disk must be mapped privately, \
-     and before Linux 6.2 so must a read-only one"),
-_ => error,
+                    error.with_hint("the limit on locked memory (ulimit -l) may be too low")
+                }
+                _ if error.code() == Some(libc::EFAULT) => error.with_hint(
+                    "the device cannot pin these pages: a file on disk must be mapped privately, \
+     and before Linux 6.2 so must a read-only one",
+                ),
+                _ => error,
             })?;
 
         if let Some(id) = bound_to {
