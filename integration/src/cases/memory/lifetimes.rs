@@ -1,0 +1,85 @@
+//! When exposed memory is let go of, and what a peer can still reach by then.
+
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+use fabric_async::{Access, ErrorKind};
+use futures::future::join_all;
+
+use super::{BRIEF, PAGE, TABLE, Watch, assert_fails, assert_same, limit_for, read_all, until};
+use crate::harness::{Link, Outcome, Row, cases, rma};
+
+cases! {
+    rma => [
+        writes_in_flight_miss_what_replaces_a_dropped_region,
+        writes_in_flight_survive_a_revocation,
+        dropped_regions_are_held_back_up_to_the_limit,
+    ],
+}
+
+async fn writes_in_flight_miss_what_replaces_a_dropped_region(row: Row) -> Outcome {
+    withdraw_under_writes(row, true).await
+}
+
+async fn writes_in_flight_survive_a_revocation(row: Row) -> Outcome {
+    withdraw_under_writes(row, false).await
+}
+
+async fn withdraw_under_writes(row: Row, drops_it: bool) -> Outcome {
+    let len = row.repeats(2048) * PAGE;
+    let (a, b) = row.pair_with(|link| link.timeout = BRIEF).await?;
+    let region = b.register(len, Access::READ_WRITE).await?;
+    let remote = region.remote();
+    read_all(&a, remote.slice(..1)?).await?;
+
+    let ones = Bytes::from(vec![1; len]);
+    let refusal = row.cell(TABLE, "Refused write");
+    let limit = limit_for(refusal, "TimedOut");
+    let write = || a.peer.write(ones.clone(), remote).timeout(limit).start();
+    let mut writes = vec![write(), write(), write()];
+    let first_word = region.atomic_u64(0)?;
+    until(|| first_word.load(Ordering::Relaxed) != 0).await;
+
+    let kept = (!drops_it).then(|| region.clone());
+    kept.iter().for_each(|region| region.revoke());
+    drop(region);
+    // But for the holding back, this would get the same addresses.
+    let successor = b.register(len, Access::READ_WRITE).await?;
+    writes.push(write());
+    let outcomes = join_all(writes).await;
+    assert_eq!(outcomes[3].is_ok(), refusal.starts_with("false success"));
+    assert_same(&successor.to_vec(), &vec![0; len]);
+    assert!(kept.is_none_or(|region| region.to_vec()[0] == 1));
+    Ok(())
+}
+
+async fn dropped_regions_are_held_back_up_to_the_limit(row: Row) -> Outcome {
+    let limited = Link::on(row.domain_builder().held_back_limit(PAGE).build()?);
+    let (_a, b) = row.join(&Link::on(row.domain()?), &limited).await?;
+
+    // No peer ever had a key to this.
+    let (memory, mut watch) = Watch::over(vec![0; 2 * PAGE]);
+    drop(b.register(memory, Access::empty()).await?);
+    assert!(!watch.is_kept());
+
+    let (memory, mut watch) = Watch::over(vec![0; 2 * PAGE]);
+    let slice = b.register(memory, Access::WRITE).await?.slice(..1)?;
+    slice.revoke();
+    assert!(watch.is_kept());
+    drop(slice);
+    assert_eq!(watch.is_kept(), row.says_yes(TABLE, "Holds back"));
+    if !row.says_yes(TABLE, "Holds back") {
+        b.register(1, Access::WRITE).await?;
+        return Ok(());
+    }
+    assert_fails(b.register(1, Access::WRITE).await, ErrorKind::Exhausted);
+    b.register(1, Access::empty()).await?;
+
+    // An endpoint that is opened later has no write in flight, so it holds nothing back.
+    let (_c, later) = row.join(&Link::on(row.domain()?), &limited).await?;
+    assert!(watch.is_kept());
+    b.shutdown().await?;
+    watch.dropped().await;
+    later.register(1, Access::WRITE).await?;
+    Ok(())
+}
