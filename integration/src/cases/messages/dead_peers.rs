@@ -1,0 +1,272 @@
+//! A peer that is killed, frozen or was never there gives an error in time, and holds up no other.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use fabric_async::{Address, CompletionLevel, Endpoint, ErrorKind, Peer, Receives};
+use futures::poll;
+
+use super::{
+    BOOK, KIB, MIB, assert_fails, assert_same, at_most, numbered, ping, reliable_and_connectionless,
+};
+use crate::harness::{
+    Child, End, Link, Outcome, Row, cases, connected, connectionless, every_row, reliable, roles,
+};
+
+cases! {
+    every_row => [a_send_to_a_killed_peer_gives_what_the_book_says],
+    connectionless => [a_send_to_a_peer_that_never_was_gives_what_the_book_says],
+    reliable_and_connectionless => [a_send_to_a_neighbour_that_has_closed_ends, a_sender_killed_within_a_message_holds_up_no_other],
+    reliable => [a_send_to_a_frozen_peer_times_out, sends_left_pending_go_whole, sends_pending_at_a_kill_end],
+}
+
+roles![echo_messages, stop_within_a_message];
+
+const LIMIT: Duration = Duration::from_millis(150);
+
+const LARGE: usize = 2 * MIB;
+
+fn roomy_link(row: Row) -> fabric_async::Result<Link> {
+    let mut link = Link::on(row.domain()?);
+    link.receives = Receives::pooled(LARGE, 4);
+    Ok(link)
+}
+
+/// Reaches the address that it is told, says its own, and echoes.
+async fn echo_messages(row: Row) -> Outcome {
+    let (link, address) = (roomy_link(row)?, Child::hear().await?);
+    let end = if connected(&row) {
+        End::of_connection(link.connect(address).await?)
+    } else {
+        let endpoint = link.endpoint().await?;
+        println!("{}", endpoint.address());
+        End::of_endpoint(&endpoint, &address.parse()?)?
+    };
+    while let Some(message) = end.recv().await? {
+        end.peer.send(message).await?;
+    }
+    Ok(())
+}
+
+/// A second process that has echoed one message.
+async fn start_echo(row: Row) -> anyhow::Result<(End, Child)> {
+    let mut child = Child::start(row, "echo_messages")?;
+    let link = roomy_link(row)?;
+    let end = if connected(&row) {
+        let listener = link.listen(row).await?;
+        child.write_line(listener.local_addr()).await?;
+        End::of_connection(listener.accept().await?.0)
+    } else {
+        let endpoint = link.endpoint().await?;
+        child.write_line(endpoint.address()).await?;
+        End::of_endpoint(&endpoint, &child.read_line().await?.parse()?)?
+    };
+    ping(&end, &end).await?;
+    Ok((end, child))
+}
+
+/// Starts a send that can succeed only if the peer takes part, wherever the row has such a thing.
+fn probe(row: Row, peer: &Peer) -> fabric_async::Transfer<Vec<u8>> {
+    let level = match reliable(&row) {
+        true => CompletionLevel::Delivered,
+        false => CompletionLevel::Transmitted,
+    };
+    let bytes = numbered(1, at_most(row, 60 * KIB));
+    peer.send(bytes).completion(level).timeout(LIMIT).start()
+}
+
+/// Checks that an endpoint still serves a new peer.
+async fn serves_others(endpoint: &Endpoint) -> Outcome {
+    let other = Link::on(endpoint.domain().clone()).endpoint().await?;
+    let (own, other) = (
+        End::of_endpoint(endpoint, other.address())?,
+        End::of_endpoint(&other, endpoint.address())?,
+    );
+    ping(&own, &other).await?;
+    ping(&other, &own).await
+}
+
+async fn check_dead(row: Row, end: &End) -> Outcome {
+    let probes = [(); 3].map(|()| probe(row, &end.peer));
+    if connectionless(&row) {
+        serves_others(end.endpoint()).await?;
+    }
+    for probe in probes {
+        let outcome = match probe.await {
+            Ok(_) => "success".to_owned(),
+            Err(error) => format!("`{:?}`", error.kind()),
+        };
+        let promised = row.cell(BOOK, "Send to a dead peer");
+        assert!(
+            promised.split(" or ").any(|one| one == outcome),
+            "{outcome}"
+        );
+    }
+    Ok(())
+}
+
+async fn a_send_to_a_killed_peer_gives_what_the_book_says(row: Row) -> Outcome {
+    let (end, child) = start_echo(row).await?;
+    child.kill().await?;
+    if connected(&row) {
+        assert!(!matches!(end.recv().await, Ok(Some(_))));
+    }
+    check_dead(row, &end).await
+}
+
+async fn a_send_to_a_peer_that_never_was_gives_what_the_book_says(row: Row) -> Outcome {
+    let endpoint = Link::on(row.domain()?).endpoint().await?;
+    // These keep the port from being anybody else's, and take no connection.
+    let (stream, datagram) = (
+        tokio::net::TcpSocket::new_v4()?,
+        std::net::UdpSocket::bind(row.any_port())?,
+    );
+    stream.bind(row.any_port())?;
+    let address: Address = match endpoint.address().socket_addr() {
+        Some(_) if reliable(&row) => stream.local_addr()?.into(),
+        Some(_) => datagram.local_addr()?.into(),
+        None => format!("{}-never", endpoint.address()).parse()?,
+    };
+    if address.socket_addr().is_none() {
+        assert_fails(endpoint.insert(&address), ErrorKind::ConnectionRefused);
+        return serves_others(&endpoint).await;
+    }
+    check_dead(row, &End::of_endpoint(&endpoint, &address)?).await
+}
+
+/// Endpoints of one process share memory on shm.
+async fn a_send_to_a_neighbour_that_has_closed_ends(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    ping(&a, &b).await?;
+    ping(&b, &a).await?;
+    b.peer.send("last words").await?;
+    b.shutdown().await?;
+    assert_same(&a.message().await?, b"last words");
+    check_dead(row, &a).await
+}
+
+async fn a_send_to_a_frozen_peer_times_out(row: Row) -> Outcome {
+    let (end, child) = start_echo(row).await?;
+    child.freeze()?;
+    // Hardware delivers without the program's help, for as long as it has receives.
+    let mut delivered = 0;
+    let failure = loop {
+        match probe(row, &end.peer).await {
+            Ok(_) => delivered += 1,
+            failure => break failure,
+        }
+    };
+    assert_fails(failure, ErrorKind::TimedOut);
+    if connectionless(&row) {
+        serves_others(end.endpoint()).await?;
+    }
+
+    // The send that timed out had been posted, so it goes whole.
+    child.thaw()?;
+    for _ in 0..=delivered {
+        assert_same(&end.message().await?, &numbered(1, 60 * KIB));
+    }
+    ping(&end, &end).await
+}
+
+async fn sends_left_pending_go_whole(row: Row) -> Outcome {
+    let (end, child) = start_echo(row).await?;
+    child.freeze()?;
+    // More than the peer has receives for, so that at least the last are pending on any provider.
+    let send = |number| {
+        end.peer
+            .send(numbered(number, LARGE / 8))
+            .completion(CompletionLevel::Delivered)
+    };
+    let mut posted: Vec<_> = (0..6).map(|number| send(number).start()).collect();
+    assert!(poll!(&mut posted[4]).is_pending() && poll!(&mut posted[5]).is_pending());
+    std::mem::forget(posted.remove(4));
+    drop(posted);
+    // Had a buffer been freed, one of these would be likely to take its place.
+    let _scribbles = [(); 8].map(|()| vec![0xee_u8; LARGE / 8]);
+
+    child.thaw()?;
+    for number in 0..6 {
+        assert_same(&end.message().await?, &numbered(number, LARGE / 8));
+    }
+    // The forgotten send holds the domain.
+    end.domain().shutdown().await;
+    Ok(())
+}
+
+async fn sends_pending_at_a_kill_end(row: Row) -> Outcome {
+    let (end, child) = start_echo(row).await?;
+    child.freeze()?;
+    let bytes = Bytes::from(vec![1; LARGE]);
+    let send = |_| {
+        let send = end
+            .peer
+            .send(bytes.clone())
+            .completion(CompletionLevel::Delivered);
+        // A connection must notice by itself.
+        if connected(&row) {
+            send
+        } else {
+            send.timeout(LIMIT)
+        }
+        .start()
+    };
+    let sends: Vec<_> = (0..8).map(send).collect();
+    child.kill().await?;
+    let last = futures::future::join_all(sends)
+        .await
+        .pop()
+        .expect("there are eight");
+    let error = last.expect_err("it had no receive");
+    assert!(
+        matches!(
+            error.kind(),
+            ErrorKind::ConnectionLost | ErrorKind::TimedOut
+        ),
+        "{error}"
+    );
+    assert!(error.to_string().contains(row.provider), "{error}");
+    if connectionless(&row) {
+        serves_others(end.endpoint()).await?;
+    }
+    Ok(())
+}
+
+async fn a_sender_killed_within_a_message_holds_up_no_other(row: Row) -> Outcome {
+    let endpoint = roomy_link(row)?.endpoint().await?;
+    let mut child = Child::start(row, "stop_within_a_message")?;
+    child.write_line(endpoint.address()).await?;
+    assert_eq!(child.read_line().await?, "sending");
+    child.kill().await?;
+
+    let other = Link::on(row.domain()?).endpoint().await?;
+    let sender = End::of_endpoint(&other, endpoint.address())?;
+    // More than the pool is deep. What the dead peer began either comes whole or not at all.
+    for number in 0..10 {
+        let sent = sender.peer.send(numbered(number, 8)).await?;
+        loop {
+            let message = endpoint.recv().await?.expect("it is open");
+            match message.len() {
+                0 => {}
+                LARGE => assert_same(&message, &numbered(9, LARGE)),
+                _ => break assert_same(&message, &sent),
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Starts more large sends than a socket takes, from a task that then blocks the domain's thread.
+async fn stop_within_a_message(row: Row) -> Outcome {
+    let endpoint = Link::on(row.domain()?).endpoint().await?;
+    let peer = endpoint.insert(&Child::hear().await?.parse()?)?;
+    peer.send("").await?;
+    let sending = async move {
+        let _sends = [(); 2].map(|()| peer.send(numbered(9, LARGE)).start());
+        println!("sending");
+        loop {
+            std::thread::park();
+        }
+    };
+    endpoint.domain().spawn(sending).await?
+}

@@ -1,0 +1,133 @@
+//! Tagged messages: which receive gets which, and peeking at those that have none.
+
+use fabric_async::{ErrorKind, Filter};
+use futures::future::try_join_all;
+
+use super::{
+    KIB, assert_fails, assert_same, filled, numbered, pattern, peek_until_found, peeks, ping, post,
+    tagged,
+};
+use crate::harness::{Outcome, Row, cases, connected};
+
+cases! {
+    tagged => [
+        a_message_goes_to_the_oldest_receive_that_accepts_it,
+        unexpected_messages_wait_for_their_receives,
+    ],
+    tagged_on_sockets => [what_dropped_receives_leave_is_bounded],
+    peeks => [peeking_describes_a_message_and_leaves_it],
+}
+
+/// One row, since the bound is ours.
+fn tagged_on_sockets(row: &Row) -> bool {
+    row.provider == "sockets" && connected(row)
+}
+
+/// The bits of a tag that every provider has.
+const WIDEST: u64 = (1 << 48) - 1;
+
+async fn a_message_goes_to_the_oldest_receive_that_accepts_it(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    // Each filter, with the position among `tags` of the message that it must get.
+    let filters = [
+        (Filter::tag(WIDEST), 5),
+        (Filter::masked(0x1f, 0x0f), 1),
+        (Filter::tag(0x12), 2),
+        (Filter::masked(0, u64::MAX), 0),
+        (Filter::tag(0), 4),
+        (Filter::tag(0x12), 3),
+    ];
+    let tags = [0x22, 0x12, 0x12, 0x12, 0, WIDEST];
+    for len in [4, 300 * KIB] {
+        let receives = filters.map(|(filter, wanted)| (post(&b, len, filter), wanted));
+        // An untagged message passes them all by.
+        ping(&a, &b).await?;
+        for (number, tag) in tags.into_iter().enumerate() {
+            let halves = vec![numbered(number, 4), numbered(number, len - 4)];
+            a.peer
+                .send_vectored(halves)
+                .tag(tag)
+                .immediate(number as u64)
+                .await?;
+        }
+        for (receive, wanted) in receives {
+            let received = filled(receive).await?;
+            assert_same(received.buffer(), &numbered(wanted, len));
+            assert_eq!(received.envelope().tag(), Some(tags[wanted]));
+            assert_eq!(received.envelope().immediate(), Some(wanted as u64));
+        }
+    }
+    Ok(())
+}
+
+async fn unexpected_messages_wait_for_their_receives(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let len = |number| [4, 20 * KIB, 300 * KIB][number % 3];
+    let send = |number| {
+        a.peer
+            .send(numbered(number, len(number)))
+            .tag(number as u64 % 2)
+    };
+    let sends: Vec<_> = (0..12).map(|number| send(number).start()).collect();
+    ping(&a, &b).await?;
+    if !peeks(&row) {
+        assert_fails(b.peek(Filter::tag(0)).await, ErrorKind::Unsupported);
+    }
+    for number in (1..12).step_by(2).chain((0..12).step_by(2)) {
+        let received = filled(post(&b, len(number), Filter::tag(number as u64 % 2))).await?;
+        assert_same(received.buffer(), &numbered(number, len(number)));
+    }
+    try_join_all(sends).await?;
+    Ok(())
+}
+
+async fn peeking_describes_a_message_and_leaves_it(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let any = Filter::masked(0, u64::MAX);
+    assert_fails(b.peek(Filter::untagged()).await, ErrorKind::InvalidInput);
+    assert_eq!(b.peek(any).await?, None);
+
+    let messages = [(1, 10), (2, 0), (1, 3000), (3, 300 * KIB), (4, 7)];
+    let sends = messages.map(|(tag, len)| a.peer.send(pattern(len, len)).tag(tag).start());
+    peek_until_found(&b, Filter::tag(4)).await?;
+    ping(&a, &b).await?;
+    assert_eq!(b.peek(Filter::tag(5)).await?, None);
+
+    for (filter, position) in [(Filter::tag(3), 3), (Filter::tag(1), 0), (any, 1), (any, 2)] {
+        let (tag, len) = messages[position];
+        for _twice in 0..2 {
+            let envelope = b.peek(filter).await?.expect("it has come");
+            assert_eq!((envelope.tag(), envelope.size()), (Some(tag), len));
+        }
+        let received = filled(post(&b, len, filter)).await?;
+        assert_same(received.buffer(), &pattern(len, len));
+        assert_eq!(received.envelope().tag(), Some(tag));
+    }
+
+    // What a dropped receive took can be peeked at too.
+    drop(post(&b, 64, any));
+    assert_eq!(peek_until_found(&b, any).await?.size(), 7);
+    assert_same(filled(post(&b, 7, any)).await?.buffer(), &pattern(7, 7));
+    assert_eq!(b.peek(any).await?, None);
+    try_join_all(sends).await?;
+    Ok(())
+}
+
+async fn what_dropped_receives_leave_is_bounded(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let receives: Vec<_> = (0..1024).map(|_| post(&b, 4, Filter::tag(1))).collect();
+    try_join_all((0..1024).map(|number| a.peer.send(numbered(number, 4)).tag(1))).await?;
+    ping(&a, &b).await?;
+    drop(receives);
+
+    assert_fails(post(&b, 4, Filter::tag(2)).await, ErrorKind::Exhausted);
+    assert_fails(
+        post(&b, 3, Filter::tag(1)).await,
+        ErrorKind::MessageTooLarge,
+    );
+    for number in 1..1024 {
+        let received = filled(post(&b, 4, Filter::tag(1))).await?;
+        assert_same(received.buffer(), &numbered(number, 4));
+    }
+    Ok(())
+}
