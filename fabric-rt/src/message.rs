@@ -161,6 +161,13 @@ impl AsRef<[u8]> for Message {
     }
 }
 
+/// Compares the bytes alone.
+impl<T: AsRef<[u8]> + ?Sized> PartialEq<T> for Message {
+    fn eq(&self, other: &T) -> bool {
+        **self == *other.as_ref()
+    }
+}
+
 impl From<Message> for Bytes {
     fn from(message: Message) -> Self {
         Self::from_owner(message)

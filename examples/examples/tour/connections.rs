@@ -20,7 +20,7 @@ pub(crate) async fn echo() -> Result<()> {
 
     let client = Connection::connect(address).await?;
     client.send("hello").await?;
-    assert_eq!(*client.recv().await?.unwrap(), *b"hello");
+    assert_eq!(client.recv().await?.unwrap(), "hello");
     client.shutdown().await?;
     // ANCHOR_END: echo
     server.await.expect("the server does not panic")
@@ -71,7 +71,7 @@ pub(crate) async fn buffers() -> Result<()> {
     client.send_vectored(vec!["head", "+", "body"]).await?;
 
     for expected in ["owned", "own", "pooled", "head+body"] {
-        assert_eq!(*server.recv().await?.unwrap(), *expected.as_bytes());
+        assert_eq!(server.recv().await?.unwrap(), expected);
     }
     // ANCHOR_END: buffers
     Ok(())
@@ -158,7 +158,7 @@ pub(crate) async fn select() -> Result<()> {
             _ = heartbeat.tick() => connection.send_slice(b"still here").await?,
         }
     }
-    assert_eq!(*message.unwrap(), *b"over the fabric");
+    assert_eq!(message.unwrap(), "over the fabric");
     assert_eq!(byte, Some(42));
     // ANCHOR_END: select
     Ok(())

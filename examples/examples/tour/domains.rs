@@ -55,7 +55,7 @@ pub(crate) async fn tasks() -> Result<()> {
 
     let client = Connection::connect(address).await?;
     client.send("hello").await?;
-    assert_eq!(*server.await??.unwrap(), *b"hello");
+    assert_eq!(server.await??.unwrap(), "hello");
     domain.shutdown().await;
     // ANCHOR_END: tasks
     Ok(())

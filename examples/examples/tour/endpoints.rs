@@ -17,7 +17,7 @@ pub(crate) async fn connectionless() -> Result<()> {
     assert_eq!(question.source(), Some(to_alice.id()));
 
     to_alice.send("bob").await?;
-    assert_eq!(*alice.recv().await?.unwrap(), *b"bob");
+    assert_eq!(alice.recv().await?.unwrap(), "bob");
     // ANCHOR_END: connectionless
     Ok(())
 }
@@ -58,7 +58,7 @@ pub(crate) async fn datagrams() -> Result<()> {
 
     // Beyond loopback, a datagram may be lost or overtaken.
     alice.insert(bob.address())?.send("ping").await?;
-    assert_eq!(*bob.recv().await?.unwrap(), *b"ping");
+    assert_eq!(bob.recv().await?.unwrap(), "ping");
     // ANCHOR_END: datagrams
     Ok(())
 }

@@ -27,7 +27,7 @@ impl Mapping {
         let too_large = || Error::new(ErrorKind::Exhausted, format!("cannot map {len} bytes"));
         let pages = len
             .max(1)
-            .checked_next_multiple_of(rustix::param::page_size());
+            .checked_next_multiple_of(page_size());
         let len = pages.ok_or_else(too_large)?;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, flags) }
@@ -79,7 +79,7 @@ impl Drop for Mapping {
 
 /// Faults pages in, so that pinning them under the domain's lock is quick. It is only an aid.
 pub(crate) fn fault_in(start: *mut u8, len: usize, writable: bool) {
-    let skew = start.addr() % rustix::param::page_size();
+    let skew = start.addr() % page_size();
     let advice = match writable {
         true => Advice::LinuxPopulateWrite,
         false => Advice::LinuxPopulateRead,
@@ -108,4 +108,10 @@ pub(crate) fn overflow_area() -> Option<&'static Mapping> {
     };
     AREA.get_or_init(|| (0..14).find_map(|halvings| reserve(LARGEST >> halvings)))
         .as_ref()
+}
+
+/// From libc, because rustix's way of finding it crashes under Valgrind.
+fn page_size() -> usize {
+    // SAFETY: it only reads a constant.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

@@ -213,7 +213,7 @@ impl<B: Send + 'static> Transfer<B> {
         if !may_queue && !reactor.is_clear(to)? {
             return Err(Error::new(
                 ErrorKind::WouldBlock,
-                "too many transfers are in flight",
+                "the peer is still being connected to, or too many transfers are in flight",
             ));
         }
         // SAFETY: the buffers and the staging leave `self` only once the reactor says `Finished`, or
