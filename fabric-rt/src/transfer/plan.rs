@@ -378,8 +378,15 @@ impl<'a> Planner<'a> {
             && cursor.open_step.is_none()
             && cursor.direction == Direction::Outgoing
         {
+            // rxm follows the descriptor even of no bytes, so they come from a registered buffer.
+            let spare = usize::from(self.shared.provider.demands(sys::FI_MR_LOCAL));
+            // SAFETY: there are no parts.
+            let span = unsafe {
+                self.staging
+                    .gather(self.shared, self.endpoint, spare, &[])?
+            };
             self.begin_step(cursor.verb());
-            self.add_span(Span::EMPTY);
+            self.add_span(span.part(0, 0));
         }
         Ok(())
     }
