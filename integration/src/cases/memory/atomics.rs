@@ -18,10 +18,10 @@ cases! {
     has_atomics => [limits_are_reachable_and_enforced_locally, concurrent_adders_lose_nothing],
 }
 
-/// One call of each form.
+/// One call of each form, among those that every provider has.
 const FORMS: [AtomicCall; 4] = [
     Load,
-    Apply(AtomicOp::Sum),
+    Apply(AtomicOp::Write),
     Fetch(AtomicOp::Sum),
     Compare(CompareOp::Equal),
 ];

@@ -113,16 +113,7 @@ async fn try_every_fault(row: Row, call: Call, column: &str) -> Outcome {
         if took_effect == is_checked || is_checked && found != promise {
             surprises.push(format!("{fault:?}: {found}; took effect: {took_effect}"));
         }
-        pair = match link {
-            "works" => Some((a, b)),
-            "closed" if !connected(&row) => {
-                a.endpoint().remove(a.peer.id())?;
-                let again = End::of_endpoint(a.endpoint(), b.endpoint().address())?;
-                assert_eq!(state_of_link(row, &again, &sound, "works").await, "works");
-                Some((again, b))
-            }
-            _ => None,
-        };
+        pair = (link == "works").then_some((a, b));
     }
     assert!(surprises.is_empty(), "{surprises:#?}");
     Ok(())

@@ -87,7 +87,7 @@ fn assert_same(found: &[u8], expected: &[u8]) {
     assert_eq!(found.len(), expected.len(), "the lengths differ");
     assert!(
         found == expected,
-        "{} bytes differ, first at {:?}",
+        "of {} bytes, the first to differ is at {:?}",
         found.len(),
         found.iter().zip(expected).position(|(a, b)| a != b)
     );

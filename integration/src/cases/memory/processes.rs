@@ -93,26 +93,28 @@ async fn abandoned_transfers_keep_their_memory_and_happen_whole(row: Row) -> Out
     let quarter = |at: usize| remote.slice(at * LEN / 4..(at + 1) * LEN / 4);
     let mut expected = pattern(0, LEN);
 
-    // Reads come last: on shm one holds up all that follows, and what is held up can be withdrawn.
     let mut watches = Vec::new();
-    for is_write in [true, false] {
-        for (at, is_forgotten) in [(1, false), (2, true)] {
-            let data = pattern(at, LEN / 4);
-            expected[at * LEN / 4..][..LEN / 4].copy_from_slice(&data);
-            let (memory, watch) = Watch::over(data);
-            let local = end.register(memory, Access::empty()).await?;
-            let transfer = match is_write {
-                true => end.peer.write(local, quarter(at)?),
-                false => end.peer.read(local, quarter(3)?),
-            };
-            abandon(transfer, is_forgotten).await;
-            watches.push((watch, is_forgotten));
-            if is_write && has_atomics(&row) {
-                let byte = end.peer.atomic::<u8>(remote);
-                abandon(byte.fetch(AtomicOp::BitXor, at as u8), is_forgotten).await;
-                expected[0] ^= at as u8;
-            }
-        }
+    let mut watched = async |data, is_forgotten| {
+        let (memory, watch) = Watch::over(data);
+        watches.push((watch, is_forgotten));
+        end.register(memory, Access::empty()).await
+    };
+    // In any other order some provider holds one back, and dropping would then withdraw it.
+    for (at, is_forgotten) in [(1, false), (2, true)] {
+        let data = pattern(at, LEN / 4);
+        expected[at * LEN / 4..][..LEN / 4].copy_from_slice(&data);
+        let local = watched(data, is_forgotten).await?;
+        abandon(end.peer.write(local, quarter(at)?), is_forgotten).await;
+    }
+    if has_atomics(&row) {
+        let byte = end.peer.atomic::<u8>(remote);
+        abandon(byte.fetch(AtomicOp::BitXor, 1), false).await;
+        abandon(byte.fetch(AtomicOp::BitXor, 2), true).await;
+        expected[0] ^= 3;
+    }
+    for is_forgotten in [false, true] {
+        let local = watched(vec![0; LEN / 4], is_forgotten).await?;
+        abandon(end.peer.read(local, quarter(3)?), is_forgotten).await;
     }
     assert!(watches.iter_mut().all(|(watch, _)| watch.is_kept()));
 
