@@ -123,8 +123,8 @@ impl Connection {
     ///
     /// Dropping the future loses no message: the next call gets it.
     #[inline]
-    pub async fn recv(&self) -> Result<Option<Message>> {
-        self.port().recv().await
+    pub fn recv(&self) -> impl Future<Output = Result<Option<Message>>> + Send + Sync {
+        self.port().recv()
     }
 
     /// The results of [`recv`](Self::recv), as a stream.

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use futures_core::Stream;
 
 use crate::discovery::Capabilities;
-use crate::drive::{Pace, Wait};
+use crate::drive::{Pace, Wait, Waiter};
 use crate::driver::Port;
 use crate::error::{Error, ErrorKind, Result, TransferError};
 use crate::memory::{Buffer, Direction, Pool, Staging, Target};
@@ -69,12 +69,13 @@ struct Pending {
 impl Port {
     /// Takes the next message from the pool.
     #[inline]
-    pub async fn recv(&self) -> Result<Option<Message>> {
-        let id = self.id();
-        let delivery = self.shared().until(Pace::Eager, |reactor, ticket| {
-            reactor.check_inbox(id, ticket)
-        });
-        self.unwrap_delivery(delivery.await)
+    pub fn recv(&self) -> impl Future<Output = Result<Option<Message>>> + Send + Sync {
+        let mut waiter = Waiter::new(self.shared());
+        poll_fn(move |cx| {
+            // The whole waiter moves in, for the sake of its destructor.
+            let waiter = &mut waiter;
+            self.poll_recv(&mut waiter.wait, cx, &mut false)
+        })
     }
 
     /// The messages from the pool.
@@ -151,21 +152,34 @@ impl Port {
     }
 
     #[inline]
-    fn unwrap_delivery(&self, delivery: Result<Option<Delivery>>) -> Result<Option<Message>> {
-        match delivery {
-            Ok(Some(Delivery::Copied(message))) => Ok(Some(message)),
-            Ok(Some(Delivery::InPlace {
+    fn poll_recv(
+        &self,
+        wait: &mut Wait,
+        cx: &mut Context<'_>,
+        has_ended: &mut bool,
+    ) -> Poll<Result<Option<Message>>> {
+        let id = self.id();
+        let is_ready = |reactor: &mut Reactor, ticket| reactor.has_delivery(id, ticket);
+        let mut reactor = ready!(wait.poll_locked(self.shared(), cx, Pace::Eager, is_ready));
+        let result = match reactor.take_delivery(id) {
+            Some(Delivery::Copied(message)) => return Poll::Ready(Ok(Some(message))),
+            Some(Delivery::InPlace {
                 slot,
                 buffer,
                 envelope,
-            })) => {
+            }) => {
+                drop(reactor);
                 let (body, replacement) = self.separate(buffer);
-                self.shared().lock().restock(self.id(), slot, replacement);
+                self.shared().lock().restock(id, slot, replacement);
                 Ok(Some(Message { body, envelope }))
             }
-            Ok(None) => Ok(None),
-            Ok(Some(Delivery::Failed(error))) | Err(error) => Err(self.explain(error, "recv")),
-        }
+            Some(Delivery::Failed(error)) => Err(error),
+            None => {
+                *has_ended = true;
+                reactor.end_of_inbox(id)
+            }
+        };
+        Poll::Ready(result.map_err(|error| self.explain(error, "recv")))
     }
 
     /// Makes a message and an empty buffer out of a full one.
@@ -203,10 +217,7 @@ impl Stream for Messages {
         if *has_ended {
             return Poll::Ready(None);
         }
-        let check = |reactor: &mut Reactor, ticket| reactor.check_inbox(port.id(), ticket);
-        let delivery = ready!(wait.poll(port.shared(), cx, Pace::Eager, check));
-        *has_ended = !matches!(delivery, Ok(Some(_)));
-        Poll::Ready(port.unwrap_delivery(delivery).transpose())
+        port.poll_recv(wait, cx, has_ended).map(Result::transpose)
     }
 }
 

@@ -6,6 +6,7 @@ mod quirks;
 mod selection;
 
 pub(crate) use info::{Info, hold_off_discovery};
+pub(crate) use provider::MAX_PARTS;
 pub use provider::{Capabilities, EndpointKind, Ordering, Provider, TrafficClass};
 pub(crate) use quirks::{Injects, Quirks, Truncation};
 pub(crate) use selection::{Offer, Selection};

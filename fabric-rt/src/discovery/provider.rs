@@ -8,6 +8,9 @@ use fabric_sys as sys;
 use super::{Info, Quirks};
 use crate::error::{Error, ErrorKind, Result};
 
+/// The most buffers in one operation. Few providers take more.
+pub(crate) const MAX_PARTS: usize = 4;
+
 /// The kind of endpoint that a domain serves. A domain serves one kind only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -133,7 +136,7 @@ impl Provider {
             immediate_size: domain.cq_data_size.min(8),
             transmit_depth: transmit.size.max(2),
             receive_depth: receive.size.max(1),
-            transmit_parts: transmit.iov_limit.max(1),
+            transmit_parts: transmit.iov_limit.clamp(1, MAX_PARTS),
             receive_parts: receive.iov_limit,
             ordered_write_size: endpoint.max_order_waw_size,
             prefix_size,

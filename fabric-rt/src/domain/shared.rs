@@ -125,7 +125,7 @@ impl Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(reactor) = self.guard.take()
             && (reactor.lease.must_rouse || !reactor.waiters.deferred.is_empty())

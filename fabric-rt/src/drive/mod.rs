@@ -1,14 +1,15 @@
 //! Who turns the reactor.
 //!
-//! A future polled on the domain's thread only registers its waker, and that thread's loop does the
-//! rest. A future polled anywhere else may take the [`Lease`] and turn the reactor itself for a
-//! while, which saves two changes of thread for each completion. The domain's thread is the backstop.
+//! A future that is not ready may turn the reactor itself for a while, which saves two changes of
+//! thread for each completion. Away from the domain's thread it needs the [`Lease`] for that. The
+//! domain's thread is the backstop.
 
 mod backoff;
 pub(crate) mod budget;
 mod lease;
+mod spin;
 mod wait;
 
 pub(crate) use backoff::Backoff;
 pub(crate) use lease::{Lease, TICK, Watch};
-pub(crate) use wait::{Pace, Wait};
+pub(crate) use wait::{Pace, Wait, Waiter};

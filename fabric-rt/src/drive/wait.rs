@@ -2,26 +2,20 @@
 
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
 
 use super::budget;
-use crate::domain::{Policy, Shared};
+use super::spin::{Spin, Spinner, Spun};
+use crate::domain::{Locked, Shared};
 use crate::reactor::{Reactor, Ticket, WaiterId};
 
-/// How long one poll may spin before it lets the executor run other tasks. It covers a round trip on
-/// loopback tcp, because each yield makes Tokio rouse another worker.
-const BURST: Duration = Duration::from_micros(20);
-/// Turns between two looks at the clock.
-const TURNS_PER_LOOK: usize = 8;
-
-/// How a future that is not on the domain's thread waits.
+/// When a future begins to spin.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Pace {
-    /// It spins from its first poll. For what a peer sends.
+    /// At its first poll. For what a peer sends.
     Eager,
-    /// It yields once before it spins, so that its siblings in a batch get posted too.
+    /// After yielding once, so that its siblings in a batch get posted too.
     Polite,
-    /// It never spins. For what takes long anyway.
+    /// Never. For what takes long anyway.
     Patient,
 }
 
@@ -32,30 +26,46 @@ pub(crate) struct Wait {
     spin: Spin,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-enum Spin {
-    #[default]
-    NotYet,
-    /// Another waiter had the lease.
-    Standby,
-    Until {
-        end: Instant,
-        /// It has found completions, if only for others.
-        was_useful: bool,
-    },
-    Over,
-}
-
-enum Spun<T> {
-    Ready(T),
-    /// It keeps the lease, and wants to be polled again at once.
-    Yield,
-    /// Somebody else will turn the reactor.
-    Park,
+/// A [`Wait`] that cancels itself.
+pub(crate) struct Waiter<'a> {
+    shared: &'a Shared,
+    pub(crate) wait: Wait,
 }
 
 impl Wait {
-    /// Polls for what `check` looks for. Given a ticket, `check` must enlist it unless it is ready.
+    /// Polls until `is_ready` holds, and gives the reactor in that state. Given a ticket, `is_ready`
+    /// must enlist it unless it holds.
+    #[inline]
+    pub(crate) fn poll_locked<'a>(
+        &mut self,
+        shared: &'a Shared,
+        cx: &mut Context<'_>,
+        pace: Pace,
+        mut is_ready: impl FnMut(&mut Reactor, Option<Ticket>) -> bool,
+    ) -> Poll<Locked<'a>> {
+        let permit = ready!(budget::poll_permit(cx));
+        let mut reactor = shared.lock();
+        if let Some(id) = self.id {
+            reactor.waiters.revoke_tickets(id);
+        }
+        let spun = match is_ready(&mut reactor, None) {
+            true => Spun::Ready,
+            false => self.spin_or_enlist(shared, &mut reactor, cx, pace, &mut is_ready),
+        };
+        if spun == Spun::Ready {
+            self.leave(&mut reactor);
+            permit.spend();
+            return Poll::Ready(reactor);
+        }
+        drop(reactor);
+        permit.yielding();
+        if spun == Spun::Yield {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    }
+
+    /// Polls for what `check` looks for. Given a ticket, `check` must enlist it unless it has a value.
     #[inline]
     pub(crate) fn poll<T>(
         &mut self,
@@ -64,47 +74,14 @@ impl Wait {
         pace: Pace,
         mut check: impl FnMut(&mut Reactor, Option<Ticket>) -> Option<T>,
     ) -> Poll<T> {
-        let permit = ready!(budget::poll_permit(cx));
-        let mut reactor = shared.lock();
-        if let Some(id) = self.id {
-            reactor.waiters.revoke_tickets(id);
-        }
-        let mut value = check(&mut reactor, None);
-        if value.is_none() {
-            let id = *self.id.get_or_insert_with(|| reactor.waiters.insert());
-            let spun = match shared.tasks.is_current() {
-                true => Spun::Park,
-                false => self.spin(shared, &mut reactor, id, pace, &mut check),
-            };
-            value = match spun {
-                Spun::Ready(value) => Some(value),
-                Spun::Yield => {
-                    drop(reactor);
-                    permit.yielding();
-                    cx.waker().wake_by_ref();
-                    return Poll::Pending;
-                }
-                Spun::Park => {
-                    let ticket = reactor.waiters.ticket(id, cx.waker());
-                    if self.is_on_standby() {
-                        let Reactor { waiters, lease, .. } = &mut *reactor;
-                        waiters.enlist::<()>(&mut lease.standby, Some(ticket));
-                    }
-                    check(&mut reactor, Some(ticket))
-                }
-            };
-        }
-        match value {
-            Some(value) => {
-                self.leave(&mut reactor);
-                permit.spend();
-                Poll::Ready(value)
-            }
-            None => {
-                permit.yielding();
-                Poll::Pending
-            }
-        }
+        let mut value = None;
+        let is_ready = |reactor: &mut Reactor, ticket| {
+            check(reactor, ticket)
+                .map(|found| value = Some(found))
+                .is_some()
+        };
+        drop(self.poll_locked(shared, cx, pace, is_ready));
+        value.map_or(Poll::Pending, Poll::Ready)
     }
 
     #[inline]
@@ -117,117 +94,65 @@ impl Wait {
     /// Stops waiting, and passes the lease on.
     #[inline]
     pub(crate) fn leave(&mut self, reactor: &mut Reactor) {
-        let spin = std::mem::take(&mut self.spin);
         if let Some(id) = self.id.take() {
             reactor.waiters.remove(id);
             // One that was woken to take the lease over, and needs it no more, passes it on too.
-            let was_due = matches!(spin, Spin::Standby) && reactor.lease.is_free();
+            let was_due = std::mem::take(&mut self.spin).is_on_standby() && reactor.lease.is_free();
             if reactor.lease.release(id) || was_due {
                 reactor.waiters.wake_latest(&mut reactor.lease.standby);
             }
         }
     }
 
-    fn is_on_standby(&self) -> bool {
-        matches!(self.spin, Spin::Standby)
-    }
-
-    fn spin<T>(
+    fn spin_or_enlist(
         &mut self,
         shared: &Shared,
         reactor: &mut Reactor,
-        id: WaiterId,
+        cx: &Context<'_>,
         pace: Pace,
-        check: &mut impl FnMut(&mut Reactor, Option<Ticket>) -> Option<T>,
-    ) -> Spun<T> {
-        if pace == Pace::Patient
-            || shared.policy == Policy::Sleeping
-            || matches!(self.spin, Spin::Over)
-        {
-            return fall_back(shared, reactor);
-        }
-        let mut now = Instant::now();
-        if reactor.lease.is_taken(id, now) {
-            self.spin = Spin::Standby;
-            return fall_back(shared, reactor);
-        }
-        let is_first_poll = matches!(self.spin, Spin::NotYet);
-        let (end, mut was_useful) = match self.spin {
-            Spin::Until { end, was_useful } => (end, was_useful),
-            _ if shared.policy == Policy::Busy || reactor.lease.spins.allows() => (
-                now + shared.spin_window + reactor.lease.spin_extension(),
-                false,
-            ),
-            _ => return self.give_up(shared, reactor, id, false),
+        is_ready: &mut dyn FnMut(&mut Reactor, Option<Ticket>) -> bool,
+    ) -> Spun {
+        let id = *self.id.get_or_insert_with(|| reactor.waiters.insert());
+        let spinner = Spinner {
+            shared,
+            reactor,
+            id,
+            pace,
+            is_ready,
         };
-        let may_burst =
-            !is_first_poll || pace == Pace::Eager && reactor.lease.first_bursts.allows();
-        let burst_end = end.min(now + BURST);
-
-        reactor.lease.take(id, end);
-        shared.renew_lease();
-        if reactor.are_chores_due(now) {
-            reactor.chores(now);
+        let spun = spinner.run(&mut self.spin);
+        if spun != Spun::Park {
+            return spun;
         }
-        for turn in 1.. {
-            let found = reactor.turn() > 0;
-            // What the very first turn finds would have been found without spinning.
-            if found && (turn > 1 || !is_first_poll) {
-                was_useful = true;
-                reactor.lease.spins.paid_off();
-            }
-            if let Some(value) = check(reactor, None) {
-                if is_first_poll && turn > 1 {
-                    reactor.lease.first_bursts.paid_off();
-                }
-                return Spun::Ready(value);
-            }
-            if !may_burst || !reactor.waiters.deferred.is_empty() || shared.is_contended() {
-                break;
-            }
-            if turn % TURNS_PER_LOOK == 0 {
-                now = Instant::now();
-                if now >= burst_end {
-                    if is_first_poll {
-                        reactor.lease.first_bursts.ended_empty();
-                    }
-                    break;
-                }
-            }
+        let ticket = reactor.waiters.ticket(id, cx.waker());
+        if self.spin.is_on_standby() {
+            reactor
+                .waiters
+                .enlist::<()>(&mut reactor.lease.standby, Some(ticket));
         }
-        if now < end {
-            self.spin = Spin::Until { end, was_useful };
-            return Spun::Yield;
+        if is_ready(reactor, Some(ticket)) {
+            Spun::Ready
+        } else {
+            Spun::Park
         }
-        if !was_useful {
-            reactor.lease.spins.ended_empty();
-        }
-        self.give_up(shared, reactor, id, was_useful)
-    }
-
-    /// Ends this waiter's spinning. While completions keep coming, another takes over.
-    fn give_up<T>(
-        &mut self,
-        shared: &Shared,
-        reactor: &mut Reactor,
-        id: WaiterId,
-        is_busy: bool,
-    ) -> Spun<T> {
-        self.spin = Spin::Over;
-        reactor.lease.release(id);
-        if is_busy && reactor.waiters.wake_latest(&mut reactor.lease.standby) {
-            return Spun::Park;
-        }
-        reactor.lease.standby.clear();
-        fall_back(shared, reactor)
     }
 }
 
-fn fall_back<T>(shared: &Shared, reactor: &mut Reactor) -> Spun<T> {
-    if reactor.lease.fall_back() {
-        shared.end_lease();
+impl<'a> Waiter<'a> {
+    #[inline]
+    pub(crate) fn new(shared: &'a Shared) -> Self {
+        Self {
+            shared,
+            wait: Wait::default(),
+        }
     }
-    Spun::Park
+}
+
+impl Drop for Waiter<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.wait.cancel(self.shared);
+    }
 }
 
 impl Shared {
@@ -238,16 +163,7 @@ impl Shared {
         pace: Pace,
         mut check: impl FnMut(&mut Reactor, Option<Ticket>) -> Option<T>,
     ) -> T {
-        struct CancelOnDrop<'a>(&'a Shared, Wait);
-
-        impl Drop for CancelOnDrop<'_> {
-            #[inline]
-            fn drop(&mut self) {
-                self.1.cancel(self.0);
-            }
-        }
-
-        let mut waiter = CancelOnDrop(self, Wait::default());
-        poll_fn(|cx| waiter.1.poll(self, cx, pace, &mut check)).await
+        let mut waiter = Waiter::new(self);
+        poll_fn(|cx| waiter.wait.poll(self, cx, pace, &mut check)).await
     }
 }

@@ -116,8 +116,14 @@ impl Tasks {
     }
 
     #[inline]
-    pub(super) fn has_work(&self) -> bool {
-        self.has_mail.load(Ordering::Relaxed) || !QUEUE.with_borrow(VecDeque::is_empty)
+    pub(crate) fn has_mail(&self) -> bool {
+        self.has_mail.load(Ordering::Relaxed)
+    }
+
+    /// Whether any task is due. Only the domain's thread can tell.
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        self.has_mail() || !QUEUE.with_borrow(VecDeque::is_empty)
     }
 
     /// Polls the tasks that are due, and says whether there were any. One that wakes itself waits for

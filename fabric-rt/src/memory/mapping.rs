@@ -25,9 +25,7 @@ impl Mapping {
 
     fn map(len: usize, protection: ProtFlags, flags: MapFlags) -> Result<Self> {
         let too_large = || Error::new(ErrorKind::Exhausted, format!("cannot map {len} bytes"));
-        let pages = len
-            .max(1)
-            .checked_next_multiple_of(page_size());
+        let pages = len.max(1).checked_next_multiple_of(page_size());
         let len = pages.ok_or_else(too_large)?;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, flags) }

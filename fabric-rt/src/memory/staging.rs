@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{Buffer, Memory, Pool, Registration, Span};
 use crate::domain::Shared;
 use crate::error::Result;
@@ -20,10 +22,13 @@ pub(crate) enum Direction {
 
 /// The copies and registrations that one operation made, kept for as long as its buffers (rule 1).
 #[derive(Default)]
-pub(crate) struct Staging {
+pub(crate) struct Staging(Option<Box<Staged>>);
+
+#[derive(Default)]
+struct Staged {
     // Declared first, so that they close before a stand-in goes back to the pool.
     registrations: Vec<Registration>,
-    stand_ins: Vec<StandIn>,
+    stand_ins: SmallVec<[StandIn; 1]>,
 }
 
 /// A pooled buffer that the provider uses in place of the caller's.
@@ -120,7 +125,7 @@ impl Staging {
     /// The provider must be done, and the caller's buffers not yet handed back.
     #[inline]
     pub(crate) unsafe fn copy_home(&self, len: usize) {
-        for StandIn { buffer, home } in &self.stand_ins {
+        for StandIn { buffer, home } in self.0.iter().flat_map(|staged| &staged.stand_ins) {
             if let Some(home) = home {
                 let prefix = buffer.capacity() - home.len;
                 // SAFETY: the home is still valid, and nobody else has either side (rule 1).
@@ -138,7 +143,10 @@ impl Staging {
     ) -> Result<Span> {
         let buffer = Pool::take_unlimited(shared, len)?;
         let span = buffer.span();
-        self.stand_ins.push(StandIn { buffer, home });
+        self.0
+            .get_or_insert_default()
+            .stand_ins
+            .push(StandIn { buffer, home });
         if span.descriptor.is_null() && len > 0 && shared.provider.demands(fabric_sys::FI_MR_LOCAL)
         {
             // SAFETY: `self` owns the buffer, and drops the registration first.
@@ -161,7 +169,10 @@ impl Staging {
         // SAFETY: the caller keeps the span valid until `self` is dropped.
         let registration = unsafe { Registration::new(shared, span, access, Some(endpoint))? };
         let descriptor = registration.binding().descriptor;
-        self.registrations.push(registration);
+        self.0
+            .get_or_insert_default()
+            .registrations
+            .push(registration);
         Ok(Span { descriptor, ..span })
     }
 }

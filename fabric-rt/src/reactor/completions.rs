@@ -156,9 +156,11 @@ impl Reactor {
     /// Reads one batch from each queue. Zero means that all of them were empty.
     #[inline]
     pub(super) fn read_completions(&mut self) -> usize {
-        (0..self.queues.all.len())
-            .map(|index| self.read_queue(index))
-            .sum()
+        let mut found = 0;
+        for index in 0..self.queues.all.len() {
+            found += self.read_queue(index);
+        }
+        found
     }
 
     #[inline]

@@ -306,7 +306,9 @@ impl Reactor {
 
     pub(super) fn feed(&mut self, id: EndpointId) {
         self.post_pooled(id);
-        self.post_queued_receives(id);
+        if self.endpoints[id.0].matching.has_queued() {
+            self.post_queued_receives(id);
+        }
     }
 
     /// Whether a receive posted now could still be filled.

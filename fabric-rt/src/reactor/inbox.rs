@@ -279,26 +279,37 @@ impl Inbox {
 
 impl Reactor {
     #[inline]
-    pub(crate) fn check_inbox(
-        &mut self,
-        id: EndpointId,
-        ticket: Option<Ticket>,
-    ) -> Option<Result<Option<Delivery>>> {
+    pub(crate) fn has_delivery(&mut self, id: EndpointId, ticket: Option<Ticket>) -> bool {
         let endpoint = &mut self.endpoints[id.0];
-        let Some(inbox) = &mut endpoint.inbox else {
-            let cause = "this endpoint takes the caller's buffers; use recv_into";
-            return Some(Err(Error::invalid(cause)));
-        };
-        let Some(delivery) = inbox.ready.pop_front() else {
-            if endpoint.status == Status::Ended {
-                return Some(endpoint.end_of_stream());
-            }
-            return self.waiters.enlist(&mut inbox.readers, ticket);
-        };
+        match &mut endpoint.inbox {
+            Some(inbox) if inbox.ready.is_empty() && endpoint.status < Status::Ended => self
+                .waiters
+                .enlist::<()>(&mut inbox.readers, ticket)
+                .is_some(),
+            _ => true,
+        }
+    }
+
+    /// Takes what [`has_delivery`](Self::has_delivery) found, unless that was the end.
+    #[inline]
+    pub(crate) fn take_delivery(&mut self, id: EndpointId) -> Option<Delivery> {
+        let inbox = self.endpoints[id.0].inbox.as_ref()?;
         if !inbox.spare.is_empty() {
             self.repost_soon(id);
         }
-        Some(Ok(Some(delivery)))
+        self.endpoints[id.0].inbox.as_mut()?.ready.pop_front()
+    }
+
+    /// Why there is nothing to take.
+    #[cold]
+    pub(crate) fn end_of_inbox(&self, id: EndpointId) -> Result<Option<Message>> {
+        let endpoint = &self.endpoints[id.0];
+        match endpoint.inbox {
+            Some(_) => endpoint.end_of_stream(),
+            None => Err(Error::invalid(
+                "this endpoint takes the caller's buffers; use recv_into",
+            )),
+        }
     }
 
     /// Refills the slot of a [`Delivery::InPlace`].
@@ -319,7 +330,9 @@ impl Reactor {
     fn repost_soon(&mut self, id: EndpointId) {
         self.lease.touch();
         match &self.endpoints[id.0].inbox {
-            Some(inbox) if inbox.posted * 2 < inbox.slots.len() => self.post_pooled(id),
+            Some(inbox) if inbox.posted * 2 < inbox.slots.len() && !inbox.is_backlogged() => {
+                self.post_pooled(id)
+            }
             _ => self.mark_hungry(id),
         }
     }

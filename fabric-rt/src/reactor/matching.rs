@@ -539,6 +539,13 @@ impl Reactor {
     }
 }
 
+impl Matching {
+    #[inline]
+    pub(super) fn has_queued(&self) -> bool {
+        !self.queue.is_empty()
+    }
+}
+
 enum Admission {
     Settled(Result<Match>),
     Posted,

@@ -2,13 +2,13 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::ptr;
+use std::{array, ptr};
 
 use fabric_sys as sys;
 use smallvec::SmallVec;
 
 use super::atomics::{self, AtomicKind};
-use crate::discovery::{Injects, Provider, Truncation};
+use crate::discovery::{Injects, MAX_PARTS, Provider, Truncation};
 use crate::error::{Error, Result};
 use crate::memory::{Span, overflow_area};
 use crate::message::Filter;
@@ -260,34 +260,36 @@ pub(super) fn overflow_for(provider: &Provider) -> Option<Span> {
 
 /// Spans in the two parallel arrays that libfabric takes.
 struct Vectors {
-    ranges: SmallVec<[sys::iovec; 4]>,
-    descriptors: SmallVec<[*mut c_void; 4]>,
+    ranges: [sys::iovec; MAX_PARTS],
+    descriptors: [*mut c_void; MAX_PARTS],
+    count: usize,
 }
 
 impl Vectors {
-    #[inline]
+    #[inline(always)]
     fn of(spans: &[Span]) -> Self {
-        let mut vectors = Self {
-            ranges: SmallVec::new(),
-            descriptors: SmallVec::new(),
+        assert!(spans.len() <= MAX_PARTS);
+        let span_at = |position| {
+            spans
+                .get(position)
+                .copied()
+                .unwrap_or(Span::new(ptr::null_mut(), 0))
         };
-        for span in spans {
-            vectors.descriptors.push(span.descriptor);
-            vectors.ranges.push(sys::iovec {
-                iov_base: span.start.cast(),
-                iov_len: span.len,
-            });
+        let range_at = |position| sys::iovec {
+            iov_base: span_at(position).start.cast(),
+            iov_len: span_at(position).len,
+        };
+        Self {
+            ranges: array::from_fn(range_at),
+            descriptors: array::from_fn(|position| span_at(position).descriptor),
+            count: spans.len(),
         }
-        vectors
     }
 
     #[inline]
     fn message(&mut self, peer: sys::fi_addr_t, context: *mut c_void, data: u64) -> sys::fi_msg {
         // verbs follows each entry of an array that is there, null or not.
-        let described = self
-            .descriptors
-            .first()
-            .is_some_and(|first| !first.is_null());
+        let described = !self.descriptors[0].is_null();
         sys::fi_msg {
             msg_iov: self.ranges.as_ptr(),
             desc: if described {
@@ -295,7 +297,7 @@ impl Vectors {
             } else {
                 ptr::null_mut()
             },
-            iov_count: self.ranges.len(),
+            iov_count: self.count,
             addr: peer,
             context,
             data,

@@ -255,6 +255,11 @@ impl<B: Send + Unpin + 'static> Future for Transfer<B> {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
+        // One that was started by hand has no siblings waiting behind it to be posted.
+        let pace = match this.state {
+            State::Unstarted => Pace::Polite,
+            _ => Pace::Eager,
+        };
         // Before anything can return `Pending` (rule 4).
         this.ensure_started();
         let result = match &mut this.state {
@@ -262,7 +267,7 @@ impl<B: Send + Unpin + 'static> Future for Transfer<B> {
                 let check = |reactor: &mut crate::reactor::Reactor, ticket| {
                     reactor.check_transfer(id, ticket)
                 };
-                match ready!(this.wait.poll(this.route.shared(), cx, Pace::Polite, check)) {
+                match ready!(this.wait.poll(this.route.shared(), cx, pace, check)) {
                     Outcome::Finished(result) => {
                         this.state = State::Over(Ok(()));
                         if result.is_ok() {

@@ -1,0 +1,208 @@
+//! A waiter turning the reactor itself, from inside its own poll.
+
+use std::time::{Duration, Instant};
+
+use super::Pace;
+use crate::domain::{Policy, Shared};
+use crate::reactor::{Reactor, Ticket, WaiterId};
+
+/// How long one poll may spin before it lets the executor run other tasks. It covers a round trip on
+/// loopback tcp, because each yield makes Tokio rouse another worker.
+const BURST: Duration = Duration::from_micros(40);
+/// Turns between two looks at the clock.
+const TURNS_PER_LOOK: usize = 16;
+
+/// How far a waiter has got with spinning.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) enum Spin {
+    #[default]
+    NotYet,
+    /// Another waiter had the lease.
+    Standby,
+    Until {
+        end: Instant,
+        /// It has found completions, if only for others.
+        was_useful: bool,
+    },
+    /// On the domain's thread: it has yielded, and gets one burst.
+    Due,
+    Over,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Spun {
+    Ready,
+    /// It wants to be polled again at once.
+    Yield,
+    /// Somebody else will turn the reactor.
+    Park,
+}
+
+/// One poll of a waiter that is not ready.
+pub(super) struct Spinner<'a> {
+    pub(super) shared: &'a Shared,
+    pub(super) reactor: &'a mut Reactor,
+    pub(super) id: WaiterId,
+    pub(super) pace: Pace,
+    pub(super) is_ready: &'a mut dyn FnMut(&mut Reactor, Option<Ticket>) -> bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum BurstEnd {
+    Ready,
+    /// Something else needs this thread, or the lock.
+    Interrupted,
+    OutOfTime,
+}
+
+struct Burst {
+    end: BurstEnd,
+    /// The last turn that found a completion, counting from one; zero if none did.
+    last_find: usize,
+}
+
+impl Spin {
+    pub(super) fn is_on_standby(self) -> bool {
+        matches!(self, Self::Standby)
+    }
+}
+
+impl Spinner<'_> {
+    #[inline]
+    pub(super) fn run(mut self, spin: &mut Spin) -> Spun {
+        let may_spin = self.pace != Pace::Patient
+            && self.shared.policy != Policy::Sleeping
+            && !matches!(spin, Spin::Over);
+        match (self.shared.tasks.is_current(), may_spin) {
+            (true, true) => self.at_home(spin),
+            (true, false) => Spun::Park,
+            (false, true) => self.under_lease(spin),
+            (false, false) => self.fall_back(),
+        }
+    }
+
+    /// On the domain's thread, whose own loop spins anyway. While it has nothing else to do, one burst
+    /// from here saves the way back through the run queue.
+    fn at_home(&mut self, spin: &mut Spin) -> Spun {
+        let is_due = matches!(std::mem::replace(spin, Spin::Over), Spin::Due);
+        if self.shared.tasks.has_work() || !is_due && !self.reactor.lease.first_bursts.allows() {
+            return Spun::Park;
+        }
+        if self.pace == Pace::Polite && !is_due {
+            *spin = Spin::Due;
+            return Spun::Yield;
+        }
+        let burst = self.burst(None, true);
+        self.judge_first(&burst);
+        if burst.last_find > 0 {
+            self.reactor.lease.touch();
+        }
+        if burst.end == BurstEnd::Ready {
+            Spun::Ready
+        } else {
+            Spun::Park
+        }
+    }
+
+    fn under_lease(&mut self, spin: &mut Spin) -> Spun {
+        let (shared, now) = (self.shared, Instant::now());
+        let lease = &mut self.reactor.lease;
+        if lease.is_taken(self.id, now) {
+            *spin = Spin::Standby;
+            return self.fall_back();
+        }
+        let is_first_poll = matches!(spin, Spin::NotYet);
+        let (end, mut was_useful) = match *spin {
+            Spin::Until { end, was_useful } => (end, was_useful),
+            _ if shared.policy == Policy::Busy || lease.spins.allows() => {
+                (now + (shared.spin_window + lease.spin_extension()), false)
+            }
+            _ => return self.give_up(spin, false),
+        };
+        let may_burst = !is_first_poll || self.pace == Pace::Eager && lease.first_bursts.allows();
+        lease.take(self.id, end);
+        shared.renew_lease();
+        if self.reactor.are_chores_due(now) {
+            self.reactor.chores(now);
+        }
+
+        let burst = self.burst(Some(now), may_burst);
+        if is_first_poll {
+            self.judge_first(&burst);
+        }
+        // What the very first turn finds would have been found without spinning.
+        if burst.last_find > usize::from(is_first_poll) {
+            was_useful = true;
+            self.reactor.lease.spins.paid_off();
+        }
+        if burst.end == BurstEnd::Ready {
+            return Spun::Ready;
+        }
+        if now < end {
+            *spin = Spin::Until { end, was_useful };
+            return Spun::Yield;
+        }
+        if !was_useful {
+            self.reactor.lease.spins.ended_empty();
+        }
+        self.give_up(spin, was_useful)
+    }
+
+    /// Turns the reactor once, and if it `may_go_on`, until there is a reason to stop.
+    #[inline]
+    fn burst(&mut self, mut start: Option<Instant>, may_go_on: bool) -> Burst {
+        let (mut turns, mut last_find) = (0, 0);
+        let is_home = start.is_none();
+        let end = loop {
+            turns += 1;
+            if self.reactor.turn() > 0 {
+                last_find = turns;
+            }
+            if (self.is_ready)(self.reactor, None) {
+                break BurstEnd::Ready;
+            }
+            if !may_go_on
+                || !self.reactor.waiters.deferred.is_empty()
+                || self.shared.is_contended()
+                || is_home && self.shared.tasks.has_mail()
+            {
+                break BurstEnd::Interrupted;
+            }
+            if turns % TURNS_PER_LOOK == 0 {
+                let now = Instant::now();
+                if now - *start.get_or_insert(now) >= BURST.min(self.shared.spin_window) {
+                    break BurstEnd::OutOfTime;
+                }
+            }
+        };
+        Burst { end, last_find }
+    }
+
+    #[inline]
+    fn judge_first(&mut self, burst: &Burst) {
+        match burst.end {
+            BurstEnd::Ready if burst.last_find > 1 => self.reactor.lease.first_bursts.paid_off(),
+            BurstEnd::OutOfTime => self.reactor.lease.first_bursts.ended_empty(),
+            BurstEnd::Ready | BurstEnd::Interrupted => {}
+        }
+    }
+
+    /// Ends this waiter's spinning. While completions keep coming, another takes over.
+    fn give_up(&mut self, spin: &mut Spin, is_busy: bool) -> Spun {
+        *spin = Spin::Over;
+        let Reactor { lease, waiters, .. } = &mut *self.reactor;
+        lease.release(self.id);
+        if is_busy && waiters.wake_latest(&mut lease.standby) {
+            return Spun::Park;
+        }
+        lease.standby.clear();
+        self.fall_back()
+    }
+
+    fn fall_back(&mut self) -> Spun {
+        if self.reactor.lease.fall_back() {
+            self.shared.end_lease();
+        }
+        Spun::Park
+    }
+}
