@@ -174,17 +174,20 @@ impl Info {
     }
 
     pub(crate) fn source(&self) -> Option<Address> {
-        self.address(self.general().src_addr, self.general().src_addrlen)
+        let fields = self.general();
+        self.address(fields.addr_format, fields.src_addr, fields.src_addrlen)
     }
 
-    pub(crate) fn destination(&self) -> Option<Address> {
-        self.address(self.general().dest_addr, self.general().dest_addrlen)
+    /// The client of a connection request. verbs does not say in which format, so the listener must.
+    pub(crate) fn client(&self, listener: &Self) -> Option<Address> {
+        let (format, fields) = (listener.general().addr_format, self.general());
+        self.address(format, fields.dest_addr, fields.dest_addrlen)
     }
 
-    fn address(&self, field: *const c_void, len: usize) -> Option<Address> {
+    fn address(&self, format: u32, field: *const c_void, len: usize) -> Option<Address> {
         // SAFETY: both callers pass an address field of `self` with its length.
         let bytes = (!field.is_null()).then(|| unsafe { slice::from_raw_parts(field.cast(), len) });
-        Address::from_native(self.general().addr_format, bytes?).ok()
+        Address::from_native(format, bytes?).ok()
     }
 
     pub(crate) fn set_source(&mut self, address: &Address) -> Result<()> {

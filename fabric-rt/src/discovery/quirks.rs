@@ -27,6 +27,8 @@ pub(crate) struct Quirks {
     pub(crate) poses_as_multi_receive: bool,
     /// Counters count `fi_inject`.
     pub(crate) counts_injects: bool,
+    /// The provider's own codes with which it reports a truncation in place of `FI_ETRUNC`.
+    pub(crate) truncation_codes: &'static [i32],
     /// Asked to report the delivery of no bytes, it never does, and sends that peer nothing more.
     pub(crate) hangs_on_empty_delivery: bool,
     /// Messages that came before a peer's shutdown can still be received after the event.
@@ -104,6 +106,7 @@ impl Quirks {
         directs_untagged: true,
         poses_as_multi_receive: false,
         counts_injects: true,
+        truncation_codes: &[],
         hangs_on_empty_delivery: false,
         messages_outlive_shutdown: false,
         shutdown_closes_twice: false,
@@ -182,6 +185,11 @@ impl Quirks {
                 quirks.region_close_lets_go = true;
                 if layer.is_empty() {
                     quirks.queue_capacity = Some(16 * 1024);
+                    if connected {
+                        quirks.truncation = Truncation::DropsLink;
+                        // `IBV_WC_LOC_LEN_ERR`, and the `IBV_WC_LOC_QP_OP_ERR` that Soft-RoCE gives instead.
+                        quirks.truncation_codes = &[1, 2];
+                    }
                 } else {
                     quirks.enable_hint = Some(
                         "if the device's completion queues are small, set FI_UNIVERSE_SIZE to the \

@@ -46,7 +46,7 @@ pub(super) struct Completion {
     pub(super) source: sys::fi_addr_t,
     /// Zero on success, and never negative.
     pub(super) code: i32,
-    provider_code: i32,
+    pub(super) provider_code: i32,
 }
 
 impl Completion {

@@ -104,6 +104,18 @@ pub(super) struct Endpoint {
     pub(super) counters: Vec<usize>,
 }
 
+impl Opening<'_> {
+    /// verbs finds a request invalid once its client has withdrawn it.
+    fn explain(&self, error: Error) -> Error {
+        match (self, error.code()) {
+            (Self::Accept { .. }, Some(libc::EINVAL)) => error
+                .with_kind(ErrorKind::ConnectionLost)
+                .with_hint("the client has probably left"),
+            _ => error,
+        }
+    }
+}
+
 impl Endpoint {
     pub(super) fn is_connection(&self) -> bool {
         self.peers.is_none()
@@ -129,14 +141,17 @@ impl Endpoint {
 
     #[cold]
     pub(super) fn reason_for_end(&self) -> Error {
-        match (&self.failure, self.closing) {
-            (Some(failure), _) => failure.clone(),
-            (None, true) => Error::new(ErrorKind::Closed, "it was shut down on this side"),
-            (None, false) => Error::new(
-                ErrorKind::ConnectionLost,
-                "the peer closed the connection or died",
-            ),
+        match self.closing && self.failure.is_none() {
+            true => Error::new(ErrorKind::Closed, "it was shut down on this side"),
+            false => self.reason_for_loss(),
         }
+    }
+
+    /// Why a transfer that had its place was cut off. Never our own close, which would have waited.
+    #[cold]
+    pub(super) fn reason_for_loss(&self) -> Error {
+        let cause = "the peer closed the connection or died";
+        (self.failure.clone()).unwrap_or_else(|| Error::new(ErrorKind::ConnectionLost, cause))
     }
 
     /// What a receive gives once there is nothing left to receive.
@@ -200,7 +215,7 @@ impl Reactor {
         fid.enable()
             .map_err(|error| match provider.quirks.enable_hint {
                 Some(hint) if error.code() == Some(libc::EINVAL) => error.with_hint(hint),
-                _ => error,
+                _ => opening.explain(error),
             })?;
 
         let mut lanes = Slab::new();
@@ -348,6 +363,7 @@ fn begin_handshake(fid: &Fid<sys::fid_ep>, opening: &Opening<'_>) -> Result<()> 
             check("fi_accept", unsafe {
                 sys::fi_accept(fid.as_ptr(), data.as_ptr().cast(), data.len())
             })
+            .map_err(|error| opening.explain(error))
         }
         Opening::Connectionless => Ok(()),
     }

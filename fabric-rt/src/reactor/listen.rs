@@ -63,7 +63,7 @@ impl Listener {
                     let Ok(info) = (unsafe { passive.info.adopt_sibling(info) }) else {
                         continue;
                     };
-                    let peer = info.destination();
+                    let peer = info.client(&passive.info);
                     if self.unseen.len() < self.backlog {
                         let request = self.requests.insert(info);
                         self.unseen.push_back(Knock {

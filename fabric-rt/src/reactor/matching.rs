@@ -309,7 +309,11 @@ impl Reactor {
             return None;
         }
         let room = room.saturating_sub(self.provider.prefix_size);
-        if completion.code == 0 || completion.code == sys::FI_ETRUNC as i32 {
+        let own_codes = self.provider.quirks.truncation_codes;
+        if completion.code == 0
+            || completion.code == sys::FI_ETRUNC as i32
+            || own_codes.contains(&completion.provider_code)
+        {
             if let Some(area) = post::overflow_for(&self.provider).and(overflow_area()) {
                 // SAFETY: no reference into the overflow area is ever made.
                 unsafe { area.discard_pages() };

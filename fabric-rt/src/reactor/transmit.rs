@@ -331,7 +331,7 @@ impl Reactor {
         let Some(transfer) = self.transfers.get_mut(id) else {
             return;
         };
-        let reason = self.endpoints[transfer.endpoint.0].reason_for_end();
+        let reason = self.endpoints[transfer.endpoint.0].reason_for_loss();
         transfer.failure.get_or_insert(reason);
         // It must never look at its endpoint again, which may be removed.
         (transfer.stuck, transfer.deadline, transfer.is_counted) =
@@ -350,7 +350,7 @@ impl Reactor {
             self.waiters.wake_all(&mut lane.waiting);
         }
         for transfer in queued {
-            let reason = self.endpoints[id.0].reason_for_end();
+            let reason = self.endpoints[id.0].reason_for_loss();
             self.transfers[transfer].failure.get_or_insert(reason);
             self.transfers[transfer].is_queued = false;
             self.conclude(transfer);
@@ -630,7 +630,7 @@ impl Reactor {
     fn transmit_failed(&mut self, id: EndpointId, verb: Verb, completion: &Completion) -> Error {
         let endpoint = &mut self.endpoints[id.0];
         if endpoint.status >= Status::Closed && (endpoint.closing || endpoint.failure.is_some()) {
-            return endpoint.reason_for_end();
+            return endpoint.reason_for_loss();
         }
         let error = completion.error();
         let error = match (verb, error.kind()) {
