@@ -59,6 +59,8 @@ pub(crate) struct Quirks {
     /// With a registration cache, it gives peers every right to all that is registered, local buffers
     /// too, and so cannot register read-only memory. No flag prevents that.
     pub(crate) cache_ignores_rights: bool,
+    /// It grants atomics on floats, and then takes either width for a 64-bit integer.
+    pub(crate) mistakes_floats: bool,
     /// Flags for every registration.
     pub(crate) registration_flags: u64,
     /// Its completion queues overflow fatally, so each takes endpoints only up to this many entries.
@@ -119,6 +121,7 @@ impl Quirks {
         virtual_addresses: true,
         delivers_plain_atomics: true,
         cache_ignores_rights: false,
+        mistakes_floats: false,
         registration_flags: 0,
         queue_capacity: None,
         enable_hint: None,
@@ -190,6 +193,7 @@ impl Quirks {
                         // `IBV_WC_LOC_LEN_ERR`, and the `IBV_WC_LOC_QP_OP_ERR` that Soft-RoCE gives instead.
                         quirks.truncation_codes = &[1, 2];
                     }
+                    quirks.mistakes_floats = true;
                 } else {
                     quirks.enable_hint = Some(
                         "if the device's completion queues are small, set FI_UNIVERSE_SIZE to the \

@@ -67,7 +67,9 @@ impl Reactor {
         let mut count = 0;
         // SAFETY: the lock; the endpoint has atomics, and the pair is one that libfabric defines.
         let mut is_valid = || unsafe { ask(endpoint, kind.datatype, kind.op, &raw mut count) == 0 };
-        if kind.element_size().is_some() && is_valid() && count > 0 {
+        let is_mistaken = self.provider.quirks.mistakes_floats
+            && matches!(kind.datatype, sys::FI_FLOAT | sys::FI_DOUBLE);
+        if kind.element_size().is_some() && !is_mistaken && is_valid() && count > 0 {
             return Ok(count);
         }
         let cause =
