@@ -57,10 +57,8 @@ async fn a_raw_region_is_read_like_ours(row: Row) -> Outcome {
     assert_eq!(read_all(&a, remote).await?, b"raw");
 
     // SAFETY: the region is ours, and open.
-    assert_eq!(
-        unsafe { b.domain().with_raw(|_| sys::fi_close(region.cast()))? },
-        0
-    );
+    let closed = unsafe { b.domain().with_raw(|_| sys::fi_close(region.cast()))? };
+assert_eq!(closed, 0);
     b.domain().shutdown().await;
     // SAFETY: the work does nothing.
     assert_fails(unsafe { b.domain().with_raw(drop) }, ErrorKind::Closed);
