@@ -324,7 +324,10 @@ pub(super) fn answer(call: &str, returned: isize) -> Result<Answer> {
         0.. => Ok(Answer::Accepted),
         _ if returned == -(sys::FI_EAGAIN as isize) => Ok(Answer::TryAgain),
         // This is how sockets says that it cannot connect.
-        _ if returned == -(libc::ENOENT as isize) => Err(Error::from_code(call, libc::ENOTCONN)),
+        _ if returned == -(libc::ENOENT as isize) => {
+            Err(Error::from_code(call, libc::ENOTCONN)
+                .with_hint("the peer closed the link or died"))
+        }
         _ => Err(Error::from_code(call, returned as i32)),
     }
 }
