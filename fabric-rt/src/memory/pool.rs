@@ -14,6 +14,9 @@ const UNIT: usize = 64;
 /// Smaller classes share slabs of this size, because each registration has a cost of its own.
 const SLAB_SIZE: usize = 256 * 1024;
 
+/// Kept for reuse however low the limit, or each buffer would cost a slab of its own.
+const LEAST_KEPT: usize = 16 * SLAB_SIZE;
+
 /// A domain's pool. Growing it and dropping its buffers may take the domain's lock.
 pub(crate) struct Pool {
     limit: usize,
@@ -61,7 +64,7 @@ impl Pool {
             idle: Mutex::new(Idle {
                 classes: std::array::from_fn(|_| Vec::new()),
                 bytes: 0,
-                trim_above: limit,
+                trim_above: limit.max(LEAST_KEPT),
             }),
         }
     }
@@ -171,7 +174,7 @@ impl Pool {
             released.extend(pieces.extract_if(.., unused));
             *bytes -= (released.len() - before) << class;
         }
-        idle.trim_above = self.limit.max(idle.bytes.saturating_mul(2));
+        idle.trim_above = self.limit.max(LEAST_KEPT).max(idle.bytes.saturating_mul(2));
         // Closing a registration takes the domain's lock, which must not nest inside ours.
         drop(idle);
         drop(released);
