@@ -58,7 +58,7 @@ async fn a_raw_region_is_read_like_ours(row: Row) -> Outcome {
 
     // SAFETY: the region is ours, and open.
     let closed = unsafe { b.domain().with_raw(|_| sys::fi_close(region.cast()))? };
-assert_eq!(closed, 0);
+    assert_eq!(closed, 0);
     b.domain().shutdown().await;
     // SAFETY: the work does nothing.
     assert_fails(unsafe { b.domain().with_raw(drop) }, ErrorKind::Closed);
