@@ -136,7 +136,10 @@ async fn a_panic_stays_within_its_task(row: Row) -> Outcome {
     let (a, b) = pair(row).await?;
     let domain = a.domain();
     let in_poll = domain.spawn(async { drop(Bomb) });
-    let in_making = domain.spawn_with(|| std::future::ready(drop(Bomb)));
+    let in_making = domain.spawn_with(|| {
+        drop(Bomb);
+        async {}
+    });
     for task in [in_poll, in_making] {
         let error = task.await.expect_err("it panicked");
         assert_eq!(error.to_string(), "the task panicked: bang");

@@ -166,11 +166,13 @@ async fn tasks_share_a_connection(row: Row) -> Outcome {
         a.domain().spawn(write(a.clone())),
     );
     write(a).await?;
-    (writers.0.await??, writers.1.await??);
+    writers.0.await??;
+    writers.1.await??;
 
     let mut received = [readers.0.await??, readers.1.await??, readers.2.await??].concat();
     let mut sent: Vec<_> = (0..3 * count).map(|at| numbered(at % count)).collect();
-    (received.sort(), sent.sort());
+    received.sort();
+    sent.sort();
     assert!(
         received == sent,
         "each message must reach exactly one reader"
