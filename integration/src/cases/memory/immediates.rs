@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use fabric_async::CompletionLevel::{Delivered, Injected, Transmitted};
 use fabric_async::ErrorKind::{AddrInUse, Closed, InvalidInput};
-use fabric_async::{Access, Filter, Ordering, Receives, Region, Transfer};
+use fabric_async::{Access, Filter, Ordering, Receive, Receives, Region, Transfer};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
 
@@ -17,7 +17,7 @@ cases! {
         arrivals_carry_their_value_to_the_stream_or_its_holder,
         a_split_or_scattered_write_arrives_once_and_last,
         many_arrivals_leave_pooled_receives_intact,
-        many_arrivals_leave_a_posted_receive_intact,
+        arrivals_leave_posted_receives_in_their_order,
     ],
 }
 
@@ -138,7 +138,7 @@ async fn many_arrivals_leave_pooled_receives_intact(row: Row) -> Outcome {
     Ok(())
 }
 
-async fn many_arrivals_leave_a_posted_receive_intact(row: Row) -> Outcome {
+async fn arrivals_leave_posted_receives_in_their_order(row: Row) -> Outcome {
     let posted = Receives::caller_posted();
     let (a, b) = row.pair_with(|link| link.receives = posted).await?;
     let receive = || b.recv_matching(vec![0; 8], Filter::untagged());
@@ -149,24 +149,28 @@ async fn many_arrivals_leave_a_posted_receive_intact(row: Row) -> Outcome {
     } else {
         until(|| region.to_vec() == b"x").await;
     }
-    let receives = [receive(), receive()];
+    let [first, second, third] = [receive(), receive(), receive()];
     write.await?;
     assert_eq!(b.domain().arrivals().recv().await?, 1);
 
-    flood(&a, &b).await?;
-    for (receive, text) in receives.into_iter().zip(["first", "second"]) {
+    // Each message goes to the oldest receive, even if an arrival has used that up meanwhile.
+    let expect = async |receive: Receive<Vec<u8>>, text: &'static str| {
         a.peer.send(text).await?;
-        assert_eq!(
-            receive.await?.expect("it is open").buffer(),
-            text.as_bytes()
-        );
-    }
-    Ok(())
+        let received = receive.await?.expect("it is open");
+        assert_eq!(received.buffer(), text.as_bytes());
+        anyhow::Ok(())
+    };
+    expect(first, "first").await?;
+    let fourth = receive();
+    expect(second, "second").await?;
+    flood(&a, &b).await?;
+    expect(third, "third").await?;
+    expect(fourth, "fourth").await
 }
 
 /// On verbs each arrival uses up a posted receive, and these are more than can be posted.
 async fn flood(a: &End, b: &End) -> Outcome {
-    const COUNT: u64 = 501;
+    const COUNT: u64 = 500;
     let region = b.register(1, Access::WRITE).await?;
     let writes = (0..COUNT).map(|value| {
         let level = [Injected, Delivered][value as usize % 2];
