@@ -27,6 +27,8 @@ pub(super) struct Matching {
     unresolved: Vec<usize>,
     unclaimed: Unclaimed,
     pub(super) posted: usize,
+    /// The turn of the receive that was posted last.
+    last_posted: u64,
     next_turn: u64,
 }
 
@@ -223,6 +225,7 @@ impl Reactor {
                 span.map_or(usize::MAX, |span| span.len),
             ),
         };
+        let arrived = arrived.and_then(|arrived| self.yield_to_displaced(id, arrived));
         match arrived {
             Some(result) => {
                 let complete = |envelope: Envelope| Envelope {
@@ -233,7 +236,10 @@ impl Reactor {
                 let result = self.oldest_first(id, result.map(complete));
                 self.finish_receive(id, result.map(Match::Message));
             }
-            None if is_withdrawn => self.finish_receive(id, Ok(Match::Nothing)),
+            None if is_withdrawn => {
+                self.mark_hungry(endpoint);
+                self.finish_receive(id, Ok(Match::Nothing));
+            }
             None => {
                 // It came back empty and is still wanted, so it takes its old place in the queue.
                 let turn = self.receives[id].turn;
@@ -372,6 +378,13 @@ impl Reactor {
                 unsafe { matching.unclaimed.claim(position, payload) }.map(Match::Message),
             );
         }
+        // An immediate used it up. Behind younger ones it would miss its message, so it waits for them.
+        if self.provider.immediates_use_receives
+            && matching.posted > 0
+            && receive.turn < matching.last_posted
+        {
+            return Admission::Held;
+        }
         if endpoint.status == Status::Ended {
             return Admission::Settled(endpoint.end_of_stream::<()>().map(|_| Match::EndOfStream));
         }
@@ -406,6 +419,7 @@ impl Reactor {
                 self.receives[id].phase = Phase::Posted(context);
                 endpoint.posted += 1;
                 endpoint.matching.posted += 1;
+                endpoint.matching.last_posted = self.receives[id].turn;
                 if endpoint.status == Status::Draining {
                     self.mark_unsettled(endpoint_id);
                 }
@@ -464,6 +478,32 @@ impl Reactor {
         if is_orphan {
             self.bury_orphan(id);
         }
+    }
+
+    /// Gives the message up if an older receive is waiting, having been used up by an immediate.
+    #[inline]
+    fn yield_to_displaced(
+        &mut self,
+        id: usize,
+        arrived: Result<Envelope>,
+    ) -> Option<Result<Envelope>> {
+        let receive = &self.receives[id];
+        let endpoint = receive.endpoint;
+        let matching = &mut self.endpoints[endpoint.0].matching;
+        let is_older = |&other: &usize| self.receives[other].turn < receive.turn;
+        let is_owed =
+            self.provider.immediates_use_receives && matching.queue.front().is_some_and(is_older);
+        let Some(span) = receive.span.filter(|_| is_owed) else {
+            return Some(arrived);
+        };
+        let payload = span.part(self.provider.prefix_size, usize::MAX);
+        // SAFETY: the provider is done with the span, and its owner has not been told so (rule 1).
+        unsafe {
+            matching
+                .unclaimed
+                .keep(receive.turn, receive.filter, arrived, payload)
+        };
+        None
     }
 
     /// Trades what a receive has got for an older message that it accepts, if one is unclaimed.
