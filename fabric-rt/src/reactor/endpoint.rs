@@ -8,9 +8,9 @@ use fabric_sys as sys;
 use slab::Slab;
 
 use super::inbox::Inbox;
+use super::lane::Lane;
 use super::matching::Matching;
 use super::peers::Peers;
-use super::transmit::Lane;
 use super::{Deadline, Reactor, Receives, Ticket, WaitList};
 use crate::address::{Address, MAX_ADDRESS_LEN};
 use crate::discovery::{Info, Provider};

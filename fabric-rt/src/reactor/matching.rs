@@ -1,4 +1,4 @@
-//! Receives into the caller's buffers, and the messages that reach one whose handle is gone (rule 3).
+//! Receives into the caller's buffers.
 
 use std::collections::VecDeque;
 
@@ -7,12 +7,12 @@ use fabric_sys as sys;
 use super::completions::Completion;
 use super::contexts::{Context, Purpose};
 use super::endpoint::Status;
-use super::post::{self, Answer, Wire};
-use super::unclaimed::{Unclaimed, too_large};
+use super::post::{Answer, Wire};
+use super::unclaimed::Unclaimed;
 use super::{EndpointId, Outcome, Reactor, Ticket, WaitList};
-use crate::discovery::Truncation;
+
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Span, overflow_area};
+use crate::memory::Span;
 use crate::message::{Envelope, Filter};
 
 /// How many messages dropped receives may leave behind before receives for others are refused.
@@ -21,11 +21,11 @@ const UNCLAIMED_LIMIT: usize = 1024;
 #[derive(Default)]
 pub(super) struct Matching {
     /// Receives that are not yet posted, in the order in which they were made.
-    queue: VecDeque<usize>,
+    pub(super) queue: VecDeque<usize>,
     /// Posted receives that are orphaned or recalled. Until each ends, none that could want the same
     /// message is posted.
-    unresolved: Vec<usize>,
-    unclaimed: Unclaimed,
+    pub(super) unresolved: Vec<usize>,
+    pub(super) unclaimed: Unclaimed,
     pub(super) posted: usize,
     /// The turn of the receive that was posted last.
     last_posted: u64,
@@ -33,22 +33,22 @@ pub(super) struct Matching {
 }
 
 pub(super) struct Receive {
-    endpoint: EndpointId,
-    filter: Filter,
+    pub(super) endpoint: EndpointId,
+    pub(super) filter: Filter,
     /// `None` for a peek. It starts with the provider's prefix.
-    span: Option<Span>,
-    turn: u64,
-    phase: Phase,
+    pub(super) span: Option<Span>,
+    pub(super) turn: u64,
+    pub(super) phase: Phase,
     /// Its handle asked for it to be cancelled.
-    is_withdrawn: bool,
+    pub(super) is_withdrawn: bool,
     /// We asked the provider to cancel it.
-    is_cancelled: bool,
+    pub(super) is_cancelled: bool,
     /// Its memory, once the handle is gone.
-    orphaned: Option<Box<dyn Send>>,
+    pub(super) orphaned: Option<Box<dyn Send>>,
     waiting: WaitList,
 }
 
-enum Phase {
+pub(super) enum Phase {
     Queued,
     Posted(Context),
     Done(Result<Match>),
@@ -262,96 +262,6 @@ impl Reactor {
         self.waiters.wake_all(&mut receive.waiting);
     }
 
-    /// What the completion of a receive with `room` bytes means for its reader: a message, an error,
-    /// or nothing. It ends the connection if the entry shows that it is over.
-    #[inline]
-    pub(super) fn interpret(
-        &mut self,
-        id: EndpointId,
-        completion: &Completion,
-        room: usize,
-    ) -> Option<Result<Envelope>> {
-        if completion.code != 0 || completion.len > room {
-            return self.receive_failed(id, completion, room).map(Err);
-        }
-        // A write with immediate data used the receive up, and has been counted as an arrival.
-        if completion.has(sys::FI_REMOTE_WRITE) {
-            return None;
-        }
-        let endpoint = &mut self.endpoints[id.0];
-        endpoint.heard = true;
-        self.lease.recent_size = completion.len;
-        Some(Ok(Envelope {
-            size: completion.len.saturating_sub(self.provider.prefix_size),
-            source: endpoint.peer_at(completion.source),
-            tag: None,
-            immediate: completion
-                .has(sys::FI_REMOTE_CQ_DATA)
-                .then_some(completion.data),
-        }))
-    }
-
-    /// The provider would not take a receive: for now, or with an error for good.
-    #[cold]
-    pub(super) fn receive_refused(&mut self, id: EndpointId, error: Option<Error>) {
-        match error {
-            None => {
-                self.mark_hungry(id);
-                self.lease.replan();
-            }
-            Some(error) if error.kind() == ErrorKind::ConnectionLost => self.end_link(id, None),
-            Some(error) => self.end_link(id, Some(error)),
-        }
-    }
-
-    #[cold]
-    fn receive_failed(
-        &mut self,
-        id: EndpointId,
-        completion: &Completion,
-        room: usize,
-    ) -> Option<Error> {
-        if completion.has(sys::FI_REMOTE_WRITE) && completion.code == 0 {
-            return None;
-        }
-        let room = room.saturating_sub(self.provider.prefix_size);
-        let own_codes = self.provider.quirks.truncation_codes;
-        if completion.code == 0
-            || completion.code == sys::FI_ETRUNC as i32
-            || own_codes.contains(&completion.provider_code)
-        {
-            if let Some(area) = post::overflow_for(&self.provider).and(overflow_area()) {
-                // SAFETY: no reference into the overflow area is ever made.
-                unsafe { area.discard_pages() };
-            }
-            let error = too_large(room);
-            if self.provider.quirks.truncation == Truncation::DropsLink {
-                self.end_link(
-                    id,
-                    Some(
-                        error
-                            .clone()
-                            .with_hint("the provider dropped the connection"),
-                    ),
-                );
-            }
-            return Some(error);
-        }
-        let endpoint = &self.endpoints[id.0];
-        match (endpoint.is_connection(), completion.code) {
-            // The event queue will say why the handshake failed.
-            (true, _) if endpoint.status == Status::Connecting => {}
-            (true, libc::ECANCELED) => self.end_link(id, None),
-            (true, _) => self.end_link(
-                id,
-                Some(completion.error().with_hint("a message was cut off")),
-            ),
-            (false, libc::ECANCELED) => {}
-            (false, _) => tracing::warn!(error = %completion.error(), "a message was cut off"),
-        }
-        None
-    }
-
     fn admit_receive(&mut self, id: usize) -> Admission {
         let receive = &self.receives[id];
         let (endpoint_id, filter, span) = (receive.endpoint, receive.filter, receive.span);
@@ -440,7 +350,7 @@ impl Reactor {
         }
     }
 
-    fn cancel_posted(&mut self, id: usize) -> Result<()> {
+    pub(super) fn cancel_posted(&mut self, id: usize) -> Result<()> {
         let receive = &mut self.receives[id];
         let (Phase::Posted(context), Some(_), false) =
             (&receive.phase, receive.span, receive.is_cancelled)
@@ -477,108 +387,6 @@ impl Reactor {
         }
         if is_orphan {
             self.bury_orphan(id);
-        }
-    }
-
-    /// Gives the message up if an older receive is waiting, having been used up by an immediate.
-    #[inline]
-    fn yield_to_displaced(
-        &mut self,
-        id: usize,
-        arrived: Result<Envelope>,
-    ) -> Option<Result<Envelope>> {
-        let receive = &self.receives[id];
-        let endpoint = receive.endpoint;
-        let matching = &mut self.endpoints[endpoint.0].matching;
-        let is_older = |&other: &usize| self.receives[other].turn < receive.turn;
-        let is_owed =
-            self.provider.immediates_use_receives && matching.queue.front().is_some_and(is_older);
-        let Some(span) = receive.span.filter(|_| is_owed) else {
-            return Some(arrived);
-        };
-        let payload = span.part(self.provider.prefix_size, usize::MAX);
-        // SAFETY: the provider is done with the span, and its owner has not been told so (rule 1).
-        unsafe {
-            matching
-                .unclaimed
-                .keep(receive.turn, receive.filter, arrived, payload)
-        };
-        None
-    }
-
-    /// Trades what a receive has got for an older message that it accepts, if one is unclaimed.
-    #[inline]
-    fn oldest_first(&mut self, id: usize, arrived: Result<Envelope>) -> Result<Envelope> {
-        let receive = &self.receives[id];
-        let (endpoint, filter, turn) = (receive.endpoint, receive.filter, receive.turn);
-        let older = self.endpoints[endpoint.0]
-            .matching
-            .unclaimed
-            .find(&filter)
-            .filter(|&(_, other)| other < turn);
-        let (Some((position, _)), Some(span), None) = (older, receive.span, &receive.orphaned)
-        else {
-            return arrived;
-        };
-        let payload = span.part(self.provider.prefix_size, usize::MAX);
-        let unclaimed = &mut self.endpoints[endpoint.0].matching.unclaimed;
-        // SAFETY: the provider is done with the span, and its owner has not been told so (rule 1).
-        let older = unsafe {
-            unclaimed.keep(turn, filter, arrived, payload);
-            unclaimed.claim(position, Some(payload))
-        };
-        self.recall_receive(endpoint, id);
-        older
-    }
-
-    /// Removes a receive that is done and has no handle, keeping its message for a later one.
-    fn bury_orphan(&mut self, id: usize) {
-        let receive = self.receives.remove(id);
-        let arrived = match receive.phase {
-            Phase::Done(Ok(Match::Message(envelope))) => Some(Ok(envelope)),
-            Phase::Done(Err(error)) if error.kind() == ErrorKind::MessageTooLarge => {
-                Some(Err(error))
-            }
-            _ => None,
-        };
-        if let (Some(arrived), Some(span)) = (arrived, receive.span) {
-            let payload = span.part(self.provider.prefix_size, usize::MAX);
-            let unclaimed = &mut self.endpoints[receive.endpoint.0].matching.unclaimed;
-            // SAFETY: we still own the memory, and the provider is done with it (rule 1).
-            unsafe { unclaimed.keep(receive.turn, receive.filter, arrived, payload) };
-            self.recall_receive(receive.endpoint, id);
-        }
-        if let Some(memory) = receive.orphaned {
-            self.waiters.discard_boxed(memory);
-        }
-        if self.endpoints[receive.endpoint.0].status < Status::Ended {
-            self.mark_hungry(receive.endpoint);
-            self.lease.replan();
-        }
-    }
-
-    /// A posted receive could wait in vain for a message that is now unclaimed. Cancelling it brings it
-    /// back to the queue, where it finds that message. `done` is the receive that has just completed.
-    fn recall_receive(&mut self, endpoint: EndpointId, done: usize) {
-        let matching = &self.endpoints[endpoint.0].matching;
-        if matching.posted == 0 {
-            return;
-        }
-        let wants_one = |receive: &Receive| {
-            receive.endpoint == endpoint
-                && matches!(receive.phase, Phase::Posted(_))
-                && !receive.is_withdrawn
-                && !receive.is_cancelled
-                && matching.unclaimed.find(&receive.filter).is_some()
-        };
-        let candidates = self
-            .receives
-            .iter()
-            .filter(|&(id, receive)| id != done && wants_one(receive));
-        if let Some((id, _)) = candidates.min_by_key(|(_, receive)| receive.turn)
-            && self.cancel_posted(id).is_ok()
-        {
-            self.endpoints[endpoint.0].matching.unresolved.push(id);
         }
     }
 }

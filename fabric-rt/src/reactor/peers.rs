@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use fabric_sys as sys;
 
 use super::endpoint::{Endpoint, Status};
-use super::transmit::Lane;
+use super::lane::Lane;
 use super::{Destination, EndpointId, Reactor};
 use crate::address::{Address, MAX_ADDRESS_LEN};
 use crate::error::{Error, ErrorKind, Result, check};

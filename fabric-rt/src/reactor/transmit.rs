@@ -1,61 +1,27 @@
-//! Outgoing transfers: their order, the window that bounds them, and their life cycle.
+//! The life cycle of an outgoing transfer.
 
-use std::collections::VecDeque;
-use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use fabric_sys as sys;
 
 use super::completions::Completion;
-use super::contexts::Purpose;
 use super::endpoint::Status;
-use super::post::{Answer, Wire};
-use super::{Deadline, EndpointId, Plan, Reactor, Step, Ticket, Verb, WaitList};
+use super::{Deadline, Destination, EndpointId, Plan, Reactor, Step, Ticket, Verb, WaitList};
 use crate::discovery::Injects;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Span;
-use crate::message::PeerId;
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Destination {
-    pub(crate) endpoint: EndpointId,
-    pub(crate) peer: PeerId,
-}
-
-/// The traffic to one peer. Each has its own, so that a stalled peer holds up no other.
-pub(super) struct Lane {
-    pub(super) address: sys::fi_addr_t,
-    /// Where its messages come from, which differs only if it is sent to under an alias.
-    pub(super) source: sys::fi_addr_t,
-    /// `None` once the peer is removed.
-    pub(super) serial: Option<NonZeroU64>,
-    /// Transfers with steps left to post, in the order of their first poll (rule 4).
-    queue: VecDeque<usize>,
-    /// Places in the window that contexts in flight hold.
-    taken: u32,
-    /// Injected since the last context. The next one takes their places along with its own (rule 7).
-    untracked: u32,
-    /// Transfers and receives that name this lane.
-    pub(super) users: usize,
-    /// Something was sent since the last flush.
-    pub(super) unflushed: bool,
-    is_blocked: bool,
-    /// Those who wait for room in the window.
-    pub(super) waiting: WaitList,
-}
 
 pub(super) struct Transfer {
-    endpoint: EndpointId,
-    lane: usize,
-    plan: Plan,
-    next_step: usize,
-    in_flight: usize,
+    pub(super) endpoint: EndpointId,
+    pub(super) lane: usize,
+    pub(super) plan: Plan,
+    pub(super) next_step: usize,
+    pub(super) in_flight: usize,
     is_queued: bool,
     /// An orderly close is waiting for it.
     is_counted: bool,
     /// The provider may hold its memory for a long time yet, so its future should not wait.
     stuck: Option<Stuck>,
-    failure: Option<Error>,
+    pub(super) failure: Option<Error>,
     deadline: Deadline,
     owner: Owner,
 }
@@ -80,94 +46,7 @@ pub(crate) enum Outcome<T> {
     Stuck(Error),
 }
 
-/// Why a lane stopped posting.
-enum Halt {
-    /// A completion will let it go on.
-    UntilCompletion,
-    /// The provider refused, and will not say when to try again.
-    UntilRetry,
-}
-
-impl PeerId {
-    pub(crate) const OF_CONNECTION: Self = Self {
-        lane: 0,
-        serial: NonZeroU64::MAX,
-    };
-}
-
-impl Lane {
-    pub(super) fn new(address: sys::fi_addr_t, serial: NonZeroU64) -> Self {
-        Self {
-            address,
-            source: address,
-            serial: Some(serial),
-            queue: VecDeque::new(),
-            taken: 0,
-            untracked: 0,
-            users: 0,
-            unflushed: false,
-            is_blocked: false,
-            waiting: WaitList::default(),
-        }
-    }
-
-    pub(super) fn of_connection() -> Self {
-        Self::new(0, PeerId::OF_CONNECTION.serial)
-    }
-
-    #[inline]
-    fn has_room(&self, window: u32) -> bool {
-        self.taken + self.untracked < window
-    }
-}
-
 impl Reactor {
-    /// Whether a transfer to `to` would be posted at once rather than queued.
-    #[inline]
-    pub(crate) fn is_clear(&self, to: Destination) -> Result<bool> {
-        let endpoint = &self.endpoints[to.endpoint.0];
-        endpoint.takes_transfers()?;
-        let lane = endpoint.lane_of(to.peer)?;
-        Ok(endpoint.status == Status::Open
-            && lane.queue.is_empty()
-            && lane.has_room(endpoint.window))
-    }
-
-    pub(crate) fn check_clear(
-        &mut self,
-        to: Destination,
-        ticket: Option<Ticket>,
-    ) -> Option<Result<()>> {
-        match self.is_clear(to) {
-            Ok(false) => {
-                let lane = &mut self.endpoints[to.endpoint.0].lanes[to.peer.lane];
-                self.waiters.enlist(&mut lane.waiting, ticket)
-            }
-            clear => Some(clear.map(drop)),
-        }
-    }
-
-    /// The short way for a step that [can be injected](Step::can_inject). `false` means that it must
-    /// be submitted after all.
-    ///
-    /// # Safety
-    ///
-    /// `span` must be readable during the call.
-    #[inline]
-    pub(crate) unsafe fn try_inject(
-        &mut self,
-        to: Destination,
-        step: &Step,
-        span: Span,
-    ) -> Result<bool> {
-        if !self.is_clear(to)? {
-            return Ok(false);
-        }
-        self.lease.touch();
-        // SAFETY: passed on from the caller.
-        Ok(unsafe { self.inject(to.endpoint, to.peer.lane, step, span)? } == Answer::Accepted)
-    }
-
     /// Gives a transfer its place in the order, and posts as much of it as can go now.
     ///
     /// # Safety
@@ -259,39 +138,6 @@ impl Reactor {
         }
     }
 
-    /// Posts from the head of the lane's queue for as long as it can.
-    pub(super) fn pump(&mut self, endpoint: EndpointId, lane: usize) {
-        while self.endpoints[endpoint.0].status == Status::Open {
-            let Some(state) = self.endpoints[endpoint.0].lanes.get_mut(lane) else {
-                return;
-            };
-            let Some(&id) = state.queue.front() else {
-                return self.waiters.wake_all(&mut state.waiting);
-            };
-            match self.post_steps(id) {
-                Ok(None) => {}
-                Ok(Some(Halt::UntilCompletion)) => return,
-                Ok(Some(Halt::UntilRetry)) => return self.block(endpoint, lane),
-                Err(error) => _ = self.transfers[id].failure.get_or_insert(error),
-            }
-            self.dequeue(id);
-            self.conclude(id);
-        }
-    }
-
-    pub(super) fn retry_blocked(&mut self) {
-        // Those that are refused again join the end of the list.
-        let count = self.blocked.len();
-        for position in 0..count {
-            let (endpoint, lane) = self.blocked[position];
-            if let Some(state) = self.endpoints[endpoint.0].lanes.get_mut(lane) {
-                state.is_blocked = false;
-                self.pump(endpoint, lane);
-            }
-        }
-        self.blocked.drain(..count);
-    }
-
     #[inline]
     pub(super) fn step_completed(&mut self, id: usize, places: u32, completion: &Completion) {
         let transfer = &mut self.transfers[id];
@@ -306,23 +152,6 @@ impl Reactor {
         }
         self.conclude(id);
         self.pump(endpoint, lane);
-    }
-
-    pub(super) fn inject_completed(
-        &mut self,
-        id: EndpointId,
-        lane: usize,
-        places: u32,
-        completion: &Completion,
-    ) {
-        self.endpoints[id.0].lanes[lane].taken -= places;
-        if completion.code != 0 {
-            let error = self.transmit_failed(id, Verb::Send { tag: None }, completion);
-            self.report_undelivered(id, error);
-        }
-        self.transfer_left(id);
-        self.leave_lane(id, lane);
-        self.pump(id, lane);
     }
 
     /// The endpoint is closed, but its peer may go on using this step's memory (rule 2).
@@ -420,141 +249,8 @@ impl Reactor {
         id
     }
 
-    /// Posts the transfer's remaining steps. `None` means that there are no more.
-    fn post_steps(&mut self, id: usize) -> Result<Option<Halt>> {
-        loop {
-            let transfer = &mut self.transfers[id];
-            let Some(step) = transfer.plan.steps.get(transfer.next_step) else {
-                return Ok(None);
-            };
-            let (endpoint_id, lane_id) = (transfer.endpoint, transfer.lane);
-            let endpoint = &mut self.endpoints[endpoint_id.0];
-            let (raw, is_connection) = (endpoint.raw()?, endpoint.is_connection());
-            let lane = &mut endpoint.lanes[lane_id];
-            if !lane.has_room(endpoint.window) || step.after_the_rest && transfer.in_flight > 0 {
-                return Ok(Some(Halt::UntilCompletion));
-            }
-            let is_flush = matches!(step.verb, Verb::Flush);
-            let answer = match transfer.plan.spans[step.spans.clone()] {
-                [span] if step.can_inject(span.len, &self.provider) => {
-                    let step = step.clone();
-                    // SAFETY: the submitter keeps the span valid (rule 1).
-                    unsafe { self.inject(endpoint_id, lane_id, &step, span)? }
-                }
-                ref spans => {
-                    let places = lane.untracked + 1;
-                    let context = self.contexts.take(
-                        endpoint_id,
-                        Purpose::Step {
-                            transfer: id,
-                            places,
-                        },
-                    );
-                    let wire = Wire {
-                        endpoint: raw,
-                        peer: lane.address,
-                    };
-                    // SAFETY: the lock; the submitter keeps the spans valid, and we the context (rule 1).
-                    let answer = unsafe {
-                        wire.transmit(
-                            step,
-                            spans,
-                            step.tracked_flags(&self.provider),
-                            context.as_ptr(),
-                        )
-                    };
-                    if matches!(answer, Ok(Answer::Accepted)) {
-                        (lane.taken, lane.untracked, lane.unflushed) =
-                            (lane.taken + places, 0, !is_flush);
-                        endpoint.posted += 1;
-                        transfer.in_flight += 1;
-                        self.lease.recent_size = spans.first().map_or(0, |span| span.len);
-                    } else {
-                        self.contexts.give_back(context);
-                    }
-                    answer?
-                }
-            };
-            match answer {
-                Answer::Accepted => self.transfers[id].next_step += 1,
-                // With nothing in flight this is no back-pressure. The provider has no connection to that
-                // peer, so it holds nothing for it either.
-                Answer::TryAgain
-                    if is_flush
-                        && !is_connection
-                        && self.endpoints[endpoint_id.0].is_sending_nothing() =>
-                {
-                    return Ok(None);
-                }
-                Answer::TryAgain => return Ok(Some(Halt::UntilRetry)),
-            }
-        }
-    }
-
-    /// # Safety
-    ///
-    /// `span` must be readable during the call.
     #[inline]
-    unsafe fn inject(
-        &mut self,
-        id: EndpointId,
-        lane_id: usize,
-        step: &Step,
-        span: Span,
-    ) -> Result<Answer> {
-        let endpoint = &mut self.endpoints[id.0];
-        let raw = endpoint.raw()?;
-        let lane = &mut endpoint.lanes[lane_id];
-        let wire = Wire {
-            endpoint: raw,
-            peer: lane.address,
-        };
-        let injects = self.provider.quirks.injects;
-        let would_be_missed = !self.provider.quirks.counts_injects && !endpoint.counters.is_empty();
-        if injects != Injects::NeedCompletions
-            && !would_be_missed
-            && lane.untracked < endpoint.window / 2
-        {
-            // SAFETY: the lock, and the caller's promise.
-            let answer = unsafe { wire.inject(step, span)? };
-            if answer == Answer::Accepted && injects != Injects::LeaveAtOnce {
-                lane.untracked += 1;
-                lane.unflushed = true;
-            }
-            return Ok(answer);
-        }
-
-        let places = lane.untracked + 1;
-        let context = self.contexts.take(
-            id,
-            Purpose::Inject {
-                lane: lane_id,
-                places,
-            },
-        );
-        let flags = step.tracked_flags(&self.provider) | sys::FI_INJECT;
-        // SAFETY: the lock; the provider copies the bytes at once, and we keep the context (rule 1).
-        let answer = unsafe { wire.transmit(step, &[span], flags, context.as_ptr()) };
-        if matches!(answer, Ok(Answer::Accepted)) {
-            (lane.taken, lane.untracked, lane.unflushed) = (lane.taken + places, 0, true);
-            lane.users += 1;
-            endpoint.posted += 1;
-            endpoint.unfinished += 1;
-        } else {
-            self.contexts.give_back(context);
-        }
-        answer
-    }
-
-    fn block(&mut self, endpoint: EndpointId, lane: usize) {
-        if !std::mem::replace(&mut self.endpoints[endpoint.0].lanes[lane].is_blocked, true) {
-            self.blocked.push((endpoint, lane));
-            self.lease.replan();
-        }
-    }
-
-    #[inline]
-    fn dequeue(&mut self, id: usize) {
+    pub(super) fn dequeue(&mut self, id: usize) {
         let transfer = &mut self.transfers[id];
         if std::mem::take(&mut transfer.is_queued) {
             let queue = &mut self.endpoints[transfer.endpoint.0].lanes[transfer.lane].queue;
@@ -566,7 +262,7 @@ impl Reactor {
 
     /// Tells whoever needs to know, if the transfer is over or stuck.
     #[inline]
-    fn conclude(&mut self, id: usize) {
+    pub(super) fn conclude(&mut self, id: usize) {
         let transfer = &mut self.transfers[id];
         let is_over = !transfer.is_queued && transfer.in_flight == 0;
         if !is_over && transfer.stuck.is_none() {
@@ -620,14 +316,19 @@ impl Reactor {
     }
 
     #[cold]
-    fn report_undelivered(&mut self, id: EndpointId, error: Error) {
+    pub(super) fn report_undelivered(&mut self, id: EndpointId, error: Error) {
         tracing::debug!(%error, "a transfer that nobody awaits failed");
         self.endpoints[id.0].undelivered.get_or_insert(error);
     }
 
     /// Explains an error entry, and ends the connection if the entry means that it is broken.
     #[cold]
-    fn transmit_failed(&mut self, id: EndpointId, verb: Verb, completion: &Completion) -> Error {
+    pub(super) fn transmit_failed(
+        &mut self,
+        id: EndpointId,
+        verb: Verb,
+        completion: &Completion,
+    ) -> Error {
         let endpoint = &mut self.endpoints[id.0];
         if endpoint.status >= Status::Closed && (endpoint.closing || endpoint.failure.is_some()) {
             return endpoint.reason_for_loss();

@@ -4,6 +4,7 @@ mod addresses;
 mod counters;
 mod dead_peers;
 mod endpoints;
+mod leftovers;
 mod order;
 mod oversized;
 mod pools;
@@ -25,6 +26,7 @@ pub(super) const CASES: &[&[Case]] = &[
     counters::CASES,
     dead_peers::CASES,
     endpoints::CASES,
+    leftovers::CASES,
     order::CASES,
     oversized::CASES,
     pools::CASES,
@@ -33,7 +35,7 @@ pub(super) const CASES: &[&[Case]] = &[
     sending::CASES,
     tags::CASES,
 ];
-pub(super) const ROLES: &[&[Role]] = &[dead_peers::ROLES];
+pub(super) const ROLES: &[&[Role]] = &[dead_peers::ROLES, leftovers::ROLES];
 
 const BOOK: &str = include_str!("../../../../book/src/tables/receives.md");
 const KIB: usize = 1024;

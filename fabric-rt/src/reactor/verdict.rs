@@ -1,0 +1,104 @@
+//! What the completion or the refusal of a receive means, whoever posted it.
+
+use fabric_sys as sys;
+
+use super::completions::Completion;
+use super::endpoint::Status;
+use super::unclaimed::too_large;
+use super::{EndpointId, Reactor, post};
+use crate::discovery::Truncation;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::overflow_area;
+use crate::message::Envelope;
+
+impl Reactor {
+    /// What the completion of a receive with `room` bytes means for its reader: a message, an error,
+    /// or nothing. It ends the connection if the entry shows that it is over.
+    #[inline]
+    pub(super) fn interpret(
+        &mut self,
+        id: EndpointId,
+        completion: &Completion,
+        room: usize,
+    ) -> Option<Result<Envelope>> {
+        if completion.code != 0 || completion.len > room {
+            return self.receive_failed(id, completion, room).map(Err);
+        }
+        // A write with immediate data used the receive up, and has been counted as an arrival.
+        if completion.has(sys::FI_REMOTE_WRITE) {
+            return None;
+        }
+        let endpoint = &mut self.endpoints[id.0];
+        endpoint.heard = true;
+        self.lease.recent_size = completion.len;
+        Some(Ok(Envelope {
+            size: completion.len.saturating_sub(self.provider.prefix_size),
+            source: endpoint.peer_at(completion.source),
+            tag: None,
+            immediate: completion
+                .has(sys::FI_REMOTE_CQ_DATA)
+                .then_some(completion.data),
+        }))
+    }
+
+    /// The provider would not take a receive: for now, or with an error for good.
+    #[cold]
+    pub(super) fn receive_refused(&mut self, id: EndpointId, error: Option<Error>) {
+        match error {
+            None => {
+                self.mark_hungry(id);
+                self.lease.replan();
+            }
+            Some(error) if error.kind() == ErrorKind::ConnectionLost => self.end_link(id, None),
+            Some(error) => self.end_link(id, Some(error)),
+        }
+    }
+
+    #[cold]
+    fn receive_failed(
+        &mut self,
+        id: EndpointId,
+        completion: &Completion,
+        room: usize,
+    ) -> Option<Error> {
+        if completion.has(sys::FI_REMOTE_WRITE) && completion.code == 0 {
+            return None;
+        }
+        let room = room.saturating_sub(self.provider.prefix_size);
+        let own_codes = self.provider.quirks.truncation_codes;
+        if completion.code == 0
+            || completion.code == sys::FI_ETRUNC as i32
+            || own_codes.contains(&completion.provider_code)
+        {
+            if let Some(area) = post::overflow_for(&self.provider).and(overflow_area()) {
+                // SAFETY: no reference into the overflow area is ever made.
+                unsafe { area.discard_pages() };
+            }
+            let error = too_large(room);
+            if self.provider.quirks.truncation == Truncation::DropsLink {
+                self.end_link(
+                    id,
+                    Some(
+                        error
+                            .clone()
+                            .with_hint("the provider dropped the connection"),
+                    ),
+                );
+            }
+            return Some(error);
+        }
+        let endpoint = &self.endpoints[id.0];
+        match (endpoint.is_connection(), completion.code) {
+            // The event queue will say why the handshake failed.
+            (true, _) if endpoint.status == Status::Connecting => {}
+            (true, libc::ECANCELED) => self.end_link(id, None),
+            (true, _) => self.end_link(
+                id,
+                Some(completion.error().with_hint("a message was cut off")),
+            ),
+            (false, libc::ECANCELED) => {}
+            (false, _) => tracing::warn!(error = %completion.error(), "a message was cut off"),
+        }
+        None
+    }
+}
