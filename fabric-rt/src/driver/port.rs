@@ -110,6 +110,15 @@ impl Port {
         // shm installs handlers that unlink its files even when the program catches the signal.
         let port = fabric_sys::preserving_signal_handlers(|| {
             Self::start(domain, settings, &info, &Opening::Connectionless)
+        });
+        // Asked for a port that is taken, verbs tells rxm only that it has nothing to offer.
+        let is_own_port = address.is_some_and(|address| {
+            let ip = address.ip();
+            address.port() != 0 && (ip.is_unspecified() || Some(ip) == domain.provider().address())
+        });
+        let port = port.map_err(|error| match error.code() {
+            Some(libc::ENODATA) if is_own_port => Error::from_code("fi_endpoint", libc::EADDRINUSE),
+            _ => error,
         })?;
         let address = port.local_address()?;
         Ok((port, address))

@@ -218,7 +218,9 @@ impl Wire {
         context: *mut c_void,
     ) -> Result<Answer> {
         let mut spans = [span; 2];
-        let mut count = usize::from(flags & sys::FI_PEEK == 0);
+        // An empty buffer has no descriptor, and verbs would look for one.
+        let is_left_out = span.len == 0 && provider.demands(sys::FI_MR_LOCAL);
+        let mut count = usize::from(flags & sys::FI_PEEK == 0 && !is_left_out);
         if flags == 0
             && let Some(overflow) = overflow_for(provider)
         {

@@ -70,6 +70,8 @@ const EFA_DATAGRAM: Profile = Profile {
 const CXI: Profile = Profile {
     name: "cxi",
     protocol: FI_PROTO_CXI,
+    // The real one has multi-receive, but the rxm underneath reorders and invents messages there.
+    caps: EFA.caps & !FI_MULTI_RECV,
     mode: 0,
     mr_mode: FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY,
     mr_flags: 0,

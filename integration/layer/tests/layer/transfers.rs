@@ -182,7 +182,8 @@ fn a_peek_claims_a_message_and_a_receive_can_be_cancelled() {
 
 #[test]
 fn a_multi_receive_keeps_its_context_until_it_is_released() {
-    on_both(|mut pair| {
+    passes(|| {
+        let mut pair = Pair::open(c"efa", FI_EP_RDM);
         let (from, mut into, context) = (
             pair.a.memory(64, LOCAL).fill(3),
             pair.b.memory(256, LOCAL),
