@@ -1,13 +1,13 @@
 //! A connectionless endpoint.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use fabric_rt::driver::{Annotate, Port};
 use fabric_rt::{
-    Access, Address, Domain, EndpointKind, Envelope, Error, ErrorKind, Filter, Message, Messages,
-    PeerId, Receive, Region, RegionMemory, Result, Target,
+    Access, Address, Domain, EndpointKind, Envelope, Filter, Message, Messages, PeerId, Receive,
+    Region, RegionMemory, Result, Target,
 };
 
 use crate::host_port::{self, HostPort};
@@ -73,8 +73,8 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the address is not of this provider's kind, or the
-    /// provider refuses it. On shm, [`ConnectionRefused`](ErrorKind::ConnectionRefused) if nothing has
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the address is not of this provider's kind, or the
+    /// provider refuses it. On shm, [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if nothing has
     /// that address.
     pub fn insert(&self, address: &Address) -> Result<Peer> {
         self.port.insert(address).map(Peer::new)
@@ -84,7 +84,7 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if it was removed, or is another endpoint's.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it was removed, or is another endpoint's.
     pub fn peer(&self, id: PeerId) -> Result<Peer> {
         self.port.route(id).map(Peer::new)
     }
@@ -94,7 +94,7 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if it was removed, or is another endpoint's.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it was removed, or is another endpoint's.
     pub fn remove(&self, id: PeerId) -> Result<()> {
         self.port.remove(id)
     }
@@ -103,8 +103,8 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) in place of a message that exceeded the
-    /// [message size](crate::Receives), and [`Closed`](ErrorKind::Closed) if the domain was shut down.
+    /// [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) in place of a message that exceeded the
+    /// [message size](crate::Receives), and [`Closed`](crate::ErrorKind::Closed) if the domain was shut down.
     ///
     /// # Cancel safety
     ///
@@ -141,8 +141,8 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) if the provider has no tags or cannot peek, and
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the filter has none.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the provider has no tags or cannot peek, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the filter has none.
     ///
     /// # Cancel safety
     ///
@@ -156,7 +156,7 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// [`Exhausted`](ErrorKind::Exhausted), as for [`Domain::register`].
+    /// [`Exhausted`](crate::ErrorKind::Exhausted), as for [`Domain::register`].
     ///
     /// # Cancel safety
     ///
@@ -174,7 +174,7 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// [`TimedOut`](ErrorKind::TimedOut) at the [time limit](EndpointBuilder::timeout), or the failure
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) at the [time limit](EndpointBuilder::timeout), or the failure
     /// of a transfer that nobody awaited. Either way it is closed.
     ///
     /// # Cancel safety
@@ -225,12 +225,12 @@ impl EndpointBuilder {
         bound.await.during(format_args!("bind {text}"))
     }
 
-    /// Opens the endpoint on the given [`domain`](Self::domain), at an address that its provider chooses.
+    /// Opens the endpoint at an address that its domain or provider chooses.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if no domain was given or a setting is out of range, and
-    /// [`Unsupported`](ErrorKind::Unsupported) if the domain serves connections.
+    /// As for [`bind`](Self::bind), and [`Unsupported`](crate::ErrorKind::Unsupported) if the domain serves
+    /// connections.
     ///
     /// # Cancel safety
     ///
@@ -241,10 +241,7 @@ impl EndpointBuilder {
                 .open_on(domain.clone(), None)
                 .await
                 .on(domain.provider()),
-            _ => Err(Error::new(
-                ErrorKind::InvalidInput,
-                "give a domain, or use bind",
-            )),
+            _ => self.bind((Ipv4Addr::UNSPECIFIED, 0)).await,
         };
         opened.during("open an endpoint")
     }

@@ -101,8 +101,7 @@ impl Reactor {
                     error.with_hint("the limit on locked memory (ulimit -l) may be too low")
                 }
                 _ if error.code() == Some(libc::EFAULT) => error.with_hint(
-                    "the device cannot pin these pages: a file on disk must be mapped privately, \
-     and before Linux 6.2 so must a read-only one",
+                    "the device cannot pin these pages; if they map a file, try a private mapping",
                 ),
                 _ => error,
             })?;
