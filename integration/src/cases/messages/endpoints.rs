@@ -36,7 +36,6 @@ async fn binds_where_it_is_told(row: Row) -> Outcome {
     if !reliable(&row) {
         builder = builder.datagram();
     }
-    assert_fails(builder.open().await, ErrorKind::InvalidInput);
     assert_fails(builder.bind("no port").await, ErrorKind::InvalidInput);
     let first = builder.bind(row.any_port()).await?;
     let provider = first.domain().provider();
@@ -44,6 +43,9 @@ async fn binds_where_it_is_told(row: Row) -> Outcome {
         (provider.name(), provider.endpoint_kind()),
         (row.provider, row.kind)
     );
+    let anywhere = builder.open().await?;
+    assert_eq!(anywhere.domain().provider().name(), row.provider);
+    assert_ne!(anywhere.address(), first.address());
 
     let Some(address) = first.address().socket_addr() else {
         assert_fails(builder.bind((row.ip(), 7471)).await, ErrorKind::Unsupported);
