@@ -69,3 +69,7 @@ pub use crate::endpoint::{Endpoint, EndpointBuilder};
 pub use crate::host_port::HostPort;
 pub use crate::listener::{Incoming, Listener, ListenerBuilder, Request};
 pub use crate::peer::Peer;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

@@ -58,6 +58,7 @@ impl Message {
         self.envelope.source
     }
 
+    #[inline]
     pub(crate) fn copied_from(bytes: &[u8], envelope: Envelope) -> Self {
         let body = match bytes.len() {
             len @ ..=INLINE_CAPACITY => {

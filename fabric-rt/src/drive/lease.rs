@@ -21,6 +21,8 @@ pub(crate) struct Lease {
     pub(super) spins: Backoff,
     /// Whether a receive may spin within its first poll, which delays its siblings in a `join!`.
     pub(super) first_bursts: Backoff,
+    /// A future on the domain's thread has yielded since the backstop's last turn. Its siblings need not.
+    pub(super) has_yielded_at_home: bool,
     /// The size of the last transfer that was posted or received.
     pub(crate) recent_size: usize,
     watch: Watch,
@@ -72,6 +74,7 @@ impl Lease {
     /// The backstop has the lock.
     #[inline]
     pub(crate) fn resume(&mut self) {
+        self.has_yielded_at_home = false;
         self.watch = Watch::Off;
     }
 

@@ -89,6 +89,9 @@ impl Spinner<'_> {
             return Spun::Park;
         }
         if self.pace == Pace::Polite && !is_due {
+            if std::mem::replace(&mut self.reactor.lease.has_yielded_at_home, true) {
+                return Spun::Park;
+            }
             *spin = Spin::Due;
             return Spun::Yield;
         }

@@ -68,11 +68,13 @@ impl Buffer {
         std::mem::swap(&mut self.charged, &mut other.charged);
     }
 
+    #[inline]
     pub(crate) fn memory(&self, len: usize) -> Memory {
         Memory::new(self.piece.start(), len.min(self.capacity)).bound(self.piece.binding())
     }
 
     /// The whole capacity, for use on the pool's own domain.
+    #[inline]
     pub(crate) fn span(&self) -> Span {
         self.memory(self.capacity).on_own_domain()
     }

@@ -100,15 +100,18 @@ impl Memory {
         Self { binding, ..self }
     }
 
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.len
     }
 
+    #[inline]
     pub(crate) fn truncated(self, len: usize) -> Self {
         let len = self.len.min(len);
         Self { len, ..self }
     }
 
+    #[inline]
     pub(crate) fn moves_with_value(&self) -> bool {
         self.moves_with_value
     }

@@ -50,6 +50,7 @@ impl Piece {
         self.slab.mapping.start().wrapping_add(self.offset)
     }
 
+    #[inline]
     pub(super) fn binding(&self) -> Option<Binding> {
         self.slab.registration.as_ref().map(Registration::binding)
     }
