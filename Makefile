@@ -13,14 +13,14 @@ demo:
 ## Runs the tests on the system's libfabric.
 test:
 	@scripts/require rust libfabric libfabric-tools
-	cargo test --workspace --all-features
+	cargo test --workspace --all-features --no-fail-fast
 
 ## Runs the provider matrix on libfabric 2.6, from conda-forge.
 test-libfabric-2:
 	@scripts/require rust
 	prefix=$$(scripts/conda-prefix libfabric=2.6.0) && \
 	FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 \
-	cargo test --workspace --all-features --exclude fabric-bench
+	cargo test --workspace --all-features --no-fail-fast --exclude fabric-bench
 
 ## Runs the provider matrix on verbs, over Soft-RoCE in an emulated guest, with both versions.
 test-verbs:

@@ -146,7 +146,7 @@ impl Selection {
         let cause = format!(
             "no provider matches {}; available: {}",
             join_or(wanted, ", ", "this library's needs"),
-            join_or(inventory(), ",\n  ", "none"),
+            join_or(inventory(), ", ", "none"),
         );
         Error::new(ErrorKind::NoProvider, cause)
     }
