@@ -30,7 +30,8 @@ pub struct Messages {
 /// # Cancel safety
 ///
 /// Awaiting `&mut Receive` is cancel safe. Dropping the handle cancels the receive, and a message that
-/// had already matched it goes to the next receive that accepts it.
+/// had already matched it goes to the next receive that accepts it. Where the provider cannot cancel, a
+/// receive that was posted by then gets that message only once another has come.
 #[must_use = "dropping a receive cancels it"]
 pub struct Receive<B: Target> {
     // Declared before the buffer, so that its registration closes first.

@@ -4,9 +4,10 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use super::pool::{Piece, Pool};
+use super::pool::{Piece, Pool, UNIT};
 use super::{Memory, Span};
 use crate::error::{Annotate, Error, Result};
+use crate::message::INLINE_CAPACITY;
 
 /// Registered memory from [`Domain::buffer`](crate::Domain::buffer). Transfers on that domain use
 /// it without a copy on every provider, and dropping it returns it to the pool.
@@ -60,6 +61,14 @@ impl Buffer {
     /// Sets the length to `len`, or to the capacity if that is less.
     pub(crate) fn fit(&mut self, len: usize) {
         self.len = len.min(self.capacity);
+    }
+
+    /// The first bytes, whatever the length. A copy of fixed size needs no call.
+    #[inline]
+    pub(crate) fn head(&self) -> [u8; INLINE_CAPACITY] {
+        const { assert!(INLINE_CAPACITY <= UNIT) };
+        // SAFETY: as for `deref`, and no piece is smaller than a unit.
+        unsafe { self.piece.start().cast::<[u8; INLINE_CAPACITY]>().read() }
     }
 
     /// Trades places, as far as the pool's limit goes, with a buffer of the same capacity.

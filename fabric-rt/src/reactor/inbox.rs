@@ -15,7 +15,7 @@ use crate::discovery::Provider;
 use crate::error::{Error, Result};
 
 use crate::memory::Buffer;
-use crate::message::{Envelope, Filter, INLINE_CAPACITY, Message};
+use crate::message::{Body, Envelope, Filter, INLINE_CAPACITY, Message};
 
 /// How many messages may wait, copied out, before their buffers are no longer posted again.
 const BACKLOG: usize = 256;
@@ -94,9 +94,41 @@ impl Inbox {
         self.ready.len() + self.early.len() >= BACKLOG
     }
 
-    /// Takes what became of the receive that was posted in this `turn`.
+    /// Whether [`accept_small`](Self::accept_small) will do.
     #[inline]
-    fn accept(&mut self, turn: u64, delivery: Option<Delivery>) {
+    fn is_small_and_next(&self, slot: usize, envelope: &Envelope) -> bool {
+        envelope.size <= INLINE_CAPACITY
+            && self.slots[slot].turn == self.next_to_deliver
+            && !(self.takes_many || self.prefix > 0 || self.overflowed)
+    }
+
+    /// The short way, which builds the message where it will wait.
+    #[inline]
+    fn accept_small(&mut self, slot: usize, envelope: Envelope) {
+        if let Some(buffer) = &self.slots[slot].buffer {
+            let body = Body::Inline(buffer.head());
+            self.ready
+                .push_back(Delivery::Copied(Message { body, envelope }));
+        }
+        self.resume_from(self.next_to_deliver + 1);
+    }
+
+    /// Takes what became of the receive in `slot`.
+    fn accept_any(
+        &mut self,
+        slot: usize,
+        completion: &Completion,
+        arrived: Option<Result<Envelope>>,
+    ) {
+        let delivery = match arrived.filter(|_| !self.overflowed) {
+            Some(Ok(envelope)) => self.unpack(slot, completion, envelope),
+            Some(Err(error)) => Some(Delivery::Failed(error)),
+            None => None,
+        };
+        if self.takes_many {
+            return self.ready.extend(delivery);
+        }
+        let turn = self.slots[slot].turn;
         if turn > self.next_to_deliver {
             self.early.insert(turn, delivery);
             return;
@@ -330,14 +362,11 @@ impl Reactor {
         if endpoint.closing && (endpoint.released || inbox.is_backlogged()) {
             inbox.overflowed = true;
         }
-        let delivery = match arrived.filter(|_| !inbox.overflowed) {
-            Some(Ok(envelope)) => inbox.unpack(slot, completion, envelope),
-            Some(Err(error)) => Some(Delivery::Failed(error)),
-            None => None,
-        };
-        match takes_many {
-            true => inbox.ready.extend(delivery),
-            false => inbox.accept(inbox.slots[slot].turn, delivery),
+        match arrived {
+            Some(Ok(envelope)) if inbox.is_small_and_next(slot, &envelope) => {
+                inbox.accept_small(slot, envelope)
+            }
+            arrived => inbox.accept_any(slot, completion, arrived),
         }
         self.sweep_wanted |= !is_connection && !inbox.early.is_empty();
         if !inbox.ready.is_empty() {

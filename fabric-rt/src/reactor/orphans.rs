@@ -100,16 +100,14 @@ impl Reactor {
             receive.endpoint == endpoint
                 && matches!(receive.phase, Phase::Posted(_))
                 && !receive.is_withdrawn
-                && !receive.is_cancelled
                 && matching.unclaimed.find(&receive.filter).is_some()
         };
-        let candidates = self
-            .receives
-            .iter()
-            .filter(|&(id, receive)| id != done && wants_one(receive));
-        if let Some((id, _)) = candidates.min_by_key(|(_, receive)| receive.turn)
-            && self.cancel_posted(id).is_ok()
-        {
+        let candidates = self.receives.iter().filter(|&(id, receive)| {
+            id != done && !matching.unresolved.contains(&id) && wants_one(receive)
+        });
+        if let Some((id, _)) = candidates.min_by_key(|(_, receive)| receive.turn) {
+            // Where it cannot be cancelled, it trades the next message for this one.
+            let _ = self.cancel_posted(id);
             self.endpoints[endpoint.0].matching.unresolved.push(id);
         }
     }

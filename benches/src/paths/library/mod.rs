@@ -58,7 +58,11 @@ async fn exchange(case: &Case, side: &Side, link: &mut Link) -> Result<Samples> 
             if side.role == Role::Target {
                 link.receive(receives, receive_size).await?;
             }
-            if injects {
+            if injects && case.op == Op::Send {
+                for _ in 0..sends {
+                    link.peer.send_slice(&outgoing.idle[0]).await?;
+                }
+            } else if injects {
                 // Each completes at once, so one buffer serves them all.
                 let mut buffer = outgoing.idle.pop().context("no buffer")?;
                 for _ in 0..sends {

@@ -8,10 +8,12 @@ use super::{
     KIB, MIB, assert_fails, cancels, filled, pair_into, peek_until_found, peeks, ping, post,
     reliable_and_connectionless,
 };
-use crate::harness::{Child, End, Link, Outcome, Row, cases, connected, reliable, roles};
+use crate::harness::{
+    Child, End, Link, Outcome, Row, cases, connected, every_row, reliable, roles,
+};
 
 cases! {
-    reliable => [a_message_of_a_dropped_receive_goes_to_the_oldest_that_is_left],
+    every_row => [a_message_of_a_dropped_receive_goes_to_the_oldest_that_is_left],
     |row| !reliable(row) && !cancels(row) => [an_oversized_message_is_reported_though_its_receive_was_dropped],
     |row| row.provider == "tcp;ofi_rxm" && peeks(row) => [a_dropped_receive_that_is_stuck_holds_up_no_other_tag],
     reliable_and_connectionless => [a_removed_peers_message_can_still_be_received],
@@ -25,10 +27,12 @@ const LIMIT: Duration = Duration::from_millis(50);
 async fn a_message_of_a_dropped_receive_goes_to_the_oldest_that_is_left(row: Row) -> Outcome {
     let (a, b) = pair_into(row, Receives::caller_posted()).await?;
     let [dropped, older] = [(); 2].map(|()| post(&b, KIB, Filter::untagged()));
-    a.peer
-        .send("first")
-        .completion(CompletionLevel::Delivered)
-        .await?;
+    let level = if reliable(&row) {
+        CompletionLevel::Delivered
+    } else {
+        CompletionLevel::Injected
+    };
+    a.peer.send("first").completion(level).await?;
     drop(dropped);
     let newer = post(&b, KIB, Filter::untagged());
     a.peer.send("second").await?;
