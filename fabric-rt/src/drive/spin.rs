@@ -124,7 +124,6 @@ impl Spinner<'_> {
         };
         let may_burst = !is_first_poll || self.pace == Pace::Eager && lease.first_bursts.allows();
         lease.take(self.id, end);
-        shared.renew_lease();
         if self.reactor.are_chores_due(now) {
             self.reactor.chores(now);
         }
@@ -158,6 +157,10 @@ impl Spinner<'_> {
         let is_home = start.is_none();
         let end = loop {
             turns += 1;
+            // On each turn, because one that moves a large transfer can outlast the lease.
+            if !is_home {
+                self.shared.renew_lease();
+            }
             if self.reactor.turn() > 0 {
                 last_find = turns;
             }

@@ -16,6 +16,9 @@ use crate::memory::{Access, Pool, Region, RegionMemory};
 use crate::message::PeerId;
 use crate::reactor::{EndpointId, EndpointSetup, Opening, Receives};
 
+/// How many of shm's names are tried.
+const NAME_ATTEMPTS: usize = 256;
+
 /// An active endpoint. Dropping the last clone closes it in good order, in the background.
 #[derive(Clone)]
 pub struct Port(Arc<Handle>);
@@ -108,9 +111,22 @@ impl Port {
             _ => {}
         }
         // shm installs handlers that unlink its files even when the program catches the signal.
-        let port = fabric_sys::preserving_signal_handlers(|| {
-            Self::start(domain, settings, &info, &Opening::Connectionless)
-        });
+        let start = || {
+            fabric_sys::preserving_signal_handlers(|| {
+                Self::start(domain, settings, &info, &Opening::Connectionless)
+            })
+        };
+        // A killed process with our id may have left its files. Each attempt takes the next name.
+        let is_name_taken = |port: &Result<Self>| {
+            domain.provider().quirks.endpoints_are_files
+                && port
+                    .as_ref()
+                    .is_err_and(|error| error.code() == Some(libc::EBUSY))
+        };
+        let mut attempts = std::iter::repeat_with(start).take(NAME_ATTEMPTS);
+        let port = attempts
+            .find(|port| !is_name_taken(port))
+            .unwrap_or_else(start);
         // Asked for a port that is taken, verbs tells rxm only that it has nothing to offer.
         let is_own_port = address.is_some_and(|address| {
             let ip = address.ip();

@@ -123,7 +123,8 @@ impl<'a> Backstop<'a> {
             drop(reactor);
             self.give_way();
         } else {
-            self.rest(reactor, now);
+            // Serving a large read or write makes a turn long.
+            self.rest(reactor, Instant::now());
         }
     }
 

@@ -13,14 +13,24 @@ use crate::harness::{
 };
 
 cases! {
-    every_row => [a_message_of_a_dropped_receive_goes_to_the_oldest_that_is_left],
-    |row| !reliable(row) && !cancels(row) => [an_oversized_message_is_reported_though_its_receive_was_dropped],
-    |row| row.provider == "tcp;ofi_rxm" && peeks(row) => [a_dropped_receive_that_is_stuck_holds_up_no_other_tag],
+    every_row => [
+        a_message_of_a_dropped_receive_goes_to_the_oldest_that_is_left,
+    ],
+    |row| !reliable(row) && !cancels(row) => [
+        an_oversized_message_is_reported_though_its_receive_was_dropped,
+    ],
+    |row| row.provider == "tcp;ofi_rxm" && peeks(row) => [
+        a_dropped_receive_that_is_stuck_holds_up_no_other_tag,
+    ],
     reliable_and_connectionless => [a_removed_peers_message_can_still_be_received],
-    |row| row.provider == "shm" => [a_send_that_outlives_its_endpoint_leaves_the_domain_working, a_domain_stops_despite_a_send_that_never_ends],
+    |row| row.provider == "shm" => [
+        a_send_that_outlives_its_endpoint_leaves_the_domain_working,
+        a_domain_stops_despite_a_send_that_never_ends,
+        a_dead_namesakes_files_do_not_stop_an_endpoint,
+    ],
     |row| row.provider == "sockets" && !connected(row) => [a_detached_send_that_fails_at_once_says_so],
 }
-roles![send_a_large_tagged_message];
+roles![send_a_large_tagged_message, open_beside_a_stale_file];
 
 const LIMIT: Duration = Duration::from_millis(50);
 
@@ -147,4 +157,24 @@ async fn a_detached_send_that_fails_at_once_says_so(row: Row) -> Outcome {
     let peer = endpoint.insert(&closed_port.local_addr()?.into())?;
     assert_fails(peer.try_send(vec![0; 4 * KIB]), ErrorKind::ConnectionLost);
     Ok(())
+}
+
+/// In a process of its own, where nothing else takes the next name.
+async fn a_dead_namesakes_files_do_not_stop_an_endpoint(row: Row) -> Outcome {
+    Child::start(row, "open_beside_a_stale_file")?
+        .finish()
+        .await
+}
+
+async fn open_beside_a_stale_file(row: Row) -> Outcome {
+    let link = Link::on(row.domain()?);
+    let first = link.endpoint().await?;
+    let file = first
+        .address()
+        .to_string()
+        .replace("fi_shm://", "/dev/shm/");
+    let stale = format!("{}1", file.strip_suffix('0').expect("it is the first"));
+    std::fs::copy(&file, &stale)?;
+    let (a, b) = row.join(&link, &link).await?;
+    ping(&a, &b).await
 }
