@@ -46,6 +46,7 @@
 #![deny(unsafe_code)]
 
 mod atomic;
+mod background;
 mod connection;
 mod endpoint;
 mod host_port;

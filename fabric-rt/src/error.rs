@@ -38,6 +38,8 @@ pub enum ErrorKind {
     Unsupported,
     /// An argument is malformed or out of range. Nothing was posted.
     InvalidInput,
+    /// The peer broke a protocol, or speaks another one or another version of it.
+    InvalidData,
     /// The address is already bound.
     AddrInUse,
     /// The address is not one of this host's, or the host name is unknown.
@@ -232,6 +234,7 @@ impl From<ErrorKind> for io::ErrorKind {
             ErrorKind::NoLibrary | ErrorKind::NoProvider => Self::NotFound,
             ErrorKind::Unsupported => Self::Unsupported,
             ErrorKind::InvalidInput | ErrorKind::MessageTooLarge => Self::InvalidInput,
+            ErrorKind::InvalidData => Self::InvalidData,
             ErrorKind::AddrInUse => Self::AddrInUse,
             ErrorKind::AddrNotAvailable => Self::AddrNotAvailable,
             ErrorKind::ConnectionRefused => Self::ConnectionRefused,
@@ -263,6 +266,7 @@ impl From<io::Error> for Error {
         let kind = match (code, error.kind()) {
             (Some(code), _) => kind_of_code(code),
             (None, io::ErrorKind::InvalidInput) => ErrorKind::InvalidInput,
+            (None, io::ErrorKind::InvalidData) => ErrorKind::InvalidData,
             (None, io::ErrorKind::TimedOut) => ErrorKind::TimedOut,
             (None, io::ErrorKind::UnexpectedEof) => ErrorKind::ConnectionLost,
             (None, _) => ErrorKind::Other,

@@ -11,4 +11,5 @@ pub use self::port::{Port, PortSettings};
 pub use self::route::{Batch, RawPeer, Route};
 pub use crate::domain::{candidates, default_domain};
 pub use crate::error::Annotate;
+pub use crate::executor::own_runtime;
 pub use crate::reactor::{AtomicForm, AtomicKind};

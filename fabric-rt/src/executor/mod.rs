@@ -9,4 +9,5 @@ mod thread;
 pub use join::{JoinError, JoinHandle};
 pub(crate) use tasks::Tasks;
 pub use tasks::spawn_local;
+pub use thread::own_runtime;
 pub(crate) use thread::{ThreadSettings, start_thread};

@@ -91,8 +91,9 @@ fn only_cpu(cpu: usize) -> Result<CpuSet> {
     Ok(set)
 }
 
-/// One worker, shared by all domains that have no other runtime, asleep unless their tasks use it.
-fn own_runtime() -> Result<Handle> {
+/// A Tokio runtime with one worker, for domains that have no other and for the library's own sockets
+/// and deadlines. It is asleep unless those use it.
+pub fn own_runtime() -> Result<Handle> {
     static RUNTIME: Mutex<Option<Runtime>> = Mutex::new(None);
     let mut runtime = RUNTIME.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(runtime) = &*runtime {
