@@ -8,7 +8,7 @@ use std::time::Duration;
 use fabric_rt::driver::{Annotate, Port};
 use fabric_rt::{
     Access, Domain, EndpointKind, Envelope, Error, ErrorKind, Filter, Message, Messages, Receive,
-    Region, RegionMemory, Result, Source, Target, Transfer, TransferError,
+    Receives, Region, RegionMemory, Result, Source, Target, Transfer, TransferError,
 };
 
 use crate::host_port::{self, HostPort};
@@ -214,6 +214,11 @@ impl Connection {
     /// What the peer sent with its request, or with its acceptance of ours.
     pub fn handshake_data(&self) -> &[u8] {
         &self.ends.handshake_data
+    }
+
+    /// Where this end's messages go.
+    pub fn receives(&self) -> Receives {
+        self.port().receives()
     }
 
     /// The domain that the connection is on.

@@ -31,6 +31,7 @@
 mod address;
 mod counter;
 mod discovery;
+mod dispatch;
 mod domain;
 mod drive;
 pub mod driver;
@@ -49,7 +50,9 @@ mod transfer;
 pub use address::Address;
 pub use counter::{Counter, CounterEvents};
 pub use discovery::{Capabilities, EndpointKind, Ordering, Provider, TrafficClass, providers};
+pub use dispatch::Dispatcher;
 pub use domain::{Domain, DomainBuilder, Policy, RawDomain};
+pub use drive::Assist;
 pub use error::{Error, ErrorKind, Result, TransferError, TransferResult};
 pub use executor::{JoinError, JoinHandle, spawn_local};
 pub use immediate::{Arrivals, Immediate};

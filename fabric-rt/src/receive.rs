@@ -8,6 +8,8 @@ use std::task::{Context, Poll, ready};
 use futures_core::Stream;
 
 use crate::discovery::Capabilities;
+use crate::dispatch::Dispatcher;
+use crate::domain::Locked;
 use crate::drive::{Pace, Wait, Waiter};
 use crate::driver::Port;
 use crate::error::{Error, ErrorKind, Result, TransferError};
@@ -162,8 +164,21 @@ impl Port {
         let id = self.id();
         let is_ready = |reactor: &mut Reactor, ticket| reactor.has_delivery(id, ticket);
         let mut reactor = ready!(wait.poll_locked(self.shared(), cx, Pace::Eager, is_ready));
-        let result = match reactor.take_delivery(id) {
-            Some(Delivery::Copied(message)) => return Poll::Ready(Ok(Some(message))),
+        let delivery = reactor.take_delivery(id);
+        *has_ended = delivery.is_none();
+        Poll::Ready(self.unwrap_delivery(reactor, delivery))
+    }
+
+    /// Turns what was taken from the inbox into what a reader gets.
+    #[inline(always)]
+    pub(crate) fn unwrap_delivery(
+        &self,
+        reactor: Locked<'_>,
+        delivery: Option<Delivery>,
+    ) -> Result<Option<Message>> {
+        let id = self.id();
+        let result = match delivery {
+            Some(Delivery::Copied(message)) => return Ok(Some(message)),
             Some(Delivery::InPlace {
                 slot,
                 buffer,
@@ -175,12 +190,9 @@ impl Port {
                 Ok(Some(Message { body, envelope }))
             }
             Some(Delivery::Failed(error)) => Err(error),
-            None => {
-                *has_ended = true;
-                reactor.end_of_inbox(id)
-            }
+            None => reactor.end_of_inbox(id),
         };
-        Poll::Ready(result.map_err(|error| self.explain(error, "recv")))
+        result.map_err(|error| self.explain(error, "recv"))
     }
 
     /// Makes a message and an empty buffer out of a full one.
@@ -203,6 +215,22 @@ impl Port {
             }
             Err(_) => (Body::Heap(full.to_vec()), full),
         }
+    }
+}
+
+impl Messages {
+    /// Calls `handler` with each item of this stream as it arrives, and with `None` at the end, until
+    /// the [`Dispatcher`] is dropped. This serves a protocol of your own with no task in between.
+    ///
+    /// The handler runs where a waker would: on the thread that found the message, which may be inside
+    /// this call, inside any poll of the domain's futures, or dropping an endpoint. So it must not block,
+    /// nor take a lock that is held around those. It may start transfers. Calls never overlap, and a
+    /// panic ends them.
+    pub fn dispatch(
+        self,
+        handler: impl Fn(Option<Result<Message>>) + Send + Sync + 'static,
+    ) -> Dispatcher {
+        Dispatcher::start(self.port.clone(), handler)
     }
 }
 

@@ -178,6 +178,12 @@ impl Provider {
         self.quirks.hardware
     }
 
+    /// Whether traffic wakes a sleeping domain. Otherwise its thread looks at growing intervals, of
+    /// up to 10 ms.
+    pub fn wakes_sleepers(&self) -> bool {
+        self.quirks.wait_fd
+    }
+
     /// The major and minor version of the libfabric that is loaded.
     pub fn library_version(&self) -> (u32, u32) {
         (self.library_version >> 16, self.library_version & 0xffff)

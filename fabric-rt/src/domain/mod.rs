@@ -15,7 +15,7 @@ pub use self::defaults::{candidates, default_domain};
 pub(crate) use self::shared::{Locked, Shared};
 use crate::counter::Counter;
 use crate::discovery::Provider;
-use crate::drive::Pace;
+use crate::drive::{Assist, Pace};
 use crate::error::{Annotate, Result};
 use crate::executor::JoinHandle;
 use crate::immediate::{Arrivals, Immediate};
@@ -186,6 +186,21 @@ impl Domain {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the provider cannot carry it.
     pub fn reserve_immediate(&self, value: u64) -> Result<Immediate> {
         Immediate::reserve(self, value)
+    }
+
+    /// Lets a future of your own wait as ours do, by reading the domain's queues itself.
+    pub fn assist(&self) -> Assist {
+        Assist::new(self)
+    }
+
+    /// Reads the domain's queues now, and has its thread look often for a while. Call it on hearing by
+    /// other means that a peer has sent something, where the provider
+    /// [wakes no sleeper](Provider::wakes_sleepers).
+    pub fn rouse(&self) {
+        let mut reactor = self.shared().lock();
+        reactor.turn();
+        reactor.lease.touch();
+        reactor.lease.replan();
     }
 
     /// Shuts the domain down, whoever else has a handle, and waits until libfabric is closed.

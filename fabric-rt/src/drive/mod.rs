@@ -4,12 +4,14 @@
 //! thread for each completion. Away from the domain's thread it needs the [`Lease`] for that. The
 //! domain's thread is the backstop.
 
+mod assist;
 mod backoff;
 pub(crate) mod budget;
 mod lease;
 mod spin;
 mod wait;
 
+pub use assist::Assist;
 pub(crate) use backoff::Backoff;
 pub(crate) use lease::{Lease, TICK, Watch};
 pub(crate) use wait::{Pace, Wait, Waiter};

@@ -85,7 +85,10 @@ impl Spinner<'_> {
     /// from here saves the way back through the run queue.
     fn at_home(&mut self, spin: &mut Spin) -> Spun {
         let is_due = matches!(std::mem::replace(spin, Spin::Over), Spin::Due);
-        if self.shared.tasks.has_work() || !is_due && !self.reactor.lease.first_bursts.allows() {
+        if self.pace == Pace::Yielding
+            || self.shared.tasks.has_work()
+            || !is_due && !self.reactor.lease.first_bursts.allows()
+        {
             return Spun::Park;
         }
         if self.pace == Pace::Polite && !is_due {
@@ -122,7 +125,11 @@ impl Spinner<'_> {
             }
             _ => return self.give_up(spin, false),
         };
-        let may_burst = !is_first_poll || self.pace == Pace::Eager && lease.first_bursts.allows();
+        let may_burst = match self.pace {
+            Pace::Eager => !is_first_poll || lease.first_bursts.allows(),
+            Pace::Polite => !is_first_poll,
+            Pace::Yielding | Pace::Patient => false,
+        };
         lease.take(self.id, end);
         if self.reactor.are_chores_due(now) {
             self.reactor.chores(now);
@@ -187,8 +194,8 @@ impl Spinner<'_> {
     #[inline]
     fn judge_first(&mut self, burst: &Burst) {
         match burst.end {
-            BurstEnd::Ready if burst.last_find > 1 => self.reactor.lease.first_bursts.paid_off(),
             BurstEnd::OutOfTime => self.reactor.lease.first_bursts.ended_empty(),
+            _ if burst.last_find > 1 => self.reactor.lease.first_bursts.paid_off(),
             BurstEnd::Ready | BurstEnd::Interrupted => {}
         }
     }

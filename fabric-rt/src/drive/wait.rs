@@ -15,6 +15,8 @@ pub(crate) enum Pace {
     Eager,
     /// After yielding once, so that its siblings in a batch get posted too.
     Polite,
+    /// One turn in each poll. For a task whose neighbours have work to do before anything can come.
+    Yielding,
     /// Never. For what takes long anyway.
     Patient,
 }
@@ -82,6 +84,31 @@ impl Wait {
         };
         drop(self.poll_locked(shared, cx, pace, is_ready));
         value.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Spins for what the reactor knows nothing of, but a waker that it runs may bring about.
+    #[inline]
+    pub(crate) fn poll_unlocked(
+        &mut self,
+        shared: &Shared,
+        cx: &mut Context<'_>,
+        pace: Pace,
+        is_done: impl FnOnce() -> bool,
+    ) -> Poll<()> {
+        let mut reactor = shared.lock();
+        if let Some(id) = self.id {
+            reactor.waiters.revoke_tickets(id);
+        }
+        let spun = self.spin_or_enlist(shared, &mut reactor, cx, pace, &mut |_, _| false);
+        drop(reactor);
+        if is_done() {
+            self.cancel(shared);
+            return Poll::Ready(());
+        }
+        if spun == Spun::Yield {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
     }
 
     #[inline]

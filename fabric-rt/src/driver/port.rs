@@ -27,6 +27,7 @@ struct Handle {
     domain: Domain,
     id: EndpointId,
     time_limit: Duration,
+    receives: Receives,
 }
 
 /// What every kind of endpoint can be given.
@@ -185,6 +186,11 @@ impl Port {
         &self.0.domain
     }
 
+    /// Where its untagged messages go.
+    pub fn receives(&self) -> Receives {
+        self.0.receives
+    }
+
     /// Asks the provider for the local address.
     pub fn local_address(&self) -> Result<Address> {
         self.shared().lock().endpoint_address(self.id())
@@ -240,6 +246,7 @@ impl Port {
             domain: domain.clone(),
             id,
             time_limit: settings.time_limit,
+            receives: settings.receives,
         }))
     }
 

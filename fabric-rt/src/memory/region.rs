@@ -1,7 +1,7 @@
 //! Registered memory that peers may be given access to.
 
 use std::ops::RangeBounds;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, slice};
 
@@ -57,6 +57,8 @@ struct Whole {
     local: Option<Registration>,
     exposure: Mutex<Option<Registration>>,
     backing: Option<Backing>,
+    /// A protocol's acknowledgement has shown that no peer is touching the memory.
+    is_released: AtomicBool,
 }
 
 impl ForeignMemory {
@@ -193,6 +195,7 @@ impl Region {
             local,
             exposure: Mutex::new(exposure),
             backing: Some(backing),
+            is_released: AtomicBool::new(false),
         };
         Ok(Self {
             whole: Arc::new(whole),
@@ -236,6 +239,17 @@ impl Region {
     pub fn revoke(&self) {
         let exposure = self.whole.exposure().take();
         drop(exposure);
+    }
+
+    /// Like [`revoke`](Self::revoke), and lets the memory go with the last clone rather than be held
+    /// back, for protocols that know when their peers are done.
+    ///
+    /// # Safety
+    ///
+    /// No peer's read, write or atomic on any part of the region may be under way.
+    pub unsafe fn release(&self) {
+        self.revoke();
+        self.whole.is_released.store(true, Ordering::Relaxed);
     }
 
     /// Fills `bytes` with a copy of what starts at `offset`. What a peer writes meanwhile may be
@@ -358,8 +372,9 @@ impl Drop for Whole {
     fn drop(&mut self) {
         self.local = None;
         *self.exposure() = None;
-        let at_risk =
-            !self.remote.access().is_empty() && !self.shared.provider.quirks.region_close_lets_go;
+        let at_risk = !self.remote.access().is_empty()
+            && !*self.is_released.get_mut()
+            && !self.shared.provider.quirks.region_close_lets_go;
         if let Some(backing) = self.backing.take().filter(|_| at_risk) {
             if let Backing::Ours(mapping) = &backing {
                 // SAFETY: every reference borrowed from a `Region`, and the last one is gone.

@@ -41,6 +41,7 @@ pub(super) struct Inbox {
     spare: VecDeque<usize>,
     posted: usize,
     takes_many: bool,
+    keeps_order: bool,
     prefix: usize,
     ready: VecDeque<Delivery>,
     pub(super) readers: WaitList,
@@ -75,6 +76,7 @@ impl Inbox {
             slots: slots.collect(),
             posted: 0,
             takes_many: receives.shared_size.is_some(),
+            keeps_order: receives.keeps_order && receives.shared_size.is_none(),
             prefix: provider.prefix_size,
             ready: VecDeque::new(),
             readers: WaitList::default(),
@@ -98,7 +100,7 @@ impl Inbox {
     #[inline]
     fn is_small_and_next(&self, slot: usize, envelope: &Envelope) -> bool {
         envelope.size <= INLINE_CAPACITY
-            && self.slots[slot].turn == self.next_to_deliver
+            && (self.slots[slot].turn == self.next_to_deliver || !self.keeps_order)
             && !(self.takes_many || self.prefix > 0 || self.overflowed)
     }
 
@@ -125,7 +127,7 @@ impl Inbox {
             Some(Err(error)) => Some(Delivery::Failed(error)),
             None => None,
         };
-        if self.takes_many {
+        if !self.keeps_order {
             return self.ready.extend(delivery);
         }
         let turn = self.slots[slot].turn;

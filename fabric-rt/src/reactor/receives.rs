@@ -16,6 +16,7 @@ pub struct Receives {
     pub(super) shared_size: Option<usize>,
     /// The number of buffers, or `None` if they are the caller's.
     pub(crate) depth: Option<usize>,
+    pub(super) keeps_order: bool,
 }
 
 impl Receives {
@@ -29,6 +30,7 @@ impl Receives {
             message_size,
             shared_size: None,
             depth: Some(depth),
+            keeps_order: true,
         }
     }
 
@@ -48,7 +50,21 @@ impl Receives {
             message_size: 0,
             shared_size: None,
             depth: None,
+            keeps_order: true,
         }
+    }
+
+    /// Gives each message as soon as it is whole, for protocols that number their own. Otherwise a
+    /// message waits for those that began to arrive before it, for up to a second if their sender has died.
+    #[must_use]
+    pub fn unordered(mut self) -> Self {
+        self.keeps_order = false;
+        self
+    }
+
+    /// The largest message that the pool takes, or `None` if the buffers are the caller's.
+    pub fn message_size(&self) -> Option<usize> {
+        self.depth.map(|_| self.message_size)
     }
 
     /// The size of each buffer, if the provider can work this way.

@@ -176,6 +176,50 @@ impl<B: Send + 'static> Transfer<B> {
         }
     }
 
+    /// Starts the transfer if need be, and gives its result if it is over. It reads no queue, so it
+    /// sees only the completions that somebody else has found.
+    #[inline]
+    pub fn try_finish(&mut self) -> Option<TransferResult<B>> {
+        self.ensure_started();
+        if let State::InFlight(id) = self.state {
+            let outcome = self.route.shared().lock().check_transfer(id, None)?;
+            self.settle(outcome);
+        }
+        Some(self.take_result())
+    }
+
+    #[inline]
+    fn settle(&mut self, outcome: Outcome<()>) {
+        self.state = State::Over(match outcome {
+            Outcome::Finished(result) => {
+                if result.is_ok() {
+                    // SAFETY: the provider is done, and we still have the buffers (rule 1).
+                    unsafe { self.staging.copy_home(usize::MAX) };
+                }
+                self.state = State::Over(Ok(()));
+                self.staging = Staging::default();
+                result
+            }
+            Outcome::Stuck(error) => {
+                self.abandon();
+                Err(error)
+            }
+        });
+    }
+
+    #[inline]
+    fn take_result(&mut self) -> TransferResult<B> {
+        let State::Over(result) = &mut self.state else {
+            unreachable!("a result is taken only from a transfer that is over");
+        };
+        let finished = || Error::invalid("the transfer was polled after it had finished");
+        let result = std::mem::replace(result, Ok(()));
+        match result.and_then(|()| self.buffers.take().ok_or_else(finished)) {
+            Ok(buffers) => Ok(buffers),
+            Err(error) => Err(self.fail(error)),
+        }
+    }
+
     #[inline]
     fn ensure_started(&mut self) {
         if let State::Unstarted = self.state {
@@ -262,40 +306,15 @@ impl<B: Send + Unpin + 'static> Future for Transfer<B> {
         };
         // Before anything can return `Pending` (rule 4).
         this.ensure_started();
-        let result = match &mut this.state {
-            &mut State::InFlight(id) => {
-                let check = |reactor: &mut crate::reactor::Reactor, ticket| {
-                    reactor.check_transfer(id, ticket)
-                };
-                match ready!(this.wait.poll(this.route.shared(), cx, pace, check)) {
-                    Outcome::Finished(result) => {
-                        this.state = State::Over(Ok(()));
-                        if result.is_ok() {
-                            // SAFETY: the provider is done, and we still have the buffers (rule 1).
-                            unsafe { this.staging.copy_home(usize::MAX) };
-                        }
-                        this.staging = Staging::default();
-                        result
-                    }
-                    Outcome::Stuck(error) => {
-                        this.abandon();
-                        Err(error)
-                    }
-                }
-            }
-            State::Over(result) => {
-                ready!(budget::poll_charge(cx));
-                std::mem::replace(result, Ok(()))
-            }
-            State::Unstarted => unreachable!("it was started above"),
-        };
-        let finished = || Error::invalid("the transfer was polled after it had finished");
-        Poll::Ready(
-            match result.and_then(|()| this.buffers.take().ok_or_else(finished)) {
-                Ok(buffers) => Ok(buffers),
-                Err(error) => Err(this.fail(error)),
-            },
-        )
+        if let State::InFlight(id) = this.state {
+            let check =
+                |reactor: &mut crate::reactor::Reactor, ticket| reactor.check_transfer(id, ticket);
+            let outcome = ready!(this.wait.poll(this.route.shared(), cx, pace, check));
+            this.settle(outcome);
+        } else {
+            ready!(budget::poll_charge(cx));
+        }
+        Poll::Ready(this.take_result())
     }
 }
 
