@@ -51,17 +51,18 @@ mod connection;
 mod endpoint;
 mod host_port;
 mod listener;
+pub mod net;
 mod peer;
 pub mod raw;
 mod setup;
 
 pub use fabric_rt::driver::Batch;
 pub use fabric_rt::{
-    Access, Address, Arrivals, Buffer, Cancelled, Capabilities, CompletionLevel, Counter,
-    CounterEvents, Domain, DomainBuilder, EndpointKind, Envelope, Error, ErrorKind, Filter,
-    ForeignMemory, Immediate, JoinError, JoinHandle, Message, Messages, Ordering, PeerId, Policy,
-    Provider, Receive, Received, Receives, Region, RegionMemory, RemoteRegion, Result, Source,
-    Target, TrafficClass, Transfer, TransferError, TransferResult, providers, spawn_local,
+    Access, Address, Arrivals, Assist, Buffer, Cancelled, Capabilities, CompletionLevel, Counter,
+    CounterEvents, Dispatcher, Domain, DomainBuilder, EndpointKind, Envelope, Error, ErrorKind,
+    Filter, ForeignMemory, Immediate, JoinError, JoinHandle, Message, Messages, Ordering, PeerId,
+    Policy, Provider, Receive, Received, Receives, Region, RegionMemory, RemoteRegion, Result,
+    Source, Target, TrafficClass, Transfer, TransferError, TransferResult, providers, spawn_local,
 };
 
 pub use crate::atomic::{AtomicCall, AtomicOp, CompareOp, Element, RemoteAtomic};

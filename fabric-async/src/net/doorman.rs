@@ -1,0 +1,164 @@
+//! Takes a listener's TCP connections, and runs a bounded number of handshakes side by side.
+
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::{AbortHandle, Id, JoinSet};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::meet::{Arrival, Server};
+use crate::ErrorKind;
+
+/// How long a client keeps its place once others are waiting for it: one that has not greeted us, which
+/// a real one does at once, and one that has.
+const GRACE_IF_SILENT: Duration = Duration::from_millis(100);
+const GRACE_IF_GREETED: Duration = Duration::from_secs(10);
+/// The pause after `accept` fails, as it does while descriptors have run out.
+const PAUSE: Duration = Duration::from_millis(50);
+
+/// The listening socket. Taking it out frees the port at once, which ending a task does not.
+pub(super) type Door = Arc<Mutex<Option<TcpListener>>>;
+
+/// A client that waits to be accepted, and its place in the backlog.
+pub(super) type Waiting = (Arrival, OwnedSemaphorePermit);
+
+pub(super) struct Doorman {
+    server: Arc<Server>,
+    places: Arc<Semaphore>,
+    arrivals: async_channel::Sender<Waiting>,
+    handshakes: JoinSet<()>,
+    guests: HashMap<Id, Guest>,
+}
+
+struct Guest {
+    address: SocketAddr,
+    since: Instant,
+    has_greeted: Arc<AtomicBool>,
+    handshake: AbortHandle,
+}
+
+impl Doorman {
+    pub(super) fn new(
+        server: Server,
+        backlog: usize,
+        arrivals: async_channel::Sender<Waiting>,
+    ) -> Self {
+        Self {
+            server: Arc::new(server),
+            places: Arc::new(Semaphore::new(backlog.clamp(1, Semaphore::MAX_PERMITS))),
+            arrivals,
+            handshakes: JoinSet::new(),
+            guests: HashMap::new(),
+        }
+    }
+
+    pub(super) async fn run(mut self, door: Door) {
+        loop {
+            let accepted =
+                poll_fn(
+                    |cx| match &*door.lock().unwrap_or_else(PoisonError::into_inner) {
+                        Some(listener) => listener.poll_accept(cx),
+                        None => Poll::Pending,
+                    },
+                );
+            match accepted.await {
+                Ok((socket, address)) => {
+                    let place = self.find_place().await;
+                    self.begin(socket, address, place);
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "a TCP connection could not be accepted");
+                    if let Some((id, _)) = self
+                        .most_overdue()
+                        .filter(|(_, due)| *due <= Instant::now())
+                    {
+                        self.turn_away(id);
+                    }
+                    sleep(PAUSE).await;
+                }
+            }
+        }
+    }
+
+    async fn find_place(&mut self) -> OwnedSemaphorePermit {
+        self.forget_finished();
+        let mut place = std::pin::pin!(Arc::clone(&self.places).acquire_owned());
+        let mut overdue = (self.places.available_permits() == 0)
+            .then(|| self.most_overdue())
+            .flatten();
+        while let Some((_, due)) = overdue {
+            tokio::select! {
+                biased;
+                Ok(place) = &mut place => return place,
+                () = sleep_until(due) => {}
+            }
+            // It may have greeted us or finished meanwhile.
+            overdue = self.most_overdue();
+            if let Some((id, _)) = overdue.take_if(|(_, due)| *due <= Instant::now()) {
+                self.turn_away(id);
+            }
+        }
+        place.await.expect("the semaphore is never closed")
+    }
+
+    fn begin(&mut self, socket: TcpStream, address: SocketAddr, place: OwnedSemaphorePermit) {
+        let has_greeted = Arc::new(AtomicBool::new(false));
+        let (server, arrivals, greeted) = (
+            Arc::clone(&self.server),
+            self.arrivals.clone(),
+            Arc::clone(&has_greeted),
+        );
+        let handshake = self.handshakes.spawn(async move {
+            match server
+                .meet(socket, || greeted.store(true, Ordering::Relaxed))
+                .await
+            {
+                Ok(arrival) => drop(arrivals.try_send((arrival, place))),
+                // Health checks and cancelled clients do this all day.
+                Err(error) if error.kind() == ErrorKind::ConnectionLost => {
+                    tracing::debug!(peer = %address, %error, "a handshake failed")
+                }
+                Err(error) => tracing::warn!(peer = %address, %error, "a handshake failed"),
+            }
+        });
+        let guest = Guest {
+            address,
+            since: Instant::now(),
+            has_greeted,
+            handshake,
+        };
+        self.guests.insert(guest.handshake.id(), guest);
+    }
+
+    /// The handshake that is first to lose its place, and from when on.
+    fn most_overdue(&mut self) -> Option<(Id, Instant)> {
+        self.forget_finished();
+        let due = |guest: &Guest| match guest.has_greeted.load(Ordering::Relaxed) {
+            true => guest.since + GRACE_IF_GREETED,
+            false => guest.since + GRACE_IF_SILENT,
+        };
+        let dues = self.guests.iter().map(|(id, guest)| (*id, due(guest)));
+        dues.min_by_key(|(_, due)| *due)
+    }
+
+    fn turn_away(&mut self, id: Id) {
+        if let Some(guest) = self.guests.remove(&id) {
+            tracing::warn!(peer = %guest.address, "dropped a slow handshake, to make room for another");
+            guest.handshake.abort();
+        }
+    }
+
+    fn forget_finished(&mut self) {
+        while let Some(ended) = self.handshakes.try_join_next_with_id() {
+            self.guests
+                .remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! What is known about a stream's two ends, and the way to its peer's memory.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::{
+    Access, Connection, Endpoint, Error, ErrorKind, Peer, Provider, Region, RegionMemory, Result,
+};
+
+/// The addresses of a stream, what carries it, and remote memory access to its peer.
+///
+/// It is cheap to clone, and is what a tonic or axum handler finds in its request. It does not keep the
+/// stream open, and transfers fail once that has ended.
+#[derive(Clone)]
+pub struct Link(Arc<Facts>);
+
+struct Facts {
+    local: SocketAddr,
+    peer: SocketAddr,
+    transport: Transport,
+    reach: Option<Reach>,
+}
+
+/// What carries a stream. It prints as the provider's name, `socket` or `plain`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Transport {
+    /// A libfabric provider.
+    Fabric(Box<Provider>),
+    /// The TCP connection on which the two sides met, with credits and keep-alive but no RMA.
+    Socket,
+    /// An ordinary TCP client; see [`plain_tcp`](super::FabricListenerBuilder::plain_tcp).
+    Plain,
+}
+
+/// How the peer is reached through libfabric.
+pub(super) enum Reach {
+    Own(Connection),
+    Shared(Endpoint, Peer),
+}
+
+impl Link {
+    /// This end's address, as the two sides met.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.local
+    }
+
+    /// The other end's address, as the two sides met.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.0.peer
+    }
+
+    /// What carries the stream.
+    pub fn transport(&self) -> &Transport {
+        &self.0.transport
+    }
+
+    /// The other end, as the target of reads, writes and atomics. Messages belong to the stream, so send
+    /// none. A transfer with a wrong or revoked key can break every stream to that process.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) unless the transport is a [fabric](Transport::Fabric).
+    pub fn peer(&self) -> Result<&Peer> {
+        Ok(self.reach()?.peer())
+    }
+
+    /// Registers memory that the peer can reach; see [`Domain::register`](crate::Domain::register). So
+    /// can the peers of other links on the same endpoint or domain, if they learn the key.
+    ///
+    /// # Errors
+    ///
+    /// As for [`peer`](Self::peer), and for [`Endpoint::register`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the memory.
+    pub async fn register(
+        &self,
+        memory: impl Into<RegionMemory>,
+        access: Access,
+    ) -> Result<Region> {
+        self.register_memory(memory.into(), access).await
+    }
+
+    pub(super) async fn register_memory(
+        &self,
+        memory: RegionMemory,
+        access: Access,
+    ) -> Result<Region> {
+        match self.reach()? {
+            Reach::Own(connection) => connection.register(memory, access).await,
+            Reach::Shared(endpoint, _) => endpoint.register(memory, access).await,
+        }
+    }
+
+    pub(super) fn new(
+        local: SocketAddr,
+        peer: SocketAddr,
+        transport: Transport,
+        reach: Option<Reach>,
+    ) -> Self {
+        Self(Arc::new(Facts {
+            local,
+            peer,
+            transport,
+            reach,
+        }))
+    }
+
+    fn reach(&self) -> Result<&Reach> {
+        let cause = "the stream runs on a TCP socket, which has no remote memory access";
+        (self.0.reach.as_ref()).ok_or_else(|| Error::new(ErrorKind::Unsupported, cause))
+    }
+}
+
+impl Transport {
+    /// The provider, if there is one.
+    pub fn provider(&self) -> Option<&Provider> {
+        match self {
+            Self::Fabric(provider) => Some(provider),
+            Self::Socket | Self::Plain => None,
+        }
+    }
+}
+
+impl Reach {
+    pub(super) fn transport(&self) -> Transport {
+        Transport::Fabric(Box::new(self.peer().domain().provider().clone()))
+    }
+
+    fn peer(&self) -> &Peer {
+        match self {
+            Self::Own(connection) => connection.peer(),
+            Self::Shared(_, peer) => peer,
+        }
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Fabric(provider) => provider.name(),
+            Self::Socket => "socket",
+            Self::Plain => "plain",
+        })
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Link")
+            .field("transport", &format_args!("{}", self.0.transport))
+            .field("local", &self.0.local)
+            .field("peer", &self.0.peer)
+            .finish()
+    }
+}

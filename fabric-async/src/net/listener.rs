@@ -1,0 +1,236 @@
+//! The server's end of streams.
+
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+use std::{fmt, io};
+
+use fabric_rt::driver::Annotate;
+use futures_core::Stream;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::runtime::Handle;
+
+use super::FabricStream;
+use super::doorman::{Door, Doorman, Waiting};
+use super::meet::{Arrival, Server};
+use super::settings::{Settings, settings_methods};
+use crate::background::{self, Task};
+use crate::host_port::{self, HostPort};
+use crate::{Error, ErrorKind, Result};
+
+/// Accepts [`FabricStream`]s at a TCP address, like Tokio's `TcpListener`.
+///
+/// Handshakes run in the background, and one that fails is logged rather than returned. Dropping the
+/// listener frees the address; streams that were accepted live on.
+pub struct FabricListener {
+    address: SocketAddr,
+    door: Door,
+    arrivals: Pin<Box<async_channel::Receiver<Waiting>>>,
+    _doorman: Task<()>,
+}
+
+/// Configures a [`FabricListener`], and the streams that it accepts.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct FabricListenerBuilder {
+    settings: Settings,
+    backlog: usize,
+    plain_silence: Option<Duration>,
+}
+
+/// The streams that a [`FabricListener`] accepts, as the [`Stream`] that tonic's
+/// `serve_with_incoming` takes.
+#[derive(Debug)]
+#[must_use = "a stream does nothing unless it is polled"]
+pub struct FabricIncoming(FabricListener);
+
+impl FabricListener {
+    /// Listens at `address` with the default settings; see [`FabricListenerBuilder::bind`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`FabricListenerBuilder::bind`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future leaves nothing bound.
+    pub async fn bind(address: impl HostPort) -> io::Result<Self> {
+        Self::builder().bind(address).await
+    }
+
+    /// Starts to configure a listener.
+    pub fn builder() -> FabricListenerBuilder {
+        FabricListenerBuilder::default()
+    }
+
+    /// Takes the next client that has finished its handshake, and gives its address too.
+    ///
+    /// # Errors
+    ///
+    /// Fails only if a [plain](FabricListenerBuilder::plain_tcp) client's socket cannot be given to the
+    /// caller's runtime. The listener goes on.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses no client: the next call gets it.
+    pub async fn accept(&self) -> io::Result<(FabricStream, SocketAddr)> {
+        loop {
+            if let Some(stream) = into_stream(self.arrivals.recv().await.ok())? {
+                let address = stream.link().peer_addr();
+                return Ok((stream, address));
+            }
+        }
+    }
+
+    /// Turns the listener into a stream of what it accepts.
+    pub fn into_incoming(self) -> FabricIncoming {
+        FabricIncoming(self)
+    }
+
+    /// The address, with the real port if 0 was asked for.
+    ///
+    /// # Errors
+    ///
+    /// None; the type is that of Tokio's method.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.address)
+    }
+}
+
+/// `None` stands for a plain client that has already left.
+fn into_stream(waiting: Option<Waiting>) -> io::Result<Option<FabricStream>> {
+    let stopped = || {
+        Error::new(
+            ErrorKind::Closed,
+            "the listener's background task has ended",
+        )
+    };
+    match waiting.ok_or_else(stopped)?.0 {
+        Arrival::Fabric(stream) => Ok(Some(*stream)),
+        Arrival::Plain(socket, unread) => {
+            // On the caller's own runtime it is as fast as any other socket.
+            let socket = match Handle::try_current() {
+                Ok(_) => TcpStream::from_std(socket.into_std()?)?,
+                Err(_) => socket,
+            };
+            Ok(FabricStream::plain(socket, unread).ok())
+        }
+    }
+}
+
+impl Default for FabricListenerBuilder {
+    fn default() -> Self {
+        Self {
+            settings: Settings::default(),
+            backlog: 1024,
+            plain_silence: None,
+        }
+    }
+}
+
+impl FabricListenerBuilder {
+    settings_methods!();
+
+    /// Sets how many clients may be in their handshake or waiting to be accepted, 1024 by default. Further
+    /// ones wait in the kernel, and take the place of a handshake that has stalled.
+    pub fn backlog(mut self, clients: usize) -> Self {
+        self.backlog = clients;
+        self
+    }
+
+    /// Also serves ordinary TCP clients, for a rolling upgrade. Most are known by their first byte. One
+    /// that waits for the server to speak is known after `silence`, so choose more than a packet's worst
+    /// delay, such as a second.
+    ///
+    /// Their streams are bare sockets, without keep-alive. They need Tokio's I/O driver, if they are
+    /// accepted within a Tokio runtime.
+    pub fn plain_tcp(mut self, silence: Duration) -> Self {
+        self.plain_silence = Some(silence);
+        self
+    }
+
+    /// Listens at `address`. Port 0 takes any free port.
+    ///
+    /// A provider's own endpoint is opened when a client first needs it, on a port that the system chooses.
+    ///
+    /// # Errors
+    ///
+    /// Those of a TCP listener. Also `InvalidInput` for a malformed address or setting, and `NotFound` if
+    /// this host lacks what was forced.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future leaves nothing bound.
+    pub async fn bind(&self, address: impl HostPort) -> io::Result<FabricListener> {
+        let text = host_port::text_of(address);
+        let bound = async {
+            let addresses = host_port::resolve(&text).await?;
+            let server = Server::new(self.settings.clone(), self.plain_silence).await?;
+            self.start(server, background::enter(|| listen(&addresses))??)
+        };
+        Ok(bound.await.during(format_args!("bind {text}"))?)
+    }
+
+    fn start(&self, server: Server, listener: TcpListener) -> Result<FabricListener> {
+        let (sender, arrivals) = async_channel::unbounded();
+        let (address, door) = (listener.local_addr()?, Arc::new(Mutex::new(Some(listener))));
+        let doorman = Doorman::new(server, self.backlog, sender);
+        tracing::debug!(%address, "listening for streams");
+        Ok(FabricListener {
+            address,
+            arrivals: Box::pin(arrivals),
+            _doorman: background::spawn(doorman.run(Arc::clone(&door)))?,
+            door,
+        })
+    }
+}
+
+/// Binds the first of `addresses` that works.
+fn listen(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
+    let attempt = |address: &SocketAddr| {
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(*address)?;
+        socket.listen(1024)
+    };
+    let none = Err(io::ErrorKind::AddrNotAvailable.into());
+    addresses
+        .iter()
+        .fold(none, |bound, address| bound.or_else(|_| attempt(address)))
+}
+
+impl Stream for FabricIncoming {
+    type Item = io::Result<FabricStream>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        while let Some(waiting) = ready!(self.0.arrivals.as_mut().poll_next(cx)) {
+            if let Some(accepted) = into_stream(Some(waiting)).transpose() {
+                return Poll::Ready(Some(accepted));
+            }
+        }
+        Poll::Ready(None)
+    }
+}
+
+impl Drop for FabricListener {
+    fn drop(&mut self) {
+        self.door
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take();
+    }
+}
+
+impl fmt::Debug for FabricListener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("FabricListener")
+            .field(&self.address)
+            .finish()
+    }
+}

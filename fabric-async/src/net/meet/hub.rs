@@ -1,0 +1,169 @@
+//! A connectionless endpoint that many streams share.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::choice::{Site, is_shm};
+use crate::net::pipe::{Header, Pipe};
+use crate::{
+    Address, Dispatcher, Endpoint, Error, ErrorKind, Message, Peer, PeerId, Receives, Result,
+};
+
+/// A write of 64 KiB fits one frame.
+pub(super) const FRAME_SIZE: usize = Header::LEN + (64 << 10);
+const RECEIVES: usize = 64;
+/// shm has room for 256 peers and never forgets one, so later streams move to a new endpoint. The
+/// rest of the room is for handshakes under way.
+const SHM_PEERS: usize = 100;
+
+pub(super) struct Hub {
+    pub(super) endpoint: Endpoint,
+    routes: Arc<Routes>,
+    /// The number of streams to each peer. On shm, a peer stays when it has none.
+    members: Mutex<HashMap<PeerId, usize>>,
+    is_on_given_domain: bool,
+    _dispatcher: Dispatcher,
+}
+
+/// The pipes by their tokens, or `None` once the endpoint has ended.
+struct Routes(Mutex<Option<HashMap<u64, Arc<Pipe>>>>);
+
+/// Keeps a peer in the hub's address vector, and the hub open.
+pub(super) struct Member {
+    pub(super) hub: Arc<Hub>,
+    pub(super) peer: Peer,
+}
+
+/// Has the hub pass a pipe its frames.
+pub(super) struct Route {
+    routes: Arc<Routes>,
+    token: u64,
+}
+
+impl Hub {
+    /// The process's hub at `site`, opened if there is none that takes more streams.
+    pub(super) async fn at(site: &Site) -> Result<Arc<Self>> {
+        static OPEN: tokio::sync::Mutex<Vec<(Site, Weak<Hub>)>> =
+            tokio::sync::Mutex::const_new(Vec::new());
+        // A site can hold a domain, which must not stay open for the sake of this list.
+        let key = Site {
+            domain: None,
+            ..site.clone()
+        };
+        let mut open = OPEN.lock().await;
+        open.retain(|(_, hub)| hub.strong_count() > 0);
+        let at_site = open.iter().filter(|(other, _)| *other == key);
+        let mut hubs = at_site.filter_map(|(_, hub)| hub.upgrade());
+        if let Some(hub) =
+            hubs.find(|hub| hub.takes_more() && hub.given_domain() == site.domain.as_ref())
+        {
+            return Ok(hub);
+        }
+        let hub = Arc::new(Self::open(site).await?);
+        open.push((key, Arc::downgrade(&hub)));
+        Ok(hub)
+    }
+
+    pub(super) fn admit(self: &Arc<Self>, address: &Address) -> Result<Member> {
+        let mut members = lock(&self.members);
+        let peer = self.endpoint.insert(address)?;
+        *members.entry(peer.id()).or_default() += 1;
+        let hub = Arc::clone(self);
+        Ok(Member { hub, peer })
+    }
+
+    pub(super) fn route(&self, token: u64, pipe: &Arc<Pipe>) -> Result<Route> {
+        let mut routes = lock(&self.routes.0);
+        routes
+            .as_mut()
+            .ok_or_else(ended)?
+            .insert(token, Arc::clone(pipe));
+        let routes = Arc::clone(&self.routes);
+        Ok(Route { routes, token })
+    }
+
+    async fn open(site: &Site) -> Result<Self> {
+        let builder = match &site.domain {
+            Some(domain) => Endpoint::builder().domain(domain),
+            None => Endpoint::builder().provider(&site.provider),
+        };
+        // Unordered, so that a sender that dies in mid-frame holds up nobody else.
+        let builder = builder.receives(Receives::pooled(FRAME_SIZE, RECEIVES).unordered());
+        let endpoint = builder.bind(site.address).await?;
+        let routes = Arc::new(Routes(Mutex::new(Some(HashMap::new()))));
+        let forward = Arc::clone(&routes);
+        Ok(Self {
+            _dispatcher: endpoint
+                .messages()
+                .dispatch(move |item| forward.pass_on(item)),
+            is_on_given_domain: site.domain.is_some(),
+            endpoint,
+            routes,
+            members: Mutex::default(),
+        })
+    }
+
+    fn given_domain(&self) -> Option<&crate::Domain> {
+        self.is_on_given_domain.then(|| self.endpoint.domain())
+    }
+
+    fn takes_more(&self) -> bool {
+        let is_full =
+            is_shm(self.endpoint.domain().provider()) && lock(&self.members).len() >= SHM_PEERS;
+        !is_full && lock(&self.routes.0).is_some()
+    }
+}
+
+impl Routes {
+    #[inline]
+    fn pass_on(&self, item: Option<Result<Message>>) {
+        match item {
+            Some(Ok(frame)) => {
+                let find = |token| lock(&self.0).as_ref()?.get(&token).cloned();
+                match Header::token_of(&frame).and_then(find) {
+                    Some(pipe) => pipe.receive(frame.into()),
+                    None => tracing::trace!(size = frame.len(), "a frame belongs to no stream"),
+                }
+            }
+            // If it was a stream's, that stream now has a gap, and times out.
+            Some(Err(error)) => tracing::debug!(%error, "a shared endpoint lost a message"),
+            None => {
+                let pipes = lock(&self.0).take().unwrap_or_default();
+                pipes.values().for_each(|pipe| pipe.fail(ended()));
+            }
+        }
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let (id, mut members) = (self.peer.id(), lock(&self.hub.members));
+        let streams = members.entry(id).or_insert(1);
+        *streams -= 1;
+        if *streams == 0 && !is_shm(self.peer.domain().provider()) {
+            members.remove(&id);
+            // It fails only if the endpoint has ended.
+            let _ = self.hub.endpoint.remove(id);
+        }
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        let pipe = lock(&self.routes.0)
+            .as_mut()
+            .and_then(|routes| routes.remove(&self.token));
+        drop(pipe);
+    }
+}
+
+fn ended() -> Error {
+    Error::new(
+        ErrorKind::Closed,
+        "the stream's endpoint or domain was shut down",
+    )
+}
+
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,32 @@
+//! What takes a stream's frames to its peer.
+
+mod fabric;
+mod socket;
+
+pub(super) use self::fabric::{Doorbell, FabricCarrier};
+pub(super) use self::socket::{SocketCarrier, read_frames};
+use super::frame::Header;
+use crate::Result;
+
+/// Sends frames without ever waiting: credits bound what it has to queue. It may reorder them.
+pub(super) trait Carrier: Send {
+    /// Adds to the payload of the next data frame.
+    fn hold(&mut self, bytes: &[u8]);
+
+    /// Sends all that is held as one frame.
+    fn send_held(&mut self, header: &Header) -> Result<()>;
+
+    /// Sends a frame past what is held.
+    fn send_bare(&mut self, header: &Header, payload: &[u8]) -> Result<()>;
+
+    /// Sends a frame that is not worth waking the peer for.
+    fn send_heartbeat(&mut self, header: &Header) -> Result<()> {
+        self.send_bare(header, &[])
+    }
+
+    /// Goes on with what it had to queue, and frees what it no longer needs.
+    fn tidy(&mut self) -> Result<()>;
+
+    /// Lets the frames that it has taken go on without it.
+    fn detach(self: Box<Self>) {}
+}

@@ -1,0 +1,444 @@
+//! One end of a stream, as a state machine. It reads no clock, and sends only through its carrier.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, IoSlice};
+use std::time::Duration;
+
+use super::carrier::Carrier;
+use super::flow::{FRAME_WINDOW, Flow};
+use super::frame::{Chunk, Header, Kind};
+use super::pulse::{Pulse, Verdict};
+use super::{Terms, broke_protocol, printable};
+use crate::{Error, ErrorKind, Result};
+
+/// Frames for each write, which bounds how long it keeps the stream's lock.
+const FRAMES_PER_WRITE: usize = 4;
+
+pub(super) struct Machine {
+    pub(super) flow: Flow,
+    pub(super) pulse: Pulse,
+    /// `None` once it has been taken away to be closed.
+    carrier: Option<Box<dyn Carrier>>,
+    token: u64,
+    payload_size: usize,
+    /// Bytes that were written, and wait in the carrier for a frame.
+    held: usize,
+    /// Small writes never wait for each other.
+    pub(super) is_eager: bool,
+    own_end: End,
+    peer_end: End,
+    /// Nobody will read or write any more.
+    is_dropped: bool,
+    inbox: VecDeque<Chunk>,
+    /// Frames that overtook an earlier one.
+    early: BTreeMap<u64, (Header, Chunk)>,
+    health: Health,
+    /// Whether the reader, and the writer, have something new to look at.
+    pub(super) news: [bool; 2],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum End {
+    Open,
+    Finished,
+    Closed,
+}
+
+enum Health {
+    Good,
+    /// Nothing more can be sent, but the peer's last frames may still be on their way.
+    Mute(Error),
+    Failed(Error),
+    /// One end has closed, and the other knows.
+    Over,
+}
+
+/// What the stream's background task has to do about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    Open,
+    /// It was dropped, and is delivering what was written.
+    Lingering,
+    /// It is to fail once frames stop coming.
+    Draining,
+    Over,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Side {
+    Reader,
+    Writer,
+}
+
+impl Machine {
+    pub(super) fn new(own: &Terms, peer: &Terms, carrier: Box<dyn Carrier>) -> Self {
+        Self {
+            flow: Flow::new(peer.token, own.window.min(peer.window)),
+            pulse: Pulse::new(own.keep_alive, peer.keep_alive),
+            carrier: Some(carrier),
+            token: own.token,
+            payload_size: own.frame_size.min(peer.frame_size) as usize - Header::LEN,
+            held: 0,
+            is_eager: false,
+            own_end: End::Open,
+            peer_end: End::Open,
+            is_dropped: false,
+            inbox: VecDeque::new(),
+            early: BTreeMap::new(),
+            health: Health::Good,
+            news: [false; 2],
+        }
+    }
+
+    #[inline]
+    pub(super) fn phase(&self) -> Phase {
+        match self.health {
+            Health::Good if self.is_dropped => Phase::Lingering,
+            Health::Good => Phase::Open,
+            Health::Mute(_) => Phase::Draining,
+            Health::Failed(_) | Health::Over => Phase::Over,
+        }
+    }
+
+    pub(super) fn failure(&self) -> Option<&Error> {
+        match &self.health {
+            Health::Failed(error) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// Takes as much as there is credit for. `None` means that there is none.
+    #[inline]
+    pub(super) fn write(&mut self, slices: &[IoSlice<'_>]) -> Option<io::Result<usize>> {
+        if let Err(error) = self.check_writable() {
+            return Some(Err(error));
+        }
+        let most = self.flow.credit().min(FRAMES_PER_WRITE * self.payload_size);
+        let mut taken = 0;
+        'slices: for slice in slices {
+            let mut rest = &slice[..];
+            while !rest.is_empty() {
+                let room = (self.payload_size - self.held).min(most - taken);
+                let (Some(carrier), Health::Good, 1..) = (&mut self.carrier, &self.health, room)
+                else {
+                    break 'slices;
+                };
+                let part = rest.split_off(..room.min(rest.len())).unwrap_or_default();
+                carrier.hold(part);
+                self.flow.wrote(part.len());
+                self.held += part.len();
+                taken += part.len();
+                if self.held == self.payload_size {
+                    self.push(true);
+                }
+            }
+        }
+        self.push(self.is_eager);
+        (taken > 0 || slices.iter().all(|slice| slice.is_empty())).then_some(Ok(taken))
+    }
+
+    /// Sends what is held, unless it can wait for the answer that a busy link is about to get.
+    #[inline]
+    pub(super) fn push(&mut self, is_urgent: bool) {
+        if self.held > 0
+            && self.flow.unacknowledged() < FRAME_WINDOW
+            && (is_urgent || self.held == self.payload_size || !self.flow.is_busy())
+        {
+            self.send_held();
+        }
+    }
+
+    /// `None` while the window of frames keeps something back.
+    pub(super) fn flush(&mut self) -> Option<io::Result<()>> {
+        self.push(true);
+        match &self.health {
+            Health::Good => (self.held == 0).then_some(Ok(())),
+            _ if self.held == 0 => Some(Ok(())),
+            _ => Some(self.check_writable()),
+        }
+    }
+
+    /// Ends our direction. `None` until the peer has everything.
+    pub(super) fn finish(&mut self) -> Option<io::Result<()>> {
+        self.end(End::Finished);
+        let has_loans = self.flow.loans_out() > 0;
+        match &self.health {
+            _ if self.flow.unacknowledged() == 0
+                && self.held == 0
+                && !has_loans
+                && self.own_end > End::Open =>
+            {
+                Some(Ok(()))
+            }
+            Health::Good | Health::Mute(_) => None,
+            Health::Failed(error) => Some(Err(error.clone().into())),
+            Health::Over if has_loans => Some(Err(peer_has_closed())),
+            Health::Over => Some(Ok(())),
+        }
+    }
+
+    /// Both halves are gone.
+    pub(super) fn drop_handles(&mut self) {
+        self.is_dropped = true;
+        self.inbox = VecDeque::new();
+        self.wind_down();
+    }
+
+    /// The next bytes, or none at the end of the stream. `None` means that they have yet to come.
+    #[inline]
+    pub(super) fn read(&mut self) -> Option<Result<Option<Chunk>>> {
+        if let Some(chunk) = self.inbox.pop_front() {
+            self.flow.consumed(chunk.len());
+            self.answer();
+            return Some(Ok(Some(chunk)));
+        }
+        if self.peer_end > End::Open {
+            return Some(Ok(None));
+        }
+        // The reader may be waiting for the reply to it.
+        self.push(true);
+        self.failure().cloned().map(Err)
+    }
+
+    /// Tells the peer that we are done with the oldest memory that it lent.
+    pub(super) fn return_loan(&mut self) -> Result<()> {
+        self.flow.returned();
+        self.answer();
+        self.failure().cloned().map_or(Ok(()), Err)
+    }
+
+    #[inline]
+    pub(super) fn receive(&mut self, frame: Chunk) {
+        if self.phase() == Phase::Over {
+            return;
+        }
+        if let Err(error) = self.admit(frame) {
+            return self.abort(error);
+        }
+        self.push(self.is_eager);
+        self.answer();
+        if self.is_dropped || self.peer_end == End::Closed {
+            self.wind_down();
+        }
+    }
+
+    /// Asks the peer for a sign of life.
+    pub(super) fn probe(&mut self) {
+        let mut header = self.flow.stamp(Kind::Status, false);
+        header.wants_answer = true;
+        self.use_carrier(|carrier| carrier.send_bare(&header, &[]));
+    }
+
+    /// To be called once in each of the pulse's periods.
+    pub(super) fn tick(&mut self) {
+        match self.pulse.tick() {
+            Verdict::Fine => {}
+            Verdict::SendHeartbeat => {
+                let header = self.flow.stamp(Kind::Status, false);
+                self.use_carrier(|carrier| carrier.send_heartbeat(&header));
+            }
+            Verdict::PeerIsSilent => self.time_out(
+                "nothing came from the peer, which is frozen or cut off,",
+                self.pulse.limit,
+            ),
+        }
+        if self.inbox.is_empty() {
+            self.inbox = VecDeque::new();
+        }
+        self.use_carrier(|carrier| carrier.tidy());
+    }
+
+    pub(super) fn time_out(&mut self, what: &str, limit: Duration) {
+        let cause = format!("{what} within {limit:?}");
+        self.abort(Error::new(ErrorKind::TimedOut, cause));
+    }
+
+    /// Fails the stream, and tells the peer why if that is still possible.
+    #[cold]
+    pub(super) fn abort(&mut self, error: Error) {
+        let (header, reason) = (self.flow.stamp(Kind::Reset, false), error.to_string());
+        let reason = &reason.as_bytes()[..reason.len().min(Terms::LEAST_FRAME_SIZE - Header::LEN)];
+        if let (Health::Good, Some(carrier)) = (&self.health, &mut self.carrier) {
+            let _ = carrier.send_bare(&header, reason);
+        }
+        self.fail(error);
+    }
+
+    /// Fails the stream. What has arrived in order can still be read.
+    #[cold]
+    pub(super) fn fail(&mut self, error: Error) {
+        if self.phase() != Phase::Over {
+            self.health = Health::Failed(error);
+            self.early.clear();
+            self.news = [true; 2];
+        }
+    }
+
+    /// The peer is gone, though frames that it sent before may yet come.
+    #[cold]
+    pub(super) fn mute(&mut self, error: Error) {
+        if let Health::Good = self.health {
+            self.health = Health::Mute(error);
+            self.news[Side::Writer as usize] = true;
+        }
+    }
+
+    /// No more frames will come to a stream that is [muted](Self::mute).
+    pub(super) fn stop_draining(&mut self) {
+        if let Health::Mute(error) = &self.health {
+            self.fail(error.clone());
+        }
+    }
+
+    #[inline]
+    pub(super) fn use_carrier(&mut self, work: impl FnOnce(&mut dyn Carrier) -> Result<()>) {
+        if let (Health::Good, Some(carrier)) = (&self.health, &mut self.carrier)
+            && let Err(error) = work(&mut **carrier)
+        {
+            self.mute(error);
+        }
+    }
+
+    pub(super) fn take_carrier(&mut self) -> Option<Box<dyn Carrier>> {
+        self.carrier.take()
+    }
+
+    #[inline]
+    pub(super) fn check_writable(&self) -> io::Result<()> {
+        match &self.health {
+            Health::Good if self.own_end == End::Open => Ok(()),
+            Health::Good => Err(io::Error::new(
+                io::ErrorKind::BrokenPipe,
+                "the stream was shut down for writing",
+            )),
+            Health::Mute(error) | Health::Failed(error) => Err(error.clone().into()),
+            Health::Over => Err(peer_has_closed()),
+        }
+    }
+
+    #[inline]
+    fn admit(&mut self, mut frame: Chunk) -> Result<()> {
+        let header = Header::decode(&frame)?;
+        frame.advance(Header::LEN);
+        if header.token != self.token {
+            return Err(broke_protocol("a frame belongs to another stream"));
+        }
+        let sizes = match header.kind {
+            Kind::Data => 1..=self.payload_size,
+            Kind::Finish | Kind::Close | Kind::Status => 0..=0,
+            Kind::Reset => {
+                let cause = format!("the peer gave up: {}", printable(&frame));
+                self.fail(Error::new(ErrorKind::ConnectionLost, cause));
+                return Ok(());
+            }
+        };
+        if !sizes.contains(&frame.len()) {
+            let (kind, len) = (header.kind, frame.len());
+            return Err(broke_protocol(format!("a {kind:?} frame has {len} bytes")));
+        }
+        let settled = self.flow.settled();
+        let sequence = self.flow.admit(&header, frame.len())?;
+        self.news[Side::Writer as usize] |= self.flow.settled() != settled;
+
+        // Nothing behind a gap is a sign of life, so a frame that never comes ends in a time-out.
+        if sequence <= self.flow.frames_received() {
+            self.accept(&header, frame)?;
+        } else if header.kind.is_numbered()
+            && self.early.insert(sequence, (header, frame)).is_some()
+        {
+            return Err(broke_protocol("a frame came twice"));
+        }
+        while !self.early.is_empty()
+            && let Some((header, frame)) = self.early.remove(&self.flow.frames_received())
+        {
+            self.accept(&header, frame)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn accept(&mut self, header: &Header, payload: Chunk) -> Result<()> {
+        self.news[Side::Reader as usize] |= header.kind.is_numbered() || !self.pulse.has_ever_heard;
+        self.pulse.heard();
+        self.flow.accepted(header);
+        match (header.kind, self.peer_end) {
+            (Kind::Status | Kind::Reset, _) => {}
+            (Kind::Data, End::Open) => self.keep(payload),
+            (Kind::Finish, End::Open) => self.peer_end = End::Finished,
+            (Kind::Close, End::Open | End::Finished) => self.peer_end = End::Closed,
+            _ => return Err(broke_protocol("a frame came after the end of the stream")),
+        }
+        Ok(())
+    }
+
+    /// A small frame may sit in a large buffer. Joining such frames keeps the inbox within about three
+    /// times the window, however the peer cuts its data.
+    #[inline]
+    fn keep(&mut self, payload: Chunk) {
+        let is_small = |chunk: &Chunk| chunk.len() < self.payload_size / 2;
+        match self.inbox.back_mut() {
+            _ if self.is_dropped => {}
+            Some(last) if is_small(last) && is_small(&payload) => last.extend(&payload),
+            _ => self.inbox.push_back(payload),
+        }
+    }
+
+    #[inline]
+    fn answer(&mut self) {
+        if self.flow.is_status_due() {
+            self.send_bare(Kind::Status);
+        }
+    }
+
+    /// Takes the next step toward the end, once either side has been dropped.
+    fn wind_down(&mut self) {
+        if self.is_dropped {
+            // The peer must be able to read what we lent, and to say so.
+            let has_loans = self.flow.loans_out() > 0;
+            self.end(if has_loans {
+                End::Finished
+            } else {
+                End::Closed
+            });
+        }
+        let is_acknowledged = self.own_end == End::Closed && self.flow.unacknowledged() == 0;
+        if (is_acknowledged || self.peer_end == End::Closed) && self.phase() != Phase::Over {
+            self.health = Health::Over;
+            self.news = [true; 2];
+        }
+    }
+
+    fn end(&mut self, end: End) {
+        if self.own_end < end && matches!(self.health, Health::Good) {
+            if self.held > 0 {
+                self.send_held();
+            }
+            self.own_end = end;
+            self.send_bare(if end == End::Closed {
+                Kind::Close
+            } else {
+                Kind::Finish
+            });
+        }
+    }
+
+    #[inline]
+    fn send_held(&mut self) {
+        if let Health::Good = self.health {
+            let is_full = std::mem::take(&mut self.held) == self.payload_size;
+            let header = self.flow.stamp(Kind::Data, is_full);
+            self.pulse.sent();
+            self.use_carrier(|carrier| carrier.send_held(&header));
+        }
+    }
+
+    fn send_bare(&mut self, kind: Kind) {
+        let header = self.flow.stamp(kind, false);
+        self.pulse.sent();
+        self.use_carrier(|carrier| carrier.send_bare(&header, &[]));
+    }
+}
+
+fn peer_has_closed() -> io::Error {
+    io::Error::new(io::ErrorKind::BrokenPipe, "the peer has closed the stream")
+}

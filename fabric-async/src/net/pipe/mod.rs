@@ -1,0 +1,193 @@
+//! The protocol of a stream, once both ends have agreed on what carries it.
+//!
+//! [`Machine`] holds the protocol, and [`Pipe`] shares it between the two halves, whoever finds the
+//! frames, and a background task that keeps the time.
+
+mod carrier;
+mod flow;
+mod frame;
+mod halves;
+mod loan;
+mod machine;
+mod pulse;
+mod terms;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Poll, Waker};
+
+use tokio::net::TcpStream;
+use tokio::sync::{Notify, watch};
+
+use self::carrier::{Carrier, Doorbell, FabricCarrier, SocketCarrier};
+pub(super) use self::frame::{Chunk, Header};
+pub(super) use self::halves::{Reader, Writer};
+pub(super) use self::loan::Loan;
+use self::machine::{Machine, Phase, Side};
+pub(super) use self::terms::Terms;
+pub(super) use self::upkeep::Supports;
+use crate::{Domain, Error, ErrorKind, Peer, Result};
+
+pub(super) struct Pipe {
+    /// It is held while transfers start, but never around anything that could find a frame.
+    state: Mutex<State>,
+    /// How often the reader, and the writer, have had news. They spin on it without the lock.
+    news: [AtomicU32; 2],
+    phase: watch::Sender<Phase>,
+    medium: Medium,
+}
+
+struct State {
+    machine: Machine,
+    wakers: [Option<Waker>; 2],
+    loans: VecDeque<Loan>,
+    phase: Phase,
+    halves: u8,
+}
+
+enum Medium {
+    Fabric {
+        domain: Domain,
+        doorbell: Doorbell,
+    },
+    Socket {
+        socket: Arc<TcpStream>,
+        frame_size: usize,
+        is_backlogged: Arc<Notify>,
+    },
+}
+
+impl Pipe {
+    /// A pipe that sends to `peer`. Its owner must pass it the frames that come.
+    pub(super) fn over_fabric(own: &Terms, theirs: &Terms, peer: Peer) -> Arc<Self> {
+        let (domain, doorbell) = (peer.domain().clone(), Doorbell::default());
+        let frame_size = own.frame_size.min(theirs.frame_size) as usize;
+        let carrier = FabricCarrier::new(peer, frame_size, own.keep_alive, &doorbell);
+        Self::new(own, theirs, carrier, Medium::Fabric { domain, doorbell })
+    }
+
+    /// A pipe on a socket of the background runtime, which it reads itself.
+    pub(super) fn over_socket(own: &Terms, theirs: &Terms, socket: TcpStream) -> Arc<Self> {
+        let (socket, is_backlogged) = (Arc::new(socket), Arc::new(Notify::new()));
+        let carrier =
+            SocketCarrier::new(Arc::clone(&socket), own.window, Arc::clone(&is_backlogged));
+        let medium = Medium::Socket {
+            socket,
+            frame_size: own.frame_size as usize,
+            is_backlogged,
+        };
+        Self::new(own, theirs, carrier, medium)
+    }
+
+    #[inline]
+    pub(super) fn receive(&self, frame: Chunk) {
+        self.update(|state| state.machine.receive(frame));
+    }
+
+    /// Fails the stream, and tells the peer why.
+    pub(super) fn abort(&self, error: Error) {
+        self.update(|state| state.machine.abort(error));
+    }
+
+    /// Fails the stream because its carrier has ended.
+    pub(super) fn fail(&self, error: Error) {
+        self.update(|state| state.machine.fail(error));
+    }
+
+    /// Proves that frames pass in both directions. The peer's pipe must exist.
+    pub(super) async fn probe(&self) -> Result<()> {
+        self.update(|state| state.machine.probe());
+        std::future::poll_fn(|cx| {
+            let mut state = self.lock();
+            state.machine.check_writable()?;
+            if state.machine.pulse.has_ever_heard {
+                return Poll::Ready(Ok(()));
+            }
+            state.wakers = [(); 2].map(|()| Some(cx.waker().clone()));
+            Poll::Pending
+        })
+        .await
+    }
+
+    fn new(
+        own: &Terms,
+        theirs: &Terms,
+        carrier: impl Carrier + 'static,
+        medium: Medium,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            state: Mutex::new(State {
+                machine: Machine::new(own, theirs, Box::new(carrier)),
+                wakers: [None, None],
+                loans: VecDeque::new(),
+                phase: Phase::Open,
+                halves: 2,
+            }),
+            news: Default::default(),
+            phase: watch::Sender::new(Phase::Open),
+            medium,
+        })
+    }
+
+    /// Runs `change` under the lock, and what follows from it afterwards.
+    #[inline]
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.lock();
+        let output = change(&mut state);
+        if state.machine.news != [false; 2] || state.machine.phase() != state.phase {
+            self.announce(state);
+        }
+        output
+    }
+
+    fn announce(&self, mut state: MutexGuard<'_, State>) {
+        let wakers = [Side::Reader, Side::Writer].map(|side| {
+            let has_news = std::mem::take(&mut state.machine.news[side as usize]);
+            has_news.then(|| {
+                // Only the lock's holder writes it.
+                let count = &self.news[side as usize];
+                count.store(
+                    count.load(Ordering::Relaxed).wrapping_add(1),
+                    Ordering::Relaxed,
+                );
+                state.wakers[side as usize].take()
+            })?
+        });
+        let returned = (state.loans.len()).saturating_sub(state.machine.flow.loans_out());
+        let returned = (returned > 0).then(|| Vec::from_iter(state.loans.drain(..returned)));
+        let phase = state.machine.phase();
+        if std::mem::replace(&mut state.phase, phase) != phase {
+            self.phase.send_replace(phase);
+        }
+        drop(state);
+        returned.into_iter().flatten().for_each(Loan::settle);
+        wakers.into_iter().flatten().for_each(Waker::wake);
+    }
+
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cold]
+pub(super) fn broke_protocol(how: impl std::fmt::Display) -> Error {
+    Error::new(
+        ErrorKind::InvalidData,
+        format!("the peer broke the protocol: {how}"),
+    )
+}
+
+/// A peer's words, made safe for a log.
+pub(super) fn printable(text: &[u8]) -> String {
+    let harmless = |c: char| if c.is_control() { ' ' } else { c };
+    String::from_utf8_lossy(text)
+        .chars()
+        .take(1024)
+        .map(harmless)
+        .collect()
+}

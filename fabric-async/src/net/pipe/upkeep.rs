@@ -1,0 +1,180 @@
+//! The background task of a stream: heartbeats, time limits, its socket, and the clearing up.
+
+use std::future::pending;
+use std::io;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::carrier::read_frames;
+use super::machine::Phase;
+use super::{Medium, Pipe, Reader, Writer, halves};
+use crate::{Domain, Error, ErrorKind, Result, background};
+
+/// How long frames may pause, once their sender is known to be gone, before no more are expected.
+const LAST_FRAMES: Duration = Duration::from_millis(400);
+
+/// What a stream needs for as long as it runs.
+pub(crate) struct Supports<F> {
+    /// Beside a fabric: its end shows that the peer has died, and a byte on it that frames have come.
+    pub(crate) socket: Option<TcpStream>,
+    /// How long a dropped stream goes on delivering.
+    pub(crate) linger: Duration,
+    /// Owns what brings the frames, and is run once the stream is over to give that up.
+    pub(crate) release: F,
+}
+
+impl Pipe {
+    /// Starts the background task, and gives the halves.
+    pub(crate) fn start(
+        self: Arc<Self>,
+        supports: Supports<impl Future<Output = ()> + Send + 'static>,
+    ) -> Result<(Reader, Writer)> {
+        let Supports {
+            socket,
+            linger,
+            release,
+        } = supports;
+        let socket = socket.map(Arc::new);
+        if let (Medium::Fabric { doorbell, .. }, Some(socket)) = (&self.medium, &socket) {
+            let _ = doorbell.set(Arc::clone(socket));
+        }
+        let halves = halves::split(&self);
+        background::detach(async move {
+            tokio::select! {
+                () = self.follow_phases(linger) => {}
+                () = self.keep_time() => {}
+                () = self.serve_socket(socket) => {}
+            }
+            self.clear_up();
+            drop(self);
+            release.await;
+        })?;
+        Ok(halves)
+    }
+
+    /// Returns once the stream is over.
+    async fn follow_phases(&self, linger: Duration) {
+        let mut phases = self.phase.subscribe();
+        loop {
+            let phase = *phases.borrow_and_update();
+            let frames = || self.lock().machine.flow.frames_received();
+            let limit = match phase {
+                Phase::Open => Duration::MAX,
+                Phase::Lingering => linger,
+                Phase::Draining => LAST_FRAMES,
+                Phase::Over => return,
+            };
+            let before = frames();
+            tokio::select! {
+                _ = phases.changed() => {}
+                () = sleep(limit) => match phase {
+                    Phase::Lingering => self.update(|state| {
+                        state.machine.time_out("the peer did not take what was written", linger)
+                    }),
+                    Phase::Draining if frames() == before => {
+                        self.update(|state| state.machine.stop_draining())
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    async fn keep_time(&self) {
+        /// All streams tick together, so that a thousand wake their domain no more often than one.
+        static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+        let period = self.lock().machine.pulse.period;
+        loop {
+            let (epoch, now) = (*EPOCH, Instant::now());
+            let into_period = (now - epoch).as_nanos() % period.as_nanos();
+            sleep_until(now + period - Duration::from_nanos(into_period as u64)).await;
+            self.update(|state| state.machine.tick());
+        }
+    }
+
+    /// Never returns.
+    async fn serve_socket(&self, beside: Option<Arc<TcpStream>>) {
+        match (&self.medium, beside) {
+            (Medium::Fabric { domain, .. }, Some(socket)) => {
+                let error = answer_doorbell(&socket, domain).await;
+                self.update(|state| state.machine.mute(error));
+            }
+            (Medium::Fabric { .. }, None) => {}
+            (
+                Medium::Socket {
+                    socket,
+                    frame_size,
+                    is_backlogged,
+                },
+                _,
+            ) => {
+                let frames = read_frames(socket, *frame_size, |frame| self.receive(frame));
+                tokio::select! {
+                    Err(error) = frames => self.abort(error),
+                    () = self.write_backlog(socket, is_backlogged) => {}
+                }
+            }
+        }
+        pending().await
+    }
+
+    async fn write_backlog(&self, socket: &TcpStream, is_backlogged: &Notify) {
+        loop {
+            is_backlogged.notified().await;
+            // An error shows again in the write.
+            let _ = socket.writable().await;
+            self.update(|state| state.machine.use_carrier(|carrier| carrier.tidy()));
+        }
+    }
+
+    fn clear_up(&self) {
+        let mut state = self.lock();
+        let (carrier, loans) = (
+            state.machine.take_carrier(),
+            std::mem::take(&mut state.loans),
+        );
+        let failure = state.machine.failure().cloned();
+        drop(state);
+        drop(loans);
+        match (failure, carrier) {
+            (Some(error), _) if error.kind() == ErrorKind::InvalidData => {
+                tracing::warn!(%error, "closed a stream")
+            }
+            (Some(error), _) => tracing::debug!(%error, "a stream failed"),
+            (None, Some(carrier)) => carrier.detach(),
+            (None, None) => {}
+        }
+        // The halves may keep the socket itself for a long time yet.
+        let socket = match &self.medium {
+            Medium::Fabric { doorbell, .. } => doorbell.get(),
+            Medium::Socket { socket, .. } => Some(socket),
+        };
+        if let Some(socket) = socket {
+            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+        }
+    }
+}
+
+/// Wakes the domain for each byte that comes, and says why no more will.
+async fn answer_doorbell(socket: &TcpStream, domain: &Domain) -> Error {
+    loop {
+        let rung = socket
+            .readable()
+            .await
+            .and_then(|()| socket.try_read(&mut [0; 64]));
+        match rung {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Ok(1..) => domain.rouse(),
+            Ok(0) | Err(_) => {
+                domain.rouse();
+                let cause = "the peer went away without closing the stream";
+                return Error::new(ErrorKind::ConnectionLost, cause);
+            }
+        }
+        tokio::task::coop::consume_budget().await;
+    }
+}

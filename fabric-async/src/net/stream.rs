@@ -1,0 +1,264 @@
+//! A byte stream between two processes.
+
+use std::fmt;
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use fabric_rt::driver::Annotate;
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::half::{Either, link_methods};
+use super::pipe::{Reader, Writer};
+use super::settings::{Settings, settings_methods};
+use super::{Link, OwnedReadHalf, OwnedWriteHalf, Transport, meet};
+use crate::host_port::{self, HostPort};
+use crate::{Connection, background};
+
+/// A byte stream to a peer, used like Tokio's `TcpStream`.
+///
+/// - A write returns once its bytes are copied, and waits while the peer's
+///   [window](FabricStreamBuilder::window) is full. It needs no flush.
+/// - A shutdown ends the writing direction, and returns once the peer's process has all of it.
+/// - A read gives end of file only if the peer ended its direction. A link that breaks gives an error,
+///   after the bytes that had arrived.
+/// - Dropping the stream goes on [delivering](FabricStreamBuilder::linger) in the background. Shut it
+///   down first if the process is about to end.
+///
+/// # Cancel safety
+///
+/// As with a socket, a read or a write that is pending has moved no byte.
+pub struct FabricStream {
+    reader: OwnedReadHalf,
+    writer: OwnedWriteHalf,
+}
+
+/// Configures outgoing [`FabricStream`]s.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct FabricStreamBuilder {
+    settings: Settings,
+}
+
+impl FabricStream {
+    /// Connects to a [`FabricListener`](super::FabricListener) with the default settings; see
+    /// [`FabricStreamBuilder::connect`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`FabricStreamBuilder::connect`].
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`FabricStreamBuilder::connect`].
+    pub async fn connect(address: impl HostPort) -> io::Result<Self> {
+        Self::builder().connect(address).await
+    }
+
+    /// Makes a stream of a connection with the default settings; see [`FabricStreamBuilder::upgrade`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`FabricStreamBuilder::upgrade`].
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`FabricStreamBuilder::upgrade`].
+    pub async fn from_connection(connection: Connection) -> io::Result<Self> {
+        Self::builder().upgrade(connection).await
+    }
+
+    /// Starts to configure a stream.
+    pub fn builder() -> FabricStreamBuilder {
+        FabricStreamBuilder::default()
+    }
+
+    link_methods!(reader.link);
+
+    /// What carries the stream.
+    pub fn transport(&self) -> &Transport {
+        self.link().transport()
+    }
+
+    /// Like a read, but leaves the bytes to be read again.
+    ///
+    /// # Errors
+    ///
+    /// As for a read.
+    ///
+    /// # Cancel safety
+    ///
+    /// It takes nothing, so dropping it loses nothing.
+    pub async fn peek(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.reader.peek(buffer).await
+    }
+
+    /// With `true`, each write leaves at once. By default, small writes that follow three unanswered
+    /// ones go together, a round trip later or as soon as this side flushes or waits to read.
+    ///
+    /// # Errors
+    ///
+    /// Only those of a [plain](Transport::Plain) client's socket, whose own option this sets.
+    pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
+        match &self.writer.sink {
+            Either::Pipe(writer) => writer.set_eager(nodelay),
+            Either::Plain(socket) => socket.as_ref().set_nodelay(nodelay)?,
+        }
+        Ok(())
+    }
+
+    /// What [`set_nodelay`](Self::set_nodelay) set.
+    ///
+    /// # Errors
+    ///
+    /// As for [`set_nodelay`](Self::set_nodelay).
+    pub fn nodelay(&self) -> io::Result<bool> {
+        match &self.writer.sink {
+            Either::Pipe(writer) => Ok(writer.is_eager()),
+            Either::Plain(socket) => socket.as_ref().nodelay(),
+        }
+    }
+
+    /// Lends the two halves, to be used at the same time.
+    pub fn split(&mut self) -> (&mut OwnedReadHalf, &mut OwnedWriteHalf) {
+        (&mut self.reader, &mut self.writer)
+    }
+
+    /// Gives the two halves, to be moved to different tasks.
+    pub fn into_split(self) -> (OwnedReadHalf, OwnedWriteHalf) {
+        (self.reader, self.writer)
+    }
+
+    pub(super) fn over_pipe(link: Link, reader: Reader, writer: Writer) -> Self {
+        Self {
+            reader: OwnedReadHalf::new(link.clone(), Either::Pipe(reader), Vec::new()),
+            writer: OwnedWriteHalf::new(link, Either::Pipe(writer)),
+        }
+    }
+
+    /// `unread` are the first bytes of the stream, which were already taken from the socket.
+    pub(super) fn plain(socket: TcpStream, unread: Vec<u8>) -> io::Result<Self> {
+        let link = Link::new(
+            socket.local_addr()?,
+            socket.peer_addr()?,
+            Transport::Plain,
+            None,
+        );
+        let (reader, writer) = socket.into_split();
+        Ok(Self {
+            reader: OwnedReadHalf::new(link.clone(), Either::Plain(reader), unread),
+            writer: OwnedWriteHalf::new(link, Either::Plain(writer)),
+        })
+    }
+}
+
+impl FabricStreamBuilder {
+    settings_methods!();
+
+    /// Sets how long a provider that both sides have may take to carry a frame there and back, before
+    /// the next is tried: 3 s by default. Keep it below the server's
+    /// [`handshake_timeout`](Self::handshake_timeout).
+    pub fn fallback_timeout(mut self, limit: Duration) -> Self {
+        self.settings.attempt_limit = limit;
+        self
+    }
+
+    /// Connects over TCP, and moves to the best transport that joins the two sides.
+    ///
+    /// # Errors
+    ///
+    /// Those of a TCP connection. Also `ConnectionRefused`, with the reason for each provider, if the two
+    /// sides' settings leave nothing that works; `InvalidData` or `TimedOut` if the server is no
+    /// [`FabricListener`](super::FabricListener); and `NotFound` if this host lacks what was forced.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future ends the handshake. If that was complete, the server gets a stream that ends.
+    pub async fn connect(&self, address: impl HostPort) -> io::Result<FabricStream> {
+        let text = host_port::text_of(address);
+        let connected =
+            background::spawn(meet::connect(text.clone(), self.settings.clone()))?.await?;
+        Ok(connected.during(format_args!("connect to {text}"))?)
+    }
+
+    /// Makes a stream of a connection, whose other end must do the same. Messages may have been
+    /// exchanged before, but none may be left unread, and none sent or received afterwards.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` unless the connection has [pooled](crate::Receives::pooled) receives of at least
+    /// 256 bytes, and `InvalidData` or `TimedOut` if the peer does not do its part.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the connection.
+    pub async fn upgrade(&self, connection: Connection) -> io::Result<FabricStream> {
+        let stream = meet::over_connection(connection, &self.settings).await;
+        Ok(stream.during("make a stream of a connection")?)
+    }
+}
+
+impl AsyncRead for FabricStream {
+    #[inline]
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.reader).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncBufRead for FabricStream {
+    #[inline]
+    fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
+        Pin::new(&mut self.get_mut().reader).poll_fill_buf(cx)
+    }
+
+    #[inline]
+    fn consume(mut self: Pin<&mut Self>, count: usize) {
+        Pin::new(&mut self.reader).consume(count);
+    }
+}
+
+impl AsyncWrite for FabricStream {
+    #[inline]
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.writer).poll_write(cx, bytes)
+    }
+
+    #[inline]
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.writer).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    #[inline]
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.writer).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.writer).poll_shutdown(cx)
+    }
+}
+
+impl fmt::Debug for FabricStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("FabricStream").field(self.link()).finish()
+    }
+}
