@@ -110,6 +110,15 @@ impl Case {
         }
     }
 
+    /// The number and size of the messages that a side sends in a round, then of those it receives.
+    pub(crate) fn traffic(&self, role: Role) -> ((usize, usize), (usize, usize)) {
+        let (window, reply) = ((self.window(), self.size), (1, self.reply_size()));
+        match role {
+            Role::Initiator => (window, reply),
+            Role::Target => (reply, window),
+        }
+    }
+
     /// How many receives a side keeps posted, and the size of each.
     pub(crate) fn receives(&self, role: Role) -> (usize, usize) {
         match (self.op, role) {

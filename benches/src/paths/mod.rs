@@ -5,9 +5,11 @@
 //! or check on its peer. It takes its shape from [`crate::case`] and its times from a
 //! [`Meter`](crate::meter::Meter), and ends with a barrier, so that neither side closes early.
 
+mod channel;
 mod library;
 mod raw;
-mod tokio_tcp;
+mod service;
+mod stream;
 
 use std::net::IpAddr;
 
@@ -15,6 +17,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use self::channel::Flush;
 use crate::case::{Case, Op, Role, name};
 use crate::control::Control;
 use crate::meter::Samples;
@@ -32,6 +35,12 @@ pub(crate) enum Via {
     Tokio,
     /// Tokio's TcpStream, without libfabric
     TokioTcp,
+    /// A FabricStream, in the same task as tokio-tcp; --provider socket keeps it on TCP
+    Stream,
+    /// A Channel on such a stream, flushed once for each round, so small messages go together
+    Channel,
+    /// The same, flushed after each message
+    ChannelFlushed,
 }
 
 /// One end of a run.
@@ -47,9 +56,14 @@ pub(crate) struct Side {
 impl Via {
     /// Refuses a case that this path cannot run on any host.
     pub(crate) fn check(self, case: &Case) -> Result<()> {
+        let has_every_op = matches!(
+            self,
+            Self::Raw | Self::RawNoFd | Self::Executor | Self::Tokio
+        );
         ensure!(
-            self != Self::TokioTcp || case.op == Op::Send,
-            "--via tokio-tcp has only --op send, not {}",
+            has_every_op || case.op == Op::Send,
+            "--via {} has only --op send, not {}",
+            name(self),
             name(case.op)
         );
         case.validate()
@@ -61,7 +75,10 @@ impl Via {
             Self::RawNoFd => raw::run(&case, &side, raw::Wait::None),
             Self::Executor => library::on_executor(case, side),
             Self::Tokio => library::on_tokio(case, side),
-            Self::TokioTcp => tokio_tcp::run(case, side),
+            Self::TokioTcp => service::run(stream::over_tcp(case, side)),
+            Self::Stream => service::run(stream::over_fabric(case, side)),
+            Self::Channel => service::run(channel::measure(case, side, Flush::EachRound)),
+            Self::ChannelFlushed => service::run(channel::measure(case, side, Flush::EachMessage)),
         }
     }
 }

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use fabric_async::{
-    Access, Address, Buffer, Capabilities, Connection, Domain, Endpoint, Filter, Listener, Peer,
-    Receive, Receives, Region, Transfer,
+    Access, Address, Buffer, Capabilities, Connection, Domain, DomainBuilder, Endpoint, Filter,
+    Listener, Peer, Provider, Receive, Receives, Region, Transfer,
 };
 
 use crate::case::{BLANK, Case, EndpointKind, Op, Role, TAG};
@@ -35,15 +35,22 @@ pub(super) fn domain(case: &Case, side: &Side) -> Result<Domain> {
         Op::Write | Op::Read => Capabilities::RMA,
         Op::Atomic => Capabilities::ATOMIC,
     };
+    domain_with(Domain::builder().capabilities(capabilities), case, side)
+}
+
+/// A domain on the case's provider and this side's interface.
+pub(in crate::paths) fn domain_with(
+    builder: DomainBuilder,
+    case: &Case,
+    side: &Side,
+) -> Result<Domain> {
     let kind = match case.endpoint {
         EndpointKind::Msg => fabric_async::EndpointKind::Connected,
         EndpointKind::Rdm => fabric_async::EndpointKind::Reliable,
     };
-    let builder = Domain::builder()
-        .provider(&case.provider)
-        .endpoint_kind(kind);
+    let builder = builder.provider(&case.provider).endpoint_kind(kind);
     // The case has bounded its buffers already.
-    let builder = builder.capabilities(capabilities).pool_limit(usize::MAX);
+    let builder = builder.pool_limit(usize::MAX);
     let has_ip = builder
         .providers()?
         .iter()
@@ -54,6 +61,15 @@ pub(super) fn domain(case: &Case, side: &Side) -> Result<Domain> {
         builder
     }
     .build()?)
+}
+
+pub(in crate::paths) fn describe(provider: &Provider) -> String {
+    let (major, minor) = provider.library_version();
+    let kind = match provider.endpoint_kind() {
+        fabric_async::EndpointKind::Connected => "msg",
+        _ => "rdm",
+    };
+    format!("{} {kind}, libfabric {major}.{minor}", provider.name())
 }
 
 impl Link {
@@ -106,13 +122,7 @@ impl Link {
     }
 
     pub(super) fn description(&self) -> String {
-        let provider = self.peer.domain().provider();
-        let (major, minor) = provider.library_version();
-        let kind = match self.own {
-            Own::Connection(_) => "msg",
-            Own::Endpoint(_) => "rdm",
-        };
-        format!("{} {kind}, libfabric {major}.{minor}", provider.name())
+        describe(self.peer.domain().provider())
     }
 
     #[inline]

@@ -8,6 +8,7 @@ use futures::future::try_join_all;
 use tokio::runtime::Runtime;
 
 use self::link::Link;
+pub(super) use self::link::{describe, domain_with};
 use super::Side;
 use crate::case::{ATOMIC_SIZE, BLANK, Case, Op, PAYLOAD, Role};
 use crate::meter::{Meter, Samples};
@@ -42,11 +43,7 @@ async fn measure(case: Case, side: Side, mut link: Link) -> Result<(Samples, Sid
 }
 
 async fn exchange(case: &Case, side: &Side, link: &mut Link) -> Result<Samples> {
-    let (window, reply) = ((case.window(), case.size), (1, case.reply_size()));
-    let ((sends, send_size), (receives, receive_size)) = match side.role {
-        Role::Initiator => (window, reply),
-        Role::Target => (reply, window),
-    };
+    let ((sends, send_size), (receives, receive_size)) = case.traffic(side.role);
     let mut outgoing = Window::filled(link, sends, send_size, PAYLOAD).await?;
     let injects = send_size <= link.peer.domain().provider().inject_size();
     let mut meter = Meter::new(case, side.role);
