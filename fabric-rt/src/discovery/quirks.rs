@@ -48,6 +48,8 @@ pub(crate) struct Quirks {
     pub(crate) needs_alias_within_process: bool,
     /// Its endpoints are files that their peers map, with the faults that `reactor::shm` guards against.
     pub(crate) endpoints_are_files: bool,
+    /// It waits for ever for a lock that a peer holds; see `reactor::turnstile`.
+    pub(crate) spins_on_peers: bool,
     /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
     /// endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
@@ -117,6 +119,7 @@ impl Quirks {
         removes_addresses: true,
         needs_alias_within_process: false,
         endpoints_are_files: false,
+        spins_on_peers: false,
         region_close_lets_go: false,
         virtual_addresses: true,
         delivers_plain_atomics: true,
@@ -178,6 +181,7 @@ impl Quirks {
                 quirks.removes_addresses = false;
                 quirks.needs_alias_within_process = core == "shm" && !before_2;
                 quirks.endpoints_are_files = core == "shm";
+                quirks.spins_on_peers = core == "shm" && library < version(1, 18);
                 quirks.virtual_addresses = false;
                 quirks.delivers_plain_atomics = library >= version(2, 6);
             }

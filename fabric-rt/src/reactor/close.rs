@@ -252,7 +252,8 @@ impl Reactor {
             self.endpoints_by_fid.remove(&fid.fid().addr());
             if !endpoint.is_connection() {
                 // Its queue is no longer safe to wait on.
-                self.queues.get(endpoint.queue).fd = None;
+                let queue = self.queues.get(endpoint.queue);
+                (queue.fd, queue.turnstile) = (None, None);
             }
             endpoint.never_closed = !match &endpoint.opened {
                 Some((Some(own), _)) if self.provider.quirks.endpoints_are_files => {

@@ -2,13 +2,17 @@
 
 use std::os::fd::RawFd;
 use std::ptr;
+use std::time::Instant;
 
 use fabric_sys as sys;
+use smallvec::SmallVec;
 
 use super::contexts::{Context, Purpose};
+use super::post::Answer;
+use super::turnstile::Turnstile;
 use super::{EndpointId, Reactor};
 use crate::discovery::{Capabilities, EndpointKind, Provider};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::fid::Fid;
 
 /// Entries read in one call. It bounds how long a turn holds the lock.
@@ -17,6 +21,8 @@ const BATCH: usize = 64;
 pub(super) struct Queues {
     pub(super) all: Vec<Queue>,
     next_id: u64,
+    /// Counts the calls that may have put an entry into a queue.
+    stirs: u64,
     // Zeroed once, because providers leave some fields of an entry unwritten.
     entries: Box<[sys::fi_cq_tagged_entry; BATCH]>,
     sources: Box<[sys::fi_addr_t; BATCH]>,
@@ -32,6 +38,10 @@ pub(super) struct Queue {
     /// Entries that its endpoints could produce at once.
     reserved: usize,
     broken: bool,
+    /// That of its only endpoint, for as long as that is open.
+    pub(super) turnstile: Option<Turnstile>,
+    /// The count of stirs when it was last found empty behind its turnstile.
+    settled_at: Option<u64>,
 }
 
 /// An entry of either kind.
@@ -80,6 +90,7 @@ impl Default for Queues {
         Self {
             all: Vec::new(),
             next_id: 0,
+            stirs: 0,
             entries: Box::new([sys::fi_cq_tagged_entry::default(); BATCH]),
             sources: Box::new([sys::FI_ADDR_NOTAVAIL; BATCH]),
         }
@@ -136,6 +147,8 @@ impl Queues {
             fd,
             reserved: entries,
             broken: false,
+            turnstile: None,
+            settled_at: None,
         });
         Ok(self.next_id)
     }
@@ -143,6 +156,37 @@ impl Queues {
     pub(super) fn get(&mut self, id: u64) -> &mut Queue {
         let queue = self.all.iter_mut().find(|queue| queue.id == id);
         queue.expect("a queue lives as long as its reservations")
+    }
+
+    /// Comes with any call that can complete something without a signal from a peer.
+    #[inline]
+    pub(super) fn stir(&mut self) {
+        self.stirs += 1;
+    }
+
+    /// Runs a call that may make progress on the endpoint of this queue, unless a peer is in the way.
+    #[inline]
+    pub(super) fn guarding(
+        &mut self,
+        id: u64,
+        call: impl FnOnce() -> Result<Answer>,
+    ) -> Result<Answer> {
+        self.stir();
+        // SAFETY: the pass ends with this call, in which the queue is borrowed.
+        let pass = unsafe { Turnstile::pass(&self.get(id).turnstile) };
+        pass.map_or(Ok(Answer::TryAgain), |_pass| call())
+    }
+
+    /// The same for a call that may make progress on any endpoint.
+    #[inline]
+    pub(super) fn guarding_all<T>(&mut self, call: impl FnOnce() -> T) -> Option<T> {
+        self.stir();
+        let guarded = self.all.iter().filter(|queue| queue.turnstile.is_some());
+        // SAFETY: the passes end with this call, in which the queues are borrowed.
+        let passes = guarded.map(|queue| unsafe { Turnstile::pass(&queue.turnstile) });
+        passes
+            .collect::<Option<SmallVec<[_; 4]>>>()
+            .map(|_passes| call())
     }
 
     /// Ends a reservation, and closes the queue if that was its last.
@@ -169,8 +213,25 @@ impl Reactor {
             all,
             entries,
             sources,
+            stirs,
             ..
         } = &mut self.queues;
+        let Queue {
+            turnstile,
+            settled_at,
+            ..
+        } = &all[index];
+        // Going through the turnstile only to find nothing would keep senders out of it.
+        if turnstile
+            .as_ref()
+            .is_some_and(|turnstile| *settled_at == Some(*stirs) && !turnstile.is_signalled())
+        {
+            return 0;
+        }
+        // SAFETY: the pass is dropped right after the read.
+        let Some(pass) = (unsafe { Turnstile::pass(turnstile) }) else {
+            return 0;
+        };
         let (queue, buffer) = (all[index].fid.as_ptr(), entries.as_mut_ptr().cast());
         // SAFETY: the lock; both arrays hold `BATCH` entries of the largest format.
         let returned = unsafe {
@@ -179,6 +240,8 @@ impl Reactor {
                 false => sys::fi_cq_read(queue, buffer, BATCH),
             }
         };
+        drop(pass);
+        all[index].settled_at = (returned == -(sys::FI_EAGAIN as isize)).then_some(*stirs);
         match usize::try_from(returned) {
             Ok(count) => {
                 self.dispatch_batch(count.min(BATCH));
@@ -186,6 +249,22 @@ impl Reactor {
             }
             Err(_) if returned == -(sys::FI_EAGAIN as isize) => 0,
             Err(_) => self.read_failure(index, -returned as i32),
+        }
+    }
+
+    /// Ends each endpoint whose lock a peer has taken to its grave.
+    pub(super) fn check_turnstiles(&mut self, now: Instant) {
+        // For the sake of calls through the raw handles.
+        self.queues.stir();
+        let is_wrecked = |queue: &&Queue| {
+            queue
+                .turnstile
+                .as_ref()
+                .is_some_and(|own| own.is_wrecked(now))
+        };
+        if let Some(queue) = self.queues.all.iter().find(is_wrecked) {
+            let cause = "a peer died while it held this endpoint's lock; libfabric 2 has none";
+            self.abort_queue(queue.id, &Error::new(ErrorKind::ConnectionLost, cause));
         }
     }
 

@@ -5,6 +5,7 @@ use std::ptr;
 use fabric_sys as sys;
 use slab::Slab;
 
+use super::completions::Queues;
 use super::{Reactor, Ticket, WaitList, Waiters, domain_stopped};
 use crate::discovery::{Capabilities, Provider};
 use crate::error::{Error, Result, check};
@@ -26,6 +27,8 @@ struct Counter {
     /// Its handle, and the endpoints that it is bound to.
     users: usize,
     counts_peers: bool,
+    last_read: (u64, u64),
+    /// What its waiters know.
     last_seen: (u64, u64),
     waiting: WaitList,
 }
@@ -39,10 +42,12 @@ impl Counter {
     }
 
     /// The counts of successes and of errors.
-    fn read(&self) -> Result<(u64, u64)> {
+    fn read(&mut self, queues: &mut Queues) -> Result<(u64, u64)> {
         let raw = self.raw()?;
         // SAFETY: the lock.
-        Ok(unsafe { (sys::fi_cntr_read(raw), sys::fi_cntr_readerr(raw)) })
+        let read = || unsafe { (sys::fi_cntr_read(raw), sys::fi_cntr_readerr(raw)) };
+        self.last_read = queues.guarding_all(read).unwrap_or(self.last_read);
+        Ok(self.last_read)
     }
 }
 
@@ -61,6 +66,7 @@ impl Counters {
             ),
             users: 1,
             counts_peers: false,
+            last_read: (0, 0),
             last_seen: (0, 0),
             waiting: WaitList::default(),
         }))
@@ -118,11 +124,11 @@ impl Counters {
     }
 
     /// Wakes the waiters of each counter that has moved, and counts those counters.
-    pub(super) fn check_watched(&mut self, waiters: &mut Waiters) -> usize {
+    pub(super) fn check_watched(&mut self, queues: &mut Queues, waiters: &mut Waiters) -> usize {
         let mut moved = 0;
         self.watched.retain(|&id| {
             let counter = &mut self.all[id];
-            if counter.read().ok() != Some(counter.last_seen) {
+            if counter.read(queues).ok() != Some(counter.last_seen) {
                 waiters.wake_all(&mut counter.waiting);
                 moved += 1;
             }
@@ -156,7 +162,7 @@ impl Reactor {
     pub(crate) fn read_counter(&mut self, id: usize) -> Result<(u64, u64)> {
         // Reading makes progress, which the domain's thread may have to follow up.
         self.lease.touch();
-        self.counters.all[id].read()
+        self.counters.all[id].read(&mut self.queues)
     }
 
     /// Has the ticket woken when the counter no longer reads `seen`.
@@ -181,18 +187,19 @@ impl Reactor {
     pub(crate) fn set_counter(&mut self, id: usize, value: u64) -> Result<()> {
         let raw = self.counters.all[id].raw()?;
         self.lease.replan();
+        self.counters.all[id].last_read.0 = value;
         // SAFETY: the lock.
         check("fi_cntr_set", unsafe { sys::fi_cntr_set(raw, value) })
     }
 
     /// A number that changes whenever a peer reads or writes our memory, where that is counted.
-    pub(crate) fn peer_activity(&self) -> u64 {
+    pub(crate) fn peer_activity(&mut self) -> u64 {
         let counters = self
             .counters
             .all
-            .iter()
+            .iter_mut()
             .filter(|(_, counter)| counter.counts_peers);
-        let counts = counters.filter_map(|(_, counter)| counter.read().ok());
+        let counts = counters.filter_map(|(_, counter)| counter.read(&mut self.queues).ok());
         counts.fold(0, |sum, (count, _)| sum.wrapping_add(count))
     }
 }

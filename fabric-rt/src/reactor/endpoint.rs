@@ -11,6 +11,7 @@ use super::inbox::Inbox;
 use super::lane::Lane;
 use super::matching::Matching;
 use super::peers::Peers;
+use super::turnstile::Turnstile;
 use super::{Deadline, Reactor, Receives, Ticket, WaitList};
 use crate::address::{Address, MAX_ADDRESS_LEN};
 use crate::discovery::{Info, Provider};
@@ -232,6 +233,9 @@ impl Reactor {
             }
         };
 
+        if provider.quirks.spins_on_peers {
+            self.queues.get(queue).turnstile = opened.as_ref().and_then(Turnstile::open);
+        }
         let fid_address = fid.fid().addr();
         let id = EndpointId(self.endpoints.insert(Endpoint {
             fid: Some(fid),

@@ -302,7 +302,7 @@ impl Reactor {
         {
             let context = self.contexts.take(id, Purpose::Pooled { slot });
             // SAFETY: the lock; the slot keeps the buffer untouched until its completion (rule 1).
-            let answer = unsafe {
+            let answer = self.queues.guarding(endpoint.queue, || unsafe {
                 wire.receive(
                     &self.provider,
                     buffer.span(),
@@ -310,7 +310,7 @@ impl Reactor {
                     flags,
                     context.as_ptr(),
                 )
-            };
+            });
             if !matches!(answer, Ok(Answer::Accepted)) {
                 self.contexts.give_back(context);
                 return self.receive_refused(id, answer.err());

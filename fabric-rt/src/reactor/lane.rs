@@ -9,6 +9,7 @@ use super::completions::Completion;
 use super::contexts::Purpose;
 use super::endpoint::Status;
 use super::post::{Answer, Wire};
+use super::turnstile::Turnstile;
 use super::{EndpointId, Reactor, Step, Ticket, Verb, WaitList};
 use crate::discovery::Injects;
 use crate::error::Result;
@@ -26,6 +27,7 @@ pub(super) struct Lane {
     pub(super) address: sys::fi_addr_t,
     /// Where its messages come from, which differs only if it is sent to under an alias.
     pub(super) source: sys::fi_addr_t,
+    pub(super) turnstile: Option<Turnstile>,
     /// `None` once the peer is removed.
     pub(super) serial: Option<NonZeroU64>,
     /// Transfers with steps left to post, in the order of their first poll (rule 4).
@@ -63,6 +65,7 @@ impl Lane {
         Self {
             address,
             source: address,
+            turnstile: None,
             serial: Some(serial),
             queue: VecDeque::new(),
             taken: 0,
@@ -203,6 +206,11 @@ impl Reactor {
                     unsafe { self.inject(endpoint_id, lane_id, &step, span)? }
                 }
                 ref spans => {
+                    // SAFETY: the pass ends with this block, in which the lane is borrowed.
+                    let Some(_pass) = (unsafe { Turnstile::pass(&lane.turnstile) }) else {
+                        return Ok(Some(Halt::UntilRetry));
+                    };
+                    self.queues.stir();
                     let places = lane.untracked + 1;
                     let context = self.contexts.take(
                         endpoint_id,
@@ -266,6 +274,10 @@ impl Reactor {
         let endpoint = &mut self.endpoints[id.0];
         let raw = endpoint.raw()?;
         let lane = &mut endpoint.lanes[lane_id];
+        // SAFETY: the pass ends with this call, in which the lane is borrowed.
+        let Some(_pass) = (unsafe { Turnstile::pass(&lane.turnstile) }) else {
+            return Ok(Answer::TryAgain);
+        };
         let wire = Wire {
             endpoint: raw,
             peer: lane.address,
@@ -285,6 +297,7 @@ impl Reactor {
             return Ok(answer);
         }
 
+        self.queues.stir();
         let places = lane.untracked + 1;
         let context = self.contexts.take(
             id,

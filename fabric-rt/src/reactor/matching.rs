@@ -316,7 +316,7 @@ impl Reactor {
             .contexts
             .take(endpoint_id, Purpose::Receive { receive: id });
         // SAFETY: the lock; the caller keeps the span valid and untouched, and we the context (rule 1).
-        match unsafe {
+        let answer = self.queues.guarding(endpoint.queue, || unsafe {
             wire.receive(
                 &self.provider,
                 span.unwrap_or(Span::EMPTY),
@@ -324,7 +324,8 @@ impl Reactor {
                 flags,
                 context.as_ptr(),
             )
-        } {
+        });
+        match answer {
             Ok(Answer::Accepted) => {
                 self.receives[id].phase = Phase::Posted(context);
                 endpoint.posted += 1;
@@ -369,6 +370,7 @@ impl Reactor {
         }
         // Any other answer proves nothing; only the completion counts.
         receive.is_cancelled = true;
+        self.queues.stir();
         Ok(())
     }
 

@@ -24,6 +24,7 @@ mod registrations;
 mod rest;
 mod shm;
 mod transmit;
+mod turnstile;
 mod unclaimed;
 mod verdict;
 mod waiters;
@@ -188,7 +189,7 @@ impl Reactor {
             self.retry_blocked();
         }
         if self.counters.are_watched() {
-            found += self.counters.check_watched(&mut self.waiters);
+            found += (self.counters).check_watched(&mut self.queues, &mut self.waiters);
         }
         if !self.unsettled.is_empty() {
             self.settle();
@@ -205,6 +206,9 @@ impl Reactor {
     pub(crate) fn chores(&mut self, now: Instant) -> usize {
         self.next_chores = now + CHORES_PERIOD;
         let found = self.read_events();
+        if self.provider.quirks.spins_on_peers {
+            self.check_turnstiles(now);
+        }
         if self.sweep_wanted && now >= self.next_sweep {
             self.next_sweep = now + SWEEP_PERIOD;
             self.sweep_wanted = false;

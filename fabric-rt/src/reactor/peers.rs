@@ -9,6 +9,7 @@ use fabric_sys as sys;
 
 use super::endpoint::{Endpoint, Status};
 use super::lane::Lane;
+use super::turnstile::Turnstile;
 use super::{Destination, EndpointId, Reactor};
 use crate::address::{Address, MAX_ADDRESS_LEN};
 use crate::error::{Error, ErrorKind, Result, check};
@@ -125,6 +126,9 @@ impl Reactor {
         }
         let position = peers.insert_into_vector(address)?;
         let mut lane = Lane::new(position, serial);
+        if self.provider.quirks.spins_on_peers {
+            lane.turnstile = Turnstile::open(address);
+        }
         if self.provider.quirks.needs_alias_within_process
             && address != own
             && let Some(alias) = address.alias_within_process()

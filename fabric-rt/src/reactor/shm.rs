@@ -118,7 +118,7 @@ impl Drop for Remains {
     }
 }
 
-fn file_of(address: &Address) -> PathBuf {
+pub(super) fn file_of(address: &Address) -> PathBuf {
     let text = address.to_string();
     let name = text.split_once("://").map_or(&*text, |(_, name)| name);
     format!("/dev/shm/{}", name.trim_start_matches('/')).into()

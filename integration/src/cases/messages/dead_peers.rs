@@ -7,7 +7,8 @@ use fabric_async::{Address, CompletionLevel, Endpoint, ErrorKind, Peer, Receives
 use futures::poll;
 
 use super::{
-    BOOK, KIB, MIB, assert_fails, assert_same, at_most, numbered, ping, reliable_and_connectionless,
+    BOOK, KIB, MIB, assert_fails, assert_same, at_most, number_of, numbered, ping,
+    reliable_and_connectionless,
 };
 use crate::harness::{
     Child, End, Link, Outcome, Row, cases, connected, connectionless, every_row, reliable, roles,
@@ -18,6 +19,7 @@ cases! {
     connectionless => [a_send_to_a_peer_that_never_was_gives_what_the_book_says],
     reliable_and_connectionless => [a_send_to_a_neighbour_that_has_closed_ends, a_sender_killed_within_a_message_holds_up_no_other],
     reliable => [a_send_to_a_frozen_peer_times_out, sends_left_pending_go_whole, sends_pending_at_a_kill_end],
+    shm => [a_peer_frozen_at_any_instant_blocks_no_call, a_peer_killed_at_any_instant_hangs_nothing],
 }
 
 roles![echo_messages, stop_within_a_message];
@@ -269,4 +271,69 @@ async fn stop_within_a_message(row: Row) -> Outcome {
         }
     };
     endpoint.domain().spawn(sending).await?
+}
+
+fn shm(row: &Row) -> bool {
+    row.provider == "shm"
+}
+
+/// Sends a burst for the peer to echo, and returns once it has begun to. It is then often inside one of
+/// the locks that shm 1.17 shares between processes.
+async fn keep_busy(end: &End, round: usize) -> anyhow::Result<usize> {
+    let (count, len) = [(8, 200 * KIB), (100, 4 * KIB)][round % 2];
+    for number in 0..count {
+        end.peer.send(numbered(number, len)).start().try_detach()?;
+    }
+    assert_eq!(number_of(&end.message().await?), 0);
+    Ok(count)
+}
+
+async fn a_peer_frozen_at_any_instant_blocks_no_call(row: Row) -> Outcome {
+    let (end, child) = start_echo(row).await?;
+    for round in 0..200 {
+        let count = keep_busy(&end, round).await?;
+        child.freeze()?;
+        let last = end.peer.send(numbered(count, 4)).start();
+        end.peer.domain().rouse();
+        child.thaw()?;
+        last.await?;
+        for number in 1..=count {
+            assert_eq!(number_of(&end.message().await?), number);
+        }
+    }
+    Ok(())
+}
+
+async fn a_peer_killed_at_any_instant_hangs_nothing(row: Row) -> Outcome {
+    for round in 0..10 {
+        let (end, child) = start_echo(row).await?;
+        keep_busy(&end, round).await?;
+        child.kill().await?;
+        assert!(probe(row, &end.peer).await.is_err());
+
+        // Either the endpoint still works, or it says that the peer took its lock along.
+        let other = Link::on(row.domain()?).endpoint().await?;
+        let other = End::of_endpoint(&other, end.endpoint().address())?;
+        let heard = async {
+            end.endpoint().insert(other.endpoint().address())?;
+            let _ping = other.peer.send("ping").start();
+            loop {
+                match end.recv().await {
+                    Ok(Some(message)) if message == "ping" => return Ok(()),
+                    Err(error) if error.kind() == ErrorKind::ConnectionLost => return Err(error),
+                    Ok(None) => panic!("the endpoint ended without an error"),
+                    // An echo, or the failure to copy one from the dead.
+                    Ok(Some(_)) | Err(_) => {}
+                }
+            }
+        };
+        if let Err(error) = heard.await {
+            assert!(
+                error.to_string().contains("held this endpoint's lock"),
+                "{error}"
+            );
+            assert!(end.peer.domain().provider().library_version() < (1, 18));
+        }
+    }
+    Ok(())
 }

@@ -1,0 +1,223 @@
+//! Keeps shm, in libfabric 1.17, from spinning for ever on a lock whose holder is dead or frozen.
+//!
+//! Each endpoint's file has a spinlock. Senders take it to post and the owner to make progress, and
+//! neither ever gives up. So before any call that takes it, we take a lock of our own that can give up.
+//! Ours lies in two bytes of padding in the same cache line, where it costs almost nothing.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicI32, AtomicU16, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::address::Address;
+
+/// How long to wait for a holder that is presumably running. It covers the copy of a large frame.
+const PATIENCE: Duration = Duration::from_micros(50);
+/// How often a holder that keeps us out is checked for being alive.
+const INQUEST_PERIOD: Duration = Duration::from_millis(100);
+/// The highest process id that Linux gives out.
+const HIGHEST_PID: u32 = 1 << 22;
+
+/// The start of the provider's `smr_region`.
+#[repr(C)]
+struct Header {
+    _before: [u8; 10],
+    /// Zero, or the [tag](tag_of) of the process that is inside.
+    holder: AtomicU16,
+    _between: [u8; 12],
+    spinlock: AtomicI32,
+    /// Not zero if the provider has something to do.
+    signal: AtomicI32,
+    _map: usize,
+    total_size: usize,
+}
+
+/// Our own mapping of an endpoint's header.
+pub(super) struct Turnstile {
+    header: NonNull<Header>,
+    tag: u16,
+    /// The value of a spinlock that is free, which depends on the architecture.
+    unlocked: i32,
+    /// Since when we have been kept out, or when the holder was last found alive.
+    refused: Cell<Option<Instant>>,
+}
+
+// SAFETY: the mapping belongs to no thread.
+unsafe impl Send for Turnstile {}
+
+/// Leave to call the provider, until it is dropped.
+pub(super) struct Pass(Option<NonNull<AtomicU16>>);
+
+impl Turnstile {
+    /// `None` if the file is not laid out as expected.
+    pub(super) fn open(address: &Address) -> Option<Self> {
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .open(super::shm::file_of(address))
+            .ok()?;
+        let len = usize::try_from(file.metadata().ok()?.len()).ok()?;
+        if len < size_of::<Header>() {
+            return None;
+        }
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start = unsafe {
+            mm::mmap(
+                ptr::null_mut(),
+                size_of::<Header>(),
+                rights,
+                MapFlags::SHARED,
+                &file,
+                0,
+            )
+        };
+        let turnstile = Self {
+            header: NonNull::new(start.ok()?.cast())?,
+            tag: tag_of(std::process::id()),
+            unlocked: free_spinlock(),
+            refused: Cell::new(None),
+        };
+        // SAFETY: it is mapped, and any bytes are a number.
+        let total_size =
+            unsafe { (&raw const (*turnstile.header.as_ptr()).total_size).read_volatile() };
+        (total_size == len).then_some(turnstile)
+    }
+
+    /// Passes through `turnstile` if there is one. `None` means that the call must be tried later.
+    ///
+    /// # Safety
+    ///
+    /// The pass must be dropped before the turnstile.
+    #[inline]
+    pub(super) unsafe fn pass(turnstile: &Option<Self>) -> Option<Pass> {
+        let Some(turnstile) = turnstile else {
+            return Some(Pass(None));
+        };
+        let is_inside = turnstile.try_enter() || turnstile.wait_to_enter();
+        is_inside.then(|| {
+            turnstile.refused.set(None);
+            Pass(Some(turnstile.holder().into()))
+        })
+    }
+
+    #[inline]
+    pub(super) fn is_signalled(&self) -> bool {
+        // SAFETY: it is mapped, and the provider uses it only atomically.
+        unsafe { &(*self.header.as_ptr()).signal }.load(Ordering::Acquire) != 0
+    }
+
+    /// Whether a process died inside and left the provider's state half changed. If it died with that
+    /// state whole, the way is cleared.
+    pub(super) fn is_wrecked(&self, now: Instant) -> bool {
+        if self
+            .refused
+            .get()
+            .is_none_or(|since| now < since + INQUEST_PERIOD)
+        {
+            return false;
+        }
+        self.refused.set(Some(now));
+        let tag = self.holder().load(Ordering::Acquire);
+        let mut suspects = (u32::from(tag).wrapping_sub(1)..=HIGHEST_PID).step_by(u16::MAX.into());
+        if tag == 0 || suspects.any(is_alive) || self.holder().load(Ordering::Acquire) != tag {
+            return false;
+        }
+        let is_whole = self.is_spinlock_free();
+        if is_whole {
+            let _ = self
+                .holder()
+                .compare_exchange(tag, 0, Ordering::AcqRel, Ordering::Relaxed);
+        }
+        !is_whole
+    }
+
+    #[inline]
+    fn try_enter(&self) -> bool {
+        let holder = self.holder();
+        if holder
+            .compare_exchange(0, self.tag, Ordering::Acquire, Ordering::Relaxed)
+            .is_err()
+        {
+            return false;
+        }
+        // Other programs know nothing of us, and the provider also tries a peer's lock during progress.
+        let is_free = self.is_spinlock_free();
+        if !is_free {
+            holder.store(0, Ordering::Release);
+        }
+        is_free
+    }
+
+    #[cold]
+    fn wait_to_enter(&self) -> bool {
+        if self.refused.get().is_some() {
+            return false;
+        }
+        let start = Instant::now();
+        loop {
+            for _ in 0..64 {
+                std::hint::spin_loop();
+                if self.holder().load(Ordering::Relaxed) == 0 && self.try_enter() {
+                    return true;
+                }
+            }
+            if start.elapsed() > PATIENCE {
+                self.refused.set(Some(start));
+                return false;
+            }
+        }
+    }
+
+    #[inline]
+    fn is_spinlock_free(&self) -> bool {
+        // SAFETY: it is mapped, and the provider uses it only atomically.
+        unsafe { &(*self.header.as_ptr()).spinlock }.load(Ordering::Acquire) == self.unlocked
+    }
+
+    #[inline]
+    fn holder(&self) -> &AtomicU16 {
+        // SAFETY: it is mapped, and only this module uses these bytes, atomically.
+        unsafe { &(*self.header.as_ptr()).holder }
+    }
+}
+
+impl Drop for Turnstile {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and no pass outlives it.
+        let _ = unsafe { mm::munmap(self.header.as_ptr().cast(), size_of::<Header>()) };
+    }
+}
+
+impl Drop for Pass {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(holder) = self.0 {
+            // SAFETY: the turnstile is still mapped, as its caller promised.
+            unsafe { holder.as_ref() }.store(0, Ordering::Release);
+        }
+    }
+}
+
+fn free_spinlock() -> i32 {
+    let mut spinlock: libc::pthread_spinlock_t = 0;
+    // SAFETY: it writes one integer, which holds no resources.
+    unsafe { libc::pthread_spin_init(&raw mut spinlock, libc::PTHREAD_PROCESS_SHARED) };
+    spinlock
+}
+
+/// What fits of a process id, and is never zero.
+fn tag_of(pid: u32) -> u16 {
+    (pid % u32::from(u16::MAX)) as u16 + 1
+}
+
+fn is_alive(pid: u32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let state = status
+        .rsplit_once(") ")
+        .and_then(|(_, rest)| rest.chars().next());
+    state.is_some_and(|state| !"ZX".contains(state))
+}
