@@ -7,8 +7,9 @@ use bytes::Bytes;
 
 use crate::memory::Buffer;
 
-/// Messages up to this size live inside the [`Message`], so receiving one allocates nothing.
-pub(crate) const INLINE_CAPACITY: usize = 64;
+/// Messages up to this size live inside the [`Message`], so receiving one allocates nothing. That is
+/// a cache line, and a protocol's header.
+pub(crate) const INLINE_CAPACITY: usize = 96;
 
 /// A message from an endpoint's own pool of receives. It dereferences to its bytes, and can be sent
 /// on as it is.

@@ -10,7 +10,7 @@ use crate::domain::Shared;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The smallest class, and the unit in which the limit is counted. No two buffers share a cache line.
-pub(super) const UNIT: usize = 64;
+pub(super) const UNIT: usize = 128;
 /// Smaller classes share slabs of this size, because each registration has a cost of its own.
 const SLAB_SIZE: usize = 256 * 1024;
 

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// A write of 64 KiB fits one frame.
-pub(super) const FRAME_SIZE: usize = Header::LEN + (64 << 10);
+pub(super) const FRAME_SIZE: usize = Header::PADDED_LEN + (64 << 10);
 const RECEIVES: usize = 64;
 /// shm has room for 256 peers and never forgets one, so later streams move to a new endpoint. The
 /// rest of the room is for handshakes under way.

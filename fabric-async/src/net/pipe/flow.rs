@@ -124,6 +124,7 @@ impl Flow {
             returned: self.taken.loans as u16,
             kind,
             wants_answer,
+            is_padded: false,
         }
     }
 

@@ -23,6 +23,8 @@ pub(crate) struct Header {
     pub(crate) returned: u16,
     pub(crate) kind: Kind,
     pub(crate) wants_answer: bool,
+    /// The payload starts at [`PADDED_LEN`](Self::PADDED_LEN).
+    pub(crate) is_padded: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +55,9 @@ enum Body {
 
 impl Header {
     pub(crate) const LEN: usize = 24;
+    /// Puts a large payload on a cache line. Copying to 24 bytes into a page, from near the start of
+    /// another, is five times slower on AMD's Zen 3.
+    pub(crate) const PADDED_LEN: usize = 64;
 
     #[inline]
     pub(crate) fn encode(&self) -> [u8; Self::LEN] {
@@ -64,7 +69,7 @@ impl Header {
         rest.put_u32_le(self.consumed);
         rest.put_u16_le(self.returned);
         rest.put_u8(self.kind as u8);
-        rest.put_u8(self.wants_answer.into());
+        rest.put_u8(u8::from(self.wants_answer) | u8::from(self.is_padded) << 1);
         bytes
     }
 
@@ -84,8 +89,18 @@ impl Header {
             consumed: rest.get_u32_le(),
             returned: rest.get_u16_le(),
             kind: Kind::decode(rest.get_u8())?,
-            wants_answer: rest.get_u8() & 1 != 0,
+            wants_answer: rest[0] & 1 != 0,
+            is_padded: rest[0] & 2 != 0,
         })
+    }
+
+    #[inline]
+    pub(crate) fn payload_start(&self) -> usize {
+        if self.is_padded {
+            Self::PADDED_LEN
+        } else {
+            Self::LEN
+        }
     }
 
     /// The token alone, by which a shared endpoint finds the stream.

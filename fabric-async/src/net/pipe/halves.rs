@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::task::coop;
 
+use super::carrier::Sending;
 use super::machine::Side;
 use super::{Chunk, Loan, Medium, Pipe, State};
 use crate::{Assist, Error, Result};
@@ -24,7 +25,11 @@ pub(crate) struct Reader {
     reads_since_write: u32,
 }
 
-pub(crate) struct Writer(Half);
+pub(crate) struct Writer {
+    half: Half,
+    /// A send that must finish before more is written.
+    overdue: Option<Sending>,
+}
 
 struct Half {
     pipe: Arc<Pipe>,
@@ -46,7 +51,13 @@ pub(super) fn split(pipe: &Arc<Pipe>) -> (Reader, Writer) {
         frames_sent: 0,
         reads_since_write: 0,
     };
-    (reader, Writer(half(Side::Writer)))
+    (
+        reader,
+        Writer {
+            half: half(Side::Writer),
+            overdue: None,
+        },
+    )
 }
 
 impl Reader {
@@ -103,20 +114,29 @@ impl Writer {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.0.poll(cx, |state| state.machine.write(slices))
+        if self.overdue.is_some() {
+            ready!(self.poll_overdue(cx))?;
+        }
+        self.half.poll(cx, |state| {
+            let written = state.machine.write(slices)?;
+            self.overdue = state.machine.take_overdue();
+            Some(written)
+        })
     }
 
     #[inline]
     pub(crate) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         // Not charged to the task's budget, since frameworks flush in every poll.
-        match self.0.look(|state| state.machine.flush()) {
+        match self.half.look(|state| state.machine.flush()) {
             Ok(flushed) => Poll::Ready(flushed),
-            Err(seen) => self.0.wait(cx, seen, true, |state| state.machine.flush()),
+            Err(seen) => self
+                .half
+                .wait(cx, seen, true, |state| state.machine.flush()),
         }
     }
 
     pub(crate) fn poll_finish(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0.poll(cx, |state| state.machine.finish())
+        self.half.poll(cx, |state| state.machine.finish())
     }
 
     /// Waits until a loan of `len` bytes may be made.
@@ -125,7 +145,7 @@ impl Writer {
         cx: &mut Context<'_>,
         len: usize,
     ) -> Poll<io::Result<()>> {
-        self.0.poll(cx, |state| {
+        self.half.poll(cx, |state| {
             let lent: usize = state.loans.iter().map(Loan::len).sum();
             let has_room = state.loans.is_empty()
                 || state.loans.len() < MOST_LOANS && lent.saturating_add(len) <= MOST_LENT_BYTES;
@@ -135,21 +155,40 @@ impl Writer {
 
     /// Keeps `loan` until the peer returns it. The peer must be told of it through the stream.
     pub(crate) fn lend(&self, loan: Loan) {
-        self.0.pipe.update(|state| {
+        self.half.pipe.update(|state| {
             state.machine.flow.lent();
             state.loans.push_back(loan);
         });
     }
 
     pub(crate) fn set_eager(&self, is_eager: bool) {
-        self.0.pipe.update(|state| {
+        self.half.pipe.update(|state| {
             state.machine.is_eager = is_eager;
             state.machine.push(is_eager);
         });
     }
 
     pub(crate) fn is_eager(&self) -> bool {
-        self.0.pipe.lock().machine.is_eager
+        self.half.pipe.lock().machine.is_eager
+    }
+
+    #[cold]
+    fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Some(Poll::Ready(sent)) = self.overdue.as_mut().map(|sending| sending.poll(cx)) else {
+            let refusal = |state: &mut State| state.machine.check_writable().err();
+            return self.half.look_or_enlist(cx, refusal).map(Err);
+        };
+        self.overdue = None;
+        if let Err(error) = sent {
+            self.half.pipe.update(|state| state.machine.mute(error));
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.overdue.take().into_iter().for_each(Sending::detach);
     }
 }
 

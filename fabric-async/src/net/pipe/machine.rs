@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IoSlice};
 use std::time::Duration;
 
-use super::carrier::Carrier;
+use super::carrier::{Carrier, Sending};
 use super::flow::{FRAME_WINDOW, Flow};
 use super::frame::{Chunk, Header, Kind};
 use super::pulse::{Pulse, Verdict};
@@ -77,7 +77,7 @@ impl Machine {
             pulse: Pulse::new(own.keep_alive, peer.keep_alive),
             carrier: Some(carrier),
             token: own.token,
-            payload_size: own.frame_size.min(peer.frame_size) as usize - Header::LEN,
+            payload_size: own.frame_size.min(peer.frame_size) as usize - Header::PADDED_LEN,
             held: 0,
             is_eager: false,
             own_end: End::Open,
@@ -299,6 +299,11 @@ impl Machine {
         }
     }
 
+    #[inline]
+    pub(super) fn take_overdue(&mut self) -> Option<Sending> {
+        self.carrier.as_mut()?.take_overdue()
+    }
+
     pub(super) fn take_carrier(&mut self) -> Option<Box<dyn Carrier>> {
         self.carrier.take()
     }
@@ -319,7 +324,7 @@ impl Machine {
     #[inline]
     fn admit(&mut self, mut frame: Chunk) -> Result<()> {
         let header = Header::decode(&frame)?;
-        frame.advance(Header::LEN);
+        frame.advance(header.payload_start());
         if header.token != self.token {
             return Err(broke_protocol("a frame belongs to another stream"));
         }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use bytes::{Buf, BufMut};
 
 use super::broke_protocol;
-use super::frame::Header;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +22,7 @@ pub(crate) struct Terms {
 
 impl Terms {
     pub(crate) const WINDOWS: RangeInclusive<u32> = 1 << 12..=1 << 30;
-    pub(crate) const LEAST_FRAME_SIZE: usize = Header::LEN + 232;
+    pub(crate) const LEAST_FRAME_SIZE: usize = 256;
     /// With a shorter one, a peer could keep us busy with nothing but heartbeats.
     pub(crate) const KEEP_ALIVES: RangeInclusive<Duration> =
         Duration::from_millis(100)..=Duration::from_secs(24 * 3600);

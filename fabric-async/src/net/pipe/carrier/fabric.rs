@@ -1,7 +1,9 @@
 //! Frames as messages to a libfabric peer.
 
 use std::collections::VecDeque;
+use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpStream;
@@ -13,6 +15,8 @@ use crate::{Buffer, Peer, Result, Source, Transfer};
 
 /// Frames up to this size are built on the heap, since providers copy them anyway.
 const SMALL_FRAME: usize = 4096;
+/// Writes wait above this many unfinished sends, since completions can lag behind acknowledgements.
+const CONGESTED: usize = FRAME_WINDOW as usize / 2;
 /// More can be in flight only if the peer acknowledges frames that it has not taken.
 const MOST_IN_FLIGHT: usize = 4 * FRAME_WINDOW as usize;
 /// Keep-alive judges the peer. A send's own limit only ends one that outlives its stream.
@@ -39,7 +43,7 @@ enum Frame {
     Registered(Buffer),
 }
 
-enum Sending {
+pub(in super::super) enum Sending {
     Heap(Transfer<Vec<u8>>),
     Registered(Transfer<Buffer>),
 }
@@ -79,7 +83,11 @@ impl FabricCarrier {
                 Err(transfer) => self.in_flight.push_back(Sending::Heap(transfer)),
             },
             Frame::Registered(frame) => {
-                let unfinished = self.start(header, frame)?.err();
+                let header = Header {
+                    is_padded: true,
+                    ..*header
+                };
+                let unfinished = self.start(&header, frame)?.err();
                 self.in_flight.extend(unfinished.map(Sending::Registered));
             }
         }
@@ -153,8 +161,10 @@ impl Carrier for FabricCarrier {
             && small.len() + bytes.len() > SMALL_FRAME
             && let Ok(mut buffer) = self.peer.domain().try_buffer(self.frame_size)
         {
-            buffer.truncate(small.len());
-            buffer.copy_from_slice(small);
+            let payload = &small[Header::LEN..];
+            buffer.truncate(Header::PADDED_LEN + payload.len());
+            buffer[..Header::PADDED_LEN].fill(0);
+            buffer[Header::PADDED_LEN..].copy_from_slice(payload);
             self.recycle(std::mem::take(small));
             frame = Frame::Registered(buffer);
         }
@@ -198,11 +208,29 @@ impl Carrier for FabricCarrier {
     }
 
     fn detach(self: Box<Self>) {
-        for sending in self.in_flight {
-            match sending {
-                Sending::Heap(transfer) => drop(transfer.try_detach()),
-                Sending::Registered(transfer) => drop(transfer.try_detach()),
-            }
+        self.in_flight.into_iter().for_each(Sending::detach);
+    }
+
+    #[inline]
+    fn take_overdue(&mut self) -> Option<Sending> {
+        (self.in_flight.len() > CONGESTED).then(|| self.in_flight.pop_front())?
+    }
+}
+
+impl Sending {
+    /// It may find frames, so the stream's lock must not be held.
+    pub(in super::super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        match self {
+            Self::Heap(transfer) => drop(ready!(Pin::new(transfer).poll(cx))?),
+            Self::Registered(transfer) => drop(ready!(Pin::new(transfer).poll(cx))?),
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub(in super::super) fn detach(self) {
+        match self {
+            Self::Heap(transfer) => drop(transfer.try_detach()),
+            Self::Registered(transfer) => drop(transfer.try_detach()),
         }
     }
 }

@@ -3,7 +3,7 @@
 mod fabric;
 mod socket;
 
-pub(super) use self::fabric::{Doorbell, FabricCarrier};
+pub(super) use self::fabric::{Doorbell, FabricCarrier, Sending};
 pub(super) use self::socket::{SocketCarrier, read_frames};
 use super::frame::Header;
 use crate::Result;
@@ -22,6 +22,11 @@ pub(super) trait Carrier: Send {
     /// Sends a frame that is not worth waking the peer for.
     fn send_heartbeat(&mut self, header: &Header) -> Result<()> {
         self.send_bare(header, &[])
+    }
+
+    /// Hands over its oldest send if too many are unfinished, for the writer to await.
+    fn take_overdue(&mut self) -> Option<Sending> {
+        None
     }
 
     /// Goes on with what it had to queue, and frees what it no longer needs.
