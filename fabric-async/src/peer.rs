@@ -2,7 +2,7 @@
 
 use fabric_rt::driver::{Batch, Route};
 use fabric_rt::{
-    Address, Domain, PeerId, RemoteRegion, Result, Source, Target, Transfer, TransferError,
+    Address, Domain, PeerId, Region, RemoteRegion, Result, Source, Target, Transfer, TransferError,
 };
 
 use crate::atomic::{AtomicCall, Element, RemoteAtomic};
@@ -126,6 +126,13 @@ impl Peer {
     /// The most elements of type `T` that one such call can take, or `None` if the provider lacks it.
     pub fn atomic_limit<T: Element>(&self, call: AtomicCall) -> Option<usize> {
         self.route.atomic_limit(call.kind::<T>()).ok()
+    }
+
+    /// Whether the peer can reach our `region`, given its handle. It can if the region is open to peers
+    /// in this domain and, where the provider ties regions to endpoints, on this endpoint. A server asks
+    /// so as to register its memory once, rather than for each client.
+    pub fn can_reach(&self, region: &Region) -> bool {
+        self.route.port().exposes(region)
     }
 
     /// The id by which a connectionless endpoint knows this peer.

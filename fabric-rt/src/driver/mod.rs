@@ -7,6 +7,7 @@ mod port;
 mod route;
 
 pub use self::listener::{PassivePort, Request};
+pub(crate) use self::port::PortIdentity;
 pub use self::port::{Port, PortSettings};
 pub use self::route::{Batch, RawPeer, Route};
 pub use crate::domain::{candidates, default_domain};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::Route;
@@ -22,6 +22,9 @@ const NAME_ATTEMPTS: usize = 256;
 /// An active endpoint. Dropping the last clone closes it in good order, in the background.
 #[derive(Clone)]
 pub struct Port(Arc<Handle>);
+
+/// Recognises an endpoint without keeping it open. Its id would not do, since ids are reused.
+pub(crate) struct PortIdentity(Weak<Handle>);
 
 struct Handle {
     domain: Domain,
@@ -229,6 +232,11 @@ impl Port {
         Region::create(self.domain(), Some(self), memory, access).await
     }
 
+    /// Whether this endpoint's peers can reach `region`.
+    pub fn exposes(&self, region: &Region) -> bool {
+        region.is_exposed_at(self)
+    }
+
     /// Closes the endpoint in good order, and waits for that.
     pub async fn shutdown(&self) -> Result<()> {
         let (shared, id) = (self.shared(), self.id());
@@ -271,6 +279,14 @@ impl Port {
     #[inline]
     pub(crate) fn id(&self) -> EndpointId {
         self.0.id
+    }
+
+    pub(crate) fn identity(&self) -> PortIdentity {
+        PortIdentity(Arc::downgrade(&self.0))
+    }
+
+    pub(crate) fn is(&self, identity: &PortIdentity) -> bool {
+        identity.0.as_ptr() == Arc::as_ptr(&self.0)
     }
 
     #[inline]

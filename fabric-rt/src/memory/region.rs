@@ -11,9 +11,8 @@ use super::remote::within;
 use super::{Access, Backing, Mapping, Memory, Part, Registration, RemoteRegion};
 use super::{Source, Span, Target};
 use crate::domain::{Domain, Shared};
-use crate::driver::Port;
+use crate::driver::{Port, PortIdentity};
 use crate::error::{Annotate, Error, ErrorKind, Result};
-use crate::reactor::EndpointId;
 
 /// Registered memory, or a range of it, that peers can reach through a [`RemoteRegion`].
 ///
@@ -56,6 +55,8 @@ struct Whole {
     /// Kept apart from the exposure, so that transfers from and to the region outlive `revoke`.
     local: Option<Registration>,
     exposure: Mutex<Option<Registration>>,
+    /// Set where the provider ties a region to one endpoint.
+    tied_to: Option<PortIdentity>,
     backing: Option<Backing>,
     /// A protocol's acknowledgement has shown that no peer is touching the memory.
     is_released: AtomicBool,
@@ -148,15 +149,14 @@ impl Region {
     ) -> Result<Self> {
         let (shared, endpoint) = (Arc::clone(domain.shared()), endpoint.cloned());
         let len = memory.len();
-        let register =
-            move || Self::register(&shared, endpoint.as_ref().map(Port::id), memory, access);
+        let register = move || Self::register(&shared, endpoint.as_ref(), memory, access);
         let region = Registration::off_thread_if_slow(domain.provider(), len, register).await;
         region.during("register").on(domain.provider())
     }
 
     fn register(
         shared: &Arc<Shared>,
-        endpoint: Option<EndpointId>,
+        endpoint: Option<&Port>,
         memory: RegionMemory,
         access: Access,
     ) -> Result<Self> {
@@ -167,7 +167,7 @@ impl Region {
         let register = |flags| {
             // SAFETY: `backing` outlives the registrations, here and in `Whole`, whose `drop` holds
             // it back (rule 2). Until this call succeeds, no peer has the key.
-            unsafe { Registration::new(shared, span, flags, endpoint) }
+            unsafe { Registration::new(shared, span, flags, endpoint.map(Port::id)) }
         };
         let local_flags = match writable {
             true => Registration::AS_EITHER,
@@ -187,6 +187,7 @@ impl Region {
         let is_virtual = shared.provider.demands(sys::FI_MR_VIRT_ADDR);
         let address = if is_virtual { real_address } else { 0 };
         let key = exposure.as_ref().map_or(0, Registration::key);
+        let tied_to = endpoint.filter(|_| shared.provider.demands(sys::FI_MR_ENDPOINT));
         let whole = Whole {
             shared: Arc::clone(shared),
             span,
@@ -194,6 +195,7 @@ impl Region {
             remote: RemoteRegion::located(key, address, span.len, access, real_address)?,
             local,
             exposure: Mutex::new(exposure),
+            tied_to: tied_to.map(Port::identity),
             backing: Some(backing),
             is_released: AtomicBool::new(false),
         };
@@ -324,6 +326,13 @@ impl Region {
     pub unsafe fn lend(&mut self) -> &mut [u8] {
         // SAFETY: the range is alive and initialised, and the caller keeps all others out (rule 6).
         unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.len) }
+    }
+
+    pub(crate) fn is_exposed_at(&self, endpoint: &Port) -> bool {
+        let whole = &*self.whole;
+        Arc::ptr_eq(&whole.shared, endpoint.shared())
+            && whole.tied_to.as_ref().is_none_or(|own| endpoint.is(own))
+            && whole.exposure().is_some()
     }
 
     fn span(&self) -> Span {

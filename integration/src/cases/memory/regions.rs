@@ -14,16 +14,37 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::{PAGE, TABLE, assert_fails, assert_same, exposed, read_all};
 use crate::cases::pattern;
-use crate::harness::{Outcome, Row, cases, rma, tcp};
+use crate::harness::{Link, Outcome, Row, cases, rma, tcp};
 
 cases! {
     tcp => [local_access_stays_within_the_slice],
     rma => [
         a_handle_travels_over_the_fabric_and_keeps_its_limits,
         a_domain_registers_alone_where_the_book_says,
+        a_peer_knows_which_regions_it_can_reach,
         a_mapped_file_is_read_and_written_in_place,
     ],
     |row| rma(row) && row.says_yes(TABLE, "Pins") => [a_large_registration_leaves_the_caller_free],
+}
+
+async fn a_peer_knows_which_regions_it_can_reach(row: Row) -> Outcome {
+    let (near, far) = (Link::on(row.domain()?), Link::on(row.domain()?));
+    let (initiator, target) = row.join(&near, &far).await?;
+    let (second_initiator, second_target) = row.join(&near, &far).await?;
+    let region = target.register(PAGE, Access::READ).await?;
+    region.copy_from(0, &pattern(1, PAGE))?;
+
+    assert!(target.peer.can_reach(&region.slice(1..)?));
+    assert!(!initiator.peer.can_reach(&region), "it is another domain's");
+    let is_shared = second_target.peer.can_reach(&region);
+    assert_eq!(is_shared, row.says_yes(TABLE, "`Domain::register`"));
+    if is_shared {
+        let read = read_all(&second_initiator, region.remote()).await?;
+        assert_same(&read, &region.to_vec());
+    }
+    region.revoke();
+    assert!(!target.peer.can_reach(&region));
+    Ok(())
 }
 
 async fn local_access_stays_within_the_slice(row: Row) -> Outcome {
