@@ -16,6 +16,7 @@ use crate::{
 pub struct Link(Arc<Facts>);
 
 struct Facts {
+    id: u64,
     local: SocketAddr,
     peer: SocketAddr,
     transport: Transport,
@@ -41,6 +42,15 @@ pub(super) enum Reach {
 }
 
 impl Link {
+    /// A random number that is the same at both ends. It is no secret, and no proof of who the peer is.
+    ///
+    /// A key is good only on the link for which it was given. So have a request name the client's link,
+    /// and give a key only if the request came on that one: there may be a proxy between, or the client
+    /// may have reconnected.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
     /// This end's address, as the two sides met.
     pub fn local_addr(&self) -> SocketAddr {
         self.0.local
@@ -96,12 +106,14 @@ impl Link {
     }
 
     pub(super) fn new(
+        id: u64,
         local: SocketAddr,
         peer: SocketAddr,
         transport: Transport,
         reach: Option<Reach>,
     ) -> Self {
         Self(Arc::new(Facts {
+            id,
             local,
             peer,
             transport,
@@ -151,6 +163,7 @@ impl fmt::Display for Transport {
 impl fmt::Debug for Link {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Link")
+            .field("id", &format_args!("{:016x}", self.0.id))
             .field("transport", &format_args!("{}", self.0.transport))
             .field("local", &self.0.local)
             .field("peer", &self.0.peer)

@@ -142,6 +142,7 @@ impl FabricStream {
     /// `unread` are the first bytes of the stream, which were already taken from the socket.
     pub(super) fn plain(socket: TcpStream, unread: Vec<u8>) -> io::Result<Self> {
         let link = Link::new(
+            getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?,
             socket.local_addr()?,
             socket.peer_addr()?,
             Transport::Plain,

@@ -23,6 +23,7 @@ pub(super) const SOCKET_FRAME_SIZE: usize = super::hub::FRAME_SIZE;
 pub(super) struct Attached {
     pub(super) pipe: Arc<Pipe>,
     feed: Feed,
+    link_id: u64,
 }
 
 enum Feed {
@@ -41,7 +42,7 @@ impl Attached {
         let member = hub.admit(peer)?;
         let pipe = Pipe::over_fabric(own, theirs, member.peer.clone());
         let feed = Feed::Hub(hub.route(own.token, &pipe)?, member);
-        Ok(Self { pipe, feed })
+        Ok(Self::new(pipe, feed, own, theirs))
     }
 
     pub(super) fn to_connection(connection: Connection, own: &Terms, theirs: &Terms) -> Self {
@@ -59,14 +60,20 @@ impl Attached {
             }
         });
         let feed = Feed::Connection(dispatcher, connection);
-        Self { pipe, feed }
+        Self::new(pipe, feed, own, theirs)
     }
 
     pub(super) fn to_socket(socket: TcpStream, own: &Terms, theirs: &Terms) -> Self {
         let pipe = Pipe::over_socket(own, theirs, socket);
+        Self::new(pipe, Feed::Socket, own, theirs)
+    }
+
+    fn new(pipe: Arc<Pipe>, feed: Feed, own: &Terms, theirs: &Terms) -> Self {
         Self {
             pipe,
-            feed: Feed::Socket,
+            feed,
+            // It gives away neither token.
+            link_id: own.token ^ theirs.token,
         }
     }
 
@@ -95,7 +102,7 @@ impl Attached {
             linger: settings.linger,
             release: self.feed.release(),
         })?;
-        let link = Link::new(ends.local, ends.peer, transport, reach);
+        let link = Link::new(self.link_id, ends.local, ends.peer, transport, reach);
         Ok(FabricStream::over_pipe(link, reader, writer))
     }
 }
