@@ -16,7 +16,7 @@ use super::pipe::{Reader, Writer};
 use super::settings::{Settings, settings_methods};
 use super::{Link, OwnedReadHalf, OwnedWriteHalf, Transport, meet};
 use crate::host_port::{self, HostPort};
-use crate::{Connection, background};
+use crate::{Connection, Error, ErrorKind, background};
 
 /// A byte stream to a peer, used like Tokio's `TcpStream`.
 ///
@@ -119,6 +119,19 @@ impl FabricStream {
         match &self.writer.sink {
             Either::Pipe(writer) => Ok(writer.is_eager()),
             Either::Plain(socket) => socket.as_ref().nodelay(),
+        }
+    }
+
+    /// Breaks the stream at once, as a TCP reset does. The peer gets `ConnectionReset` with `reason`
+    /// rather than an end of file, and what it has not yet received may be lost.
+    pub fn reset(self, reason: impl fmt::Display) {
+        if let Either::Pipe(reader) = &self.reader.source {
+            reader.abort(Error::new(ErrorKind::Closed, reason.to_string()));
+        }
+        if let Either::Plain(socket) = self.writer.sink {
+            // It fails only if the socket is no longer connected.
+            let _ = rustix::net::sockopt::set_socket_linger(socket.as_ref(), Some(Duration::ZERO));
+            socket.forget();
         }
     }
 
