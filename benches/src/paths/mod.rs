@@ -6,6 +6,7 @@
 //! [`Meter`](crate::meter::Meter), and ends with a barrier, so that neither side closes early.
 
 mod channel;
+mod grpc;
 mod library;
 mod raw;
 mod service;
@@ -18,6 +19,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use self::channel::Flush;
+use self::grpc::Over;
 use crate::case::{Case, Op, Role, name};
 use crate::control::Control;
 use crate::meter::Samples;
@@ -41,6 +43,10 @@ pub(crate) enum Via {
     Channel,
     /// The same, flushed after each message
     ChannelFlushed,
+    /// tonic's unary calls on such a stream, each of which is echoed
+    Grpc,
+    /// The same on TCP
+    GrpcTcp,
 }
 
 /// One end of a run.
@@ -76,6 +82,8 @@ impl Via {
             Self::Executor => library::on_executor(case, side),
             Self::Tokio => library::on_tokio(case, side),
             Self::TokioTcp => service::run(stream::over_tcp(case, side)),
+            Self::Grpc => service::run(grpc::measure(case, side, Over::Fabric)),
+            Self::GrpcTcp => service::run(grpc::measure(case, side, Over::Tcp)),
             Self::Stream => service::run(stream::over_fabric(case, side)),
             Self::Channel => service::run(channel::measure(case, side, Flush::EachRound)),
             Self::ChannelFlushed => service::run(channel::measure(case, side, Flush::EachMessage)),

@@ -92,6 +92,34 @@ fn library_on_tcp_rxm_and_shm() {
 }
 
 #[test]
+fn services_on_tcp_shm_and_the_socket() {
+    let _turn = turn();
+    let carriers = [
+        ("tcp", "tcp msg"),
+        ("shm", "shm rdm"),
+        ("socket", "frames on kernel TCP"),
+    ];
+    for (provider, carrier) in carriers {
+        for (mode, size) in [("latency", "64"), ("rate", "300k")] {
+            let rows = Bench::start(&format!(
+                "{mode} --provider {provider} --via grpc-tcp,grpc,stream,channel,channel-flushed \
+                 --size {size} --iters 20 --json"
+            ))
+            .json();
+            assert_eq!(rows.len(), 5);
+            assert_eq!(rows[0]["transport"], "tonic on kernel TCP");
+            for row in &rows[1..] {
+                assert!(
+                    row["transport"].as_str().unwrap().contains(carrier),
+                    "{row}"
+                );
+                check_figures(row);
+            }
+        }
+    }
+}
+
+#[test]
 fn raw_on_tcp() {
     check_raw("tcp", "msg", &["send", "write", "read"]);
 }
