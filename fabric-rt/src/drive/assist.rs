@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 
 use super::{Pace, Wait};
-use crate::domain::Domain;
+use crate::domain::{Domain, Policy};
 
 /// Lets a future of your own read its domain's queues while it waits for a
 /// [handler](crate::Messages::dispatch), which saves two changes of thread. From [`Domain::assist`].
@@ -31,11 +31,24 @@ impl Assist {
         (self.wait).poll_unlocked(self.domain.shared(), cx, Pace::Eager, is_done)
     }
 
-    /// Like [`poll_spin`](Self::poll_spin), but reads the queues only once. Use it while other tasks
-    /// have to run before anything can come.
+    /// Like [`poll_spin`](Self::poll_spin), but reads the queues only once, and may go on for three
+    /// windows. Use it while other tasks have to run before anything can come.
     #[inline]
     pub fn poll_once(&mut self, cx: &mut Context<'_>, is_done: impl FnOnce() -> bool) -> Poll<()> {
         (self.wait).poll_unlocked(self.domain.shared(), cx, Pace::Yielding, is_done)
+    }
+
+    /// Reads the queues once without waiting, and keeps the domain's thread off them for a millisecond or
+    /// so. A task that moves bulk data calls it between copies, so that the two do not compete.
+    #[inline]
+    pub fn turn(&mut self) {
+        let shared = self.domain.shared();
+        let mut reactor = shared.lock();
+        if shared.policy != Policy::Sleeping && !shared.tasks.is_current() {
+            shared.renew_lease();
+        }
+        reactor.turn();
+        reactor.lease.disturb();
     }
 
     /// Ends a wait that is over for another reason, so that the next one may spin afresh.

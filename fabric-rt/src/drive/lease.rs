@@ -23,8 +23,8 @@ pub(crate) struct Lease {
     pub(super) first_bursts: Backoff,
     /// A future on the domain's thread has yielded since the backstop's last turn. Its siblings need not.
     pub(super) has_yielded_at_home: bool,
-    /// The size of the last transfer that was posted or received.
-    pub(crate) recent_size: usize,
+    /// The sizes of the last several transfers that were posted or received, fading with each.
+    recent_size: usize,
     watch: Watch,
     /// Something was posted or completed since the backstop last went to sleep.
     is_touched: bool,
@@ -64,6 +64,11 @@ impl Lease {
         }
     }
 
+    #[inline]
+    pub(crate) fn note_size(&mut self, size: usize) {
+        self.recent_size = (self.recent_size - self.recent_size / 8).saturating_add(size);
+    }
+
     /// How much longer to spin, since a large transfer shows no completion while it is making progress.
     /// It allows for a gigabyte a second.
     #[inline]
@@ -100,10 +105,15 @@ impl Lease {
         self.spinner.is_none()
     }
 
-    /// Turning the reactor disarms its descriptors.
     #[inline]
     pub(super) fn take(&mut self, id: WaiterId, until: Instant) {
         self.spinner = Some((id, until));
+        self.disturb();
+    }
+
+    /// Turning the reactor disarms its descriptors.
+    #[inline]
+    pub(super) fn disturb(&mut self) {
         self.touch();
         self.watch = Watch::Off;
     }

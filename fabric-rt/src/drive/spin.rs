@@ -9,6 +9,12 @@ use crate::reactor::{Reactor, Ticket, WaiterId};
 /// How long one poll may spin before it lets the executor run other tasks. It covers a round trip on
 /// loopback tcp, because each yield makes Tokio rouse another worker.
 const BURST: Duration = Duration::from_micros(40);
+/// The most of a pause between two polls that counts as spinning. The rest went to other tasks, and while
+/// they keep the thread busy, looking in between costs less than the backstop would.
+const YIELD_COST: Duration = Duration::from_micros(10);
+/// A waiter that holds up no other task may spin for this many windows. Its peer has tasks of its own to
+/// run, and once either side sleeps, answers come too late for the other ever to earn a spin.
+const YIELDING_WINDOWS: u32 = 3;
 /// Turns between two looks at the clock.
 const TURNS_PER_LOOK: usize = 16;
 
@@ -21,6 +27,8 @@ pub(super) enum Spin {
     Standby,
     Until {
         end: Instant,
+        /// When it last yielded.
+        paused: Instant,
         /// It has found completions, if only for others.
         was_useful: bool,
     },
@@ -119,9 +127,21 @@ impl Spinner<'_> {
         }
         let is_first_poll = matches!(spin, Spin::NotYet);
         let (end, mut was_useful) = match *spin {
-            Spin::Until { end, was_useful } => (end, was_useful),
+            Spin::Until {
+                end,
+                paused,
+                was_useful,
+            } => (end + (now - paused).saturating_sub(YIELD_COST), was_useful),
             _ if shared.policy == Policy::Busy || lease.spins.allows() => {
-                (now + (shared.spin_window + lease.spin_extension()), false)
+                let windows = if self.pace == Pace::Yielding {
+                    YIELDING_WINDOWS
+                } else {
+                    1
+                };
+                (
+                    now + (shared.spin_window * windows + lease.spin_extension()),
+                    false,
+                )
             }
             _ => return self.give_up(spin, false),
         };
@@ -148,7 +168,12 @@ impl Spinner<'_> {
             return Spun::Ready;
         }
         if now < end {
-            *spin = Spin::Until { end, was_useful };
+            let paused = if may_burst { Instant::now() } else { now };
+            *spin = Spin::Until {
+                end,
+                paused,
+                was_useful,
+            };
             return Spun::Yield;
         }
         if !was_useful {

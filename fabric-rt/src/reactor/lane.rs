@@ -40,7 +40,7 @@ pub(super) struct Lane {
     pub(super) users: usize,
     /// Something was sent since the last flush.
     pub(super) unflushed: bool,
-    is_blocked: bool,
+    pub(super) is_blocked: bool,
     /// Those who wait for room in the window.
     pub(super) waiting: WaitList,
 }
@@ -237,7 +237,8 @@ impl Reactor {
                             (lane.taken + places, 0, !is_flush);
                         endpoint.posted += 1;
                         transfer.in_flight += 1;
-                        self.lease.recent_size = spans.first().map_or(0, |span| span.len);
+                        self.lease
+                            .note_size(spans.first().map_or(0, |span| span.len));
                     } else {
                         self.contexts.give_back(context);
                     }

@@ -243,7 +243,7 @@ impl Reactor {
         let state = &mut state.lanes[lane];
         state.users += 1;
         state.queue.push_back(id);
-        if state.queue.len() == 1 {
+        if state.queue.len() == 1 || state.is_blocked {
             self.pump(endpoint, lane);
         }
         id

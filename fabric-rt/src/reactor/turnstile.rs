@@ -14,8 +14,9 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::address::Address;
 
-/// How long to wait for a holder that is presumably running. It covers the copy of a large frame.
-const PATIENCE: Duration = Duration::from_micros(50);
+/// How long to wait for a holder that is presumably running. It covers a batch of small messages; while
+/// a large one is copied, the caller has better things to do.
+const PATIENCE: Duration = Duration::from_micros(5);
 /// How often a holder that keeps us out is checked for being alive.
 const INQUEST_PERIOD: Duration = Duration::from_millis(100);
 /// The highest process id that Linux gives out.
@@ -159,7 +160,7 @@ impl Turnstile {
         }
         let start = Instant::now();
         loop {
-            for _ in 0..64 {
+            for _ in 0..32 {
                 std::hint::spin_loop();
                 if self.holder().load(Ordering::Relaxed) == 0 && self.try_enter() {
                     return true;

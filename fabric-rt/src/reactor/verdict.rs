@@ -30,7 +30,7 @@ impl Reactor {
         }
         let endpoint = &mut self.endpoints[id.0];
         endpoint.heard = true;
-        self.lease.recent_size = completion.len;
+        self.lease.note_size(completion.len);
         Some(Ok(Envelope {
             size: completion.len.saturating_sub(self.provider.prefix_size),
             source: endpoint.peer_at(completion.source),

@@ -52,11 +52,6 @@ impl Flow {
     }
 
     #[inline]
-    pub(super) fn issued(&self) -> Counts {
-        self.issued
-    }
-
-    #[inline]
     pub(super) fn settled(&self) -> Counts {
         self.settled
     }

@@ -14,15 +14,21 @@ use crate::{Assist, Error, Result};
 
 /// After this many reads with no write between them, the reader is taken to be only listening.
 const ONE_WAY_READS: u32 = 8;
+/// A half that moves this much at once keeps the domain going itself, whether or not it has to wait.
+const BULK: usize = 32 << 10;
 /// The loans that may be out, in number and in bytes. One is allowed whatever its size.
 const MOST_LOANS: usize = 16;
 const MOST_LENT_BYTES: usize = 32 << 20;
 
 pub(crate) struct Reader {
     half: Half,
-    /// Our own frames so far, as of the last poll.
-    frames_sent: u64,
-    reads_since_write: u32,
+    waiting: Option<Waiting>,
+}
+
+#[derive(Clone, Copy)]
+struct Waiting {
+    is_for_reply: bool,
+    may_spin: bool,
 }
 
 pub(crate) struct Writer {
@@ -48,8 +54,7 @@ pub(super) fn split(pipe: &Arc<Pipe>) -> (Reader, Writer) {
     };
     let reader = Reader {
         half: half(Side::Reader),
-        frames_sent: 0,
-        reads_since_write: 0,
+        waiting: None,
     };
     (
         reader,
@@ -65,27 +70,26 @@ impl Reader {
     #[inline]
     pub(crate) fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Chunk>>> {
         let permit = ready!(coop::poll_proceed(cx));
-        let mut frames_sent = 0;
+        let mut reads_since_send = 0;
         let first_look = self.half.look(|state| {
             let chunk = state.machine.read();
-            frames_sent = state.machine.flow.issued().frames;
+            reads_since_send = state.machine.reads_since_send;
             chunk
         });
-        if std::mem::replace(&mut self.frames_sent, frames_sent) != frames_sent {
-            // A reply is due, so this is a new wait.
-            self.reads_since_write = 0;
-            self.half.stop_waiting();
-        }
-        // Between a request and its reply, spinning would only hold up the task that is to write it.
-        let may_spin = !(1..ONE_WAY_READS).contains(&self.reads_since_write);
         let chunk = match first_look {
             Ok(chunk) => chunk,
-            Err(seen) => ready!(
-                self.half
-                    .wait(cx, seen, may_spin, |state| state.machine.read())
-            ),
+            Err(seen) => {
+                let may_spin = self.plan_wait(reads_since_send);
+                ready!(
+                    self.half
+                        .wait(cx, seen, may_spin, |state| state.machine.read())
+                )
+            }
         };
-        self.reads_since_write = self.reads_since_write.saturating_add(1);
+        self.waiting = None;
+        if let Ok(Some(chunk)) = &chunk {
+            self.half.moved(chunk.len());
+        }
         permit.made_progress();
         Poll::Ready(chunk)
     }
@@ -105,6 +109,26 @@ impl Reader {
     pub(crate) fn abort(&self, error: Error) {
         self.half.pipe.abort(error);
     }
+
+    /// Says whether to spin within this poll. That suits a task that writes and then reads, or only reads.
+    /// One that is always reading, as HTTP/2's is, would hold up its own writes and its handlers.
+    #[inline]
+    fn plan_wait(&mut self, reads_since_send: u32) -> bool {
+        let is_for_reply = reads_since_send == 0;
+        let may_spin = match self.waiting {
+            None => is_for_reply || reads_since_send >= ONE_WAY_READS,
+            Some(waiting) if waiting.is_for_reply == is_for_reply => waiting.may_spin,
+            Some(_) => {
+                self.half.stop_waiting();
+                false
+            }
+        };
+        self.waiting = Some(Waiting {
+            is_for_reply,
+            may_spin,
+        });
+        may_spin
+    }
 }
 
 impl Writer {
@@ -117,11 +141,13 @@ impl Writer {
         if self.overdue.is_some() {
             ready!(self.poll_overdue(cx))?;
         }
-        self.half.poll(cx, |state| {
+        let written = ready!(self.half.poll(cx, |state| {
             let written = state.machine.write(slices)?;
             self.overdue = state.machine.take_overdue();
             Some(written)
-        })
+        }))?;
+        self.half.moved(written);
+        Poll::Ready(Ok(written))
     }
 
     #[inline]
@@ -265,6 +291,13 @@ impl Half {
             ),
         });
         outcome
+    }
+
+    #[inline]
+    fn moved(&mut self, bytes: usize) {
+        if let (Some(assist), BULK..) = (&mut self.assist, bytes) {
+            assist.turn();
+        }
     }
 
     #[inline]

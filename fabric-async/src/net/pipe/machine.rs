@@ -25,6 +25,8 @@ pub(super) struct Machine {
     held: usize,
     /// Small writes never wait for each other.
     pub(super) is_eager: bool,
+    /// The chunks that were read since data was last sent. Zero means that a reply may be due.
+    pub(super) reads_since_send: u32,
     own_end: End,
     peer_end: End,
     /// Nobody will read or write any more.
@@ -80,6 +82,7 @@ impl Machine {
             payload_size: own.frame_size.min(peer.frame_size) as usize - Header::PADDED_LEN,
             held: 0,
             is_eager: false,
+            reads_since_send: 1,
             own_end: End::Open,
             peer_end: End::Open,
             is_dropped: false,
@@ -189,6 +192,7 @@ impl Machine {
     pub(super) fn read(&mut self) -> Option<Result<Option<Chunk>>> {
         if let Some(chunk) = self.inbox.pop_front() {
             self.flow.consumed(chunk.len());
+            self.reads_since_send = self.reads_since_send.saturating_add(1);
             self.answer();
             return Some(Ok(Some(chunk)));
         }
@@ -432,6 +436,8 @@ impl Machine {
         if let Health::Good = self.health {
             let is_full = std::mem::take(&mut self.held) == self.payload_size;
             let header = self.flow.stamp(Kind::Data, is_full);
+            // A reader that has gone to sleep is to look out for the reply itself.
+            self.news[Side::Reader as usize] |= std::mem::take(&mut self.reads_since_send) > 0;
             self.pulse.sent();
             self.use_carrier(|carrier| carrier.send_held(&header));
         }

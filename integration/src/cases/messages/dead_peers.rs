@@ -313,10 +313,10 @@ async fn a_peer_killed_at_any_instant_hangs_nothing(row: Row) -> Outcome {
 
         // Either the endpoint still works, or it says that the peer took its lock along.
         let other = Link::on(row.domain()?).endpoint().await?;
-        let other = End::of_endpoint(&other, end.endpoint().address())?;
         let heard = async {
-            end.endpoint().insert(other.endpoint().address())?;
-            let _ping = other.peer.send("ping").start();
+            end.endpoint().insert(other.address())?;
+            let peer = other.insert(end.endpoint().address());
+            let _ping = peer.map(|peer| peer.send("ping").start());
             loop {
                 match end.recv().await {
                     Ok(Some(message)) if message == "ping" => return Ok(()),
