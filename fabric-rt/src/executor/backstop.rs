@@ -14,7 +14,8 @@ const TURNS_PER_LOCK: usize = 16;
 const LONGEST_LEASE: Duration = Duration::from_millis(8);
 /// Where nothing can wake us, we nap for this share of the time that things have been quiet.
 const NAP_DIVISOR: u32 = 8;
-const SHORTEST_NAP: Duration = Duration::from_micros(5);
+/// Waking costs about half of this, which a task that shares our core pays for.
+const SHORTEST_NAP: Duration = Duration::from_micros(25);
 /// It keeps an idle domain well under 1% of a core.
 const LONGEST_NAP: Duration = Duration::from_millis(10);
 /// How many times in a row the descriptors may cry wolf before they are ignored for a while.
