@@ -12,17 +12,17 @@ demo:
 
 ## Runs the tests on the system's libfabric.
 test:
-	@scripts/require rust libfabric libfabric-tools
+	@scripts/require rust libfabric libfabric-tools curl
 	cargo test --workspace --all-features --no-fail-fast
 
 ## Runs the provider matrix on libfabric 2.6, from conda-forge.
 test-libfabric-2:
-	@scripts/require rust
+	@scripts/require rust curl
 	prefix=$$(scripts/conda-prefix libfabric=2.6.0) && \
 	FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 \
 	cargo test --workspace --all-features --no-fail-fast --exclude fabric-bench
 
-## Runs the provider matrix on verbs, over Soft-RoCE in an emulated guest, with both versions.
+## Runs the provider matrix and the services on verbs, over Soft-RoCE in an emulated guest, with both versions.
 test-verbs:
 	@scripts/require rust libfabric
 	scripts/test-verbs
@@ -32,7 +32,9 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --all-features -- -D warnings
 	cargo clippy --package fabric-integration --test verbs -- -D warnings
-	cargo check --package fabric-async --no-default-features
+	for feature in '' axum hyper serde tonic; do \
+	    cargo clippy --package fabric-async --no-default-features --features "$$feature" -- -D warnings || exit; \
+	done
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --all-features --no-deps
 
 ## Builds the manual into book/book.

@@ -1,9 +1,10 @@
-//! What the examples share: how they log, how they end, and where they open an endpoint.
+//! What the examples share: how they log, how they end, and what carries their traffic.
 
 use std::io::{IsTerminal, stderr};
 use std::net::Ipv4Addr;
 use std::process::ExitCode;
 
+use fabric_async::net::{FabricListener, FabricListenerBuilder, FabricStream, FabricStreamBuilder};
 use fabric_async::{Capabilities, Domain, Endpoint, EndpointKind};
 use tracing_subscriber::EnvFilter;
 
@@ -39,6 +40,45 @@ impl Place {
     }
 }
 
+/// The flags that say what may carry a stream. Without any, the two sides agree on the best.
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct Transports {
+    /// Uses only this libfabric provider, such as shm, tcp or verbs [default: the best that connects]
+    #[arg(long, global = true)]
+    pub provider: Option<String>,
+    /// Rules out a provider
+    #[arg(long, global = true, value_name = "PROVIDER")]
+    pub without: Vec<String>,
+    /// Stays on the TCP socket
+    #[arg(long, global = true, conflicts_with = "provider")]
+    pub without_libfabric: bool,
+}
+
+/// The two builders have these methods in common, but no trait.
+macro_rules! restrict {
+    ($builder:expr, $flags:expr) => {{
+        let builder =
+            ($flags.without.iter()).fold($builder, |all, name| all.without_provider(name));
+        match &$flags.provider {
+            Some(name) => builder.provider(name),
+            None if $flags.without_libfabric => builder.without_libfabric(),
+            None => builder,
+        }
+    }};
+}
+
+impl Transports {
+    /// The server's side.
+    pub fn listener(&self) -> FabricListenerBuilder {
+        restrict!(FabricListener::builder(), self)
+    }
+
+    /// The client's side.
+    pub fn stream(&self) -> FabricStreamBuilder {
+        restrict!(FabricStream::builder(), self)
+    }
+}
+
 /// Logs to standard error, as `RUST_LOG` says, or else as `fallback` does.
 pub fn start_logging(fallback: &str) {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| fallback.into());
@@ -54,8 +94,34 @@ pub fn report(outcome: anyhow::Result<()>) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            eprintln!("error: {}", one_line(&error));
             ExitCode::FAILURE
         }
     }
+}
+
+/// An error with its causes. tonic's errors repeat theirs, so each is told once.
+pub fn one_line(error: &anyhow::Error) -> String {
+    let mut line = error.to_string();
+    for cause in error.chain().map(ToString::to_string) {
+        if !line.contains(&cause) {
+            line = format!("{line}: {cause}");
+        }
+    }
+    line
+}
+
+/// The URI by which tonic knows the server at `address`.
+///
+/// # Errors
+///
+/// Fails unless `address` ends in a port. tonic would take port 80 in place of a bad one.
+pub fn grpc_uri(address: &str) -> anyhow::Result<String> {
+    let address = address.trim();
+    let has_port = |(host, port): (&str, &str)| !host.contains('/') && port.parse::<u16>().is_ok();
+    anyhow::ensure!(
+        address.rsplit_once(':').is_some_and(has_port),
+        "`{address}` is not HOST:PORT"
+    );
+    Ok(format!("http://{address}"))
 }

@@ -6,6 +6,7 @@ mod connections;
 mod domains;
 mod endpoints;
 mod memory;
+mod services;
 
 use std::process::ExitCode;
 
@@ -32,6 +33,7 @@ async fn tour() -> anyhow::Result<()> {
         domains::{list_providers, choose_provider, tasks, local_tasks},
         endpoints::{connectionless, tags, cancel, datagrams},
         memory::{regions, write_read, immediates, count_arrivals, batch, foreign, atomics, counters},
+        services::{streams, transports, rolling_upgrade, channels, tonic, http, rustls, rma},
     }
     Ok(())
 }

@@ -7,14 +7,12 @@ use fabric_async::{Connection, Listener, Receives};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::process::{Process, command, example, free_port, in_time, run};
+use crate::process::{Process, command, example, free_port, in_time, run, serve};
 
 const MIB: usize = 1 << 20;
 
 async fn server() -> (Process, SocketAddr) {
-    let mut server = run("echo", "serve 127.0.0.1:0 --provider tcp");
-    let address = server.address().await;
-    (server, address)
+    serve("echo", "serve 127.0.0.1:0 --provider tcp").await
 }
 
 fn send(address: SocketAddr, text: &str) -> Process {

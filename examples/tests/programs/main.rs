@@ -1,7 +1,12 @@
 //! Runs the examples as a user would: as processes, on loopback, and against C programs.
 
 mod echo;
+mod frameworks;
+mod gateway;
+mod grpc;
+mod kv;
 mod memory;
 mod pingpong;
 mod process;
 mod tour;
+mod transports;

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::process::{Output, Stdio};
 use std::time::Duration;
 
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdout, Command};
 
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -13,6 +14,25 @@ const DEADLINE: Duration = Duration::from_secs(60);
 pub(crate) struct Process {
     child: Child,
     stdout: BufReader<ChildStdout>,
+    _leftovers: ShmFiles,
+}
+
+/// A process that is killed leaves its shm endpoints behind, as files named after its id.
+struct ShmFiles(u32);
+
+impl Drop for ShmFiles {
+    fn drop(&mut self) {
+        let prefix = format!("{}:", self.0);
+        for file in std::fs::read_dir("/dev/shm")
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            if file.file_name().to_string_lossy().starts_with(&prefix) {
+                let _ = std::fs::remove_file(file.path());
+            }
+        }
+    }
 }
 
 #[track_caller]
@@ -69,6 +89,29 @@ impl Process {
         address.expect(&line).trim_end().parse().unwrap()
     }
 
+    /// Waits until the standard error holds `text`.
+    pub(crate) async fn logs(&mut self, text: &str) {
+        let (stderr, mut log) = (self.child.stderr.as_mut().unwrap(), Vec::new());
+        while !String::from_utf8_lossy(&log).contains(text) {
+            let byte = in_time(stderr.read_u8()).await;
+            log.push(byte.unwrap_or_else(|_| panic!("no `{text}` in: {}", log.escape_ascii())));
+        }
+    }
+
+    /// Gives the program all of its standard input.
+    pub(crate) async fn fed(mut self, input: &[u8]) -> Self {
+        let mut stdin = self.child.stdin.take().unwrap();
+        in_time(stdin.write_all(input)).await.unwrap();
+        self
+    }
+
+    /// Sends `signal`, and waits for the end.
+    pub(crate) async fn stop(self, signal: Signal) -> Output {
+        let pid = Pid::from_raw(self.child.id().unwrap() as i32).unwrap();
+        kill_process(pid, signal).unwrap();
+        self.finish().await
+    }
+
     pub(crate) async fn finish(mut self) -> Output {
         let mut stdout = Vec::new();
         let both = async {
@@ -95,14 +138,26 @@ impl Process {
 
     fn spawn(command: &mut Command) -> std::io::Result<Self> {
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.stdin(Stdio::null()).kill_on_drop(true).spawn()?;
+        let mut child = command.stdin(Stdio::piped()).kill_on_drop(true).spawn()?;
         let stdout = BufReader::new(child.stdout.take().unwrap());
-        Ok(Self { child, stdout })
+        let _leftovers = ShmFiles(child.id().unwrap());
+        Ok(Self {
+            child,
+            stdout,
+            _leftovers,
+        })
     }
 }
 
 pub(crate) fn run(name: &str, args: &str) -> Process {
     Process::start(&mut example(name, args))
+}
+
+/// Starts a server, and waits until it listens.
+pub(crate) async fn serve(name: &str, args: &str) -> (Process, std::net::SocketAddr) {
+    let mut server = run(name, args);
+    let address = server.address().await;
+    (server, address)
 }
 
 pub(crate) fn success(output: Output) -> String {
