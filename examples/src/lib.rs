@@ -3,6 +3,7 @@
 use std::io::{IsTerminal, stderr};
 use std::net::Ipv4Addr;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use fabric_async::net::{FabricListener, FabricListenerBuilder, FabricStream, FabricStreamBuilder};
 use fabric_async::{Capabilities, Domain, Endpoint, EndpointKind};
@@ -52,6 +53,9 @@ pub struct Transports {
     /// Stays on the TCP socket
     #[arg(long, global = true, conflicts_with = "provider")]
     pub without_libfabric: bool,
+    /// Allows each step of a handshake this long, and each provider half as long [default: 10, and 3]
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = clap::value_parser!(u16).range(1..))]
+    pub handshake_timeout: Option<u16>,
 }
 
 /// The two builders have these methods in common, but no trait.
@@ -70,12 +74,24 @@ macro_rules! restrict {
 impl Transports {
     /// The server's side.
     pub fn listener(&self) -> FabricListenerBuilder {
-        restrict!(FabricListener::builder(), self)
+        let builder = restrict!(FabricListener::builder(), self);
+        match self.handshake_limit() {
+            Some(limit) => builder.handshake_timeout(limit),
+            None => builder,
+        }
     }
 
     /// The client's side.
     pub fn stream(&self) -> FabricStreamBuilder {
-        restrict!(FabricStream::builder(), self)
+        let builder = restrict!(FabricStream::builder(), self);
+        match self.handshake_limit() {
+            Some(limit) => builder.handshake_timeout(limit).fallback_timeout(limit / 2),
+            None => builder,
+        }
+    }
+
+    fn handshake_limit(&self) -> Option<Duration> {
+        Some(Duration::from_secs(self.handshake_timeout?.into()))
     }
 }
 

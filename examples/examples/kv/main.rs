@@ -143,7 +143,11 @@ async fn listen(transports: &Transports, address: &str) -> Result<FabricListener
 
 /// The server allows every transport, and the flags choose the first client's.
 async fn demonstrate(transports: &Transports) -> Result<()> {
-    let listener = listen(&Transports::default(), "127.0.0.1:0").await?;
+    let any = Transports {
+        handshake_timeout: transports.handshake_timeout,
+        ..Transports::default()
+    };
+    let listener = listen(&any, "127.0.0.1:0").await?;
     let address = listener.local_addr()?.to_string();
     tokio::spawn(Service::new(32 << 20)?.serve(listener));
 

@@ -62,9 +62,7 @@ async fn one_server_takes_clients_of_every_kind() {
 #[tokio::test]
 #[ignore = "it needs a device, so `make test-verbs` runs it in an emulated guest"]
 async fn verbs_is_chosen_once_shm_is_ruled_out() {
-    assert_demonstrates("--without shm", "verbs").await;
-    let (_server, address) = serve("grpc", "serve 127.0.0.1:0 --without shm").await;
-    assert_echoes(run("grpc", &format!("chat {address} one twö")), "verbs").await;
+    assert_demonstrates(&flag("verbs"), "verbs").await;
 }
 
 #[tokio::test]

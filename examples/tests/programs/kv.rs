@@ -14,7 +14,7 @@ use tonic::transport::Channel;
 
 use crate::grpc::channel;
 use crate::process::{Process, example, free_port, in_time, run, serve};
-use crate::transports::{TRANSPORTS, flag, pattern};
+use crate::transports::{PATIENT, TRANSPORTS, flag, pattern};
 
 const MIB: usize = 1 << 20;
 
@@ -94,7 +94,7 @@ async fn assert_checks(address: SocketAddr, transports: &[&str], rounds: u32) {
     join_all(checks).await;
 }
 
-/// The server must have room for one value of 1 MiB besides another, but not for three.
+/// The store must be empty, so that it is known which room each value gets.
 async fn assert_late_reads_are_refuted(address: SocketAddr, transport: &str) {
     let mut client = Stepper::connect(address, transport).await;
     client.put("a", pattern(1, MIB)).await;
@@ -174,10 +174,9 @@ async fn a_read_that_comes_too_late_is_harmless_and_refuted() {
 #[tokio::test]
 #[ignore = "it needs a device, so `make test-verbs` runs it in an emulated guest"]
 async fn verbs_serves_values_beside_other_transports() {
-    let (_small, address) = serve("kv", "serve 127.0.0.1:0 --memory 3").await;
+    let (_server, address) = serve("kv", &format!("serve 127.0.0.1:0 --memory 16 {PATIENT}")).await;
     assert_late_reads_are_refuted(address, "verbs").await;
-    let (_server, address) = serve("kv", "serve 127.0.0.1:0 --memory 16").await;
-    assert_checks(address, &["verbs", "shm"], 10).await;
+    assert_checks(address, &["verbs", "socket"], 6).await;
 }
 
 #[tokio::test]

@@ -8,8 +8,6 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdout, Command};
 
-const DEADLINE: Duration = Duration::from_secs(60);
-
 /// A running program, killed on drop.
 pub(crate) struct Process {
     child: Child,
@@ -35,11 +33,16 @@ impl Drop for ShmFiles {
     }
 }
 
+fn deadline() -> Duration {
+    let is_emulated = std::env::var_os("SOFTROCE_ADDR").is_some();
+    Duration::from_secs(if is_emulated { 300 } else { 60 })
+}
+
 #[track_caller]
 pub(crate) fn in_time<T>(work: impl Future<Output = T>) -> impl Future<Output = T> {
     let caller = std::panic::Location::caller();
     async move {
-        let outcome = tokio::time::timeout(DEADLINE, work).await;
+        let outcome = tokio::time::timeout(deadline(), work).await;
         outcome.unwrap_or_else(|_| panic!("timed out at {caller}"))
     }
 }
