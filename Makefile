@@ -3,7 +3,7 @@
 # rustup's own directory, in case scripts/require has only just installed it.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-libfabric-2 test-verbs lint book
+.PHONY: demo test test-full-size test-libfabric-2 test-verbs lint book
 
 ## Runs an echo server and its clients on loopback.
 demo:
@@ -12,12 +12,18 @@ demo:
 
 ## Runs the tests on the system's libfabric.
 test:
-	@scripts/require rust libfabric libfabric-tools
+	@scripts/require rust libfabric libfabric-tools namespaces
 	cargo test --workspace --all-features --no-fail-fast
+
+## Runs the cases whose names begin with `sized_` at their full size: 1 GiB each way, and 1,000 streams.
+test-full-size:
+	@scripts/require rust libfabric
+	FABRIC_TEST_FULL_SIZE=1 \
+	cargo test --workspace --all-features --no-fail-fast --test software --test layer -- ::sized_
 
 ## Runs the provider matrix on libfabric 2.6, from conda-forge.
 test-libfabric-2:
-	@scripts/require rust
+	@scripts/require rust namespaces
 	prefix=$$(scripts/conda-prefix libfabric=2.6.0) && \
 	FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 \
 	cargo test --workspace --all-features --no-fail-fast --exclude fabric-bench

@@ -4,10 +4,20 @@ mod connections;
 mod matrix;
 mod memory;
 mod messages;
+mod streams;
 
-use crate::harness::{Case, Role};
+use crate::harness::{Case, Role, Row};
 
-pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
+/// The cases that apply to `row`.
+pub(crate) fn on(row: Row) -> impl Iterator<Item = &'static Case> {
+    let streams = streams::CASES.iter().copied().flatten();
+    let offered = on_fabrics()
+        .filter(move |_| !row.is_socket())
+        .chain(streams);
+    offered.filter(move |case| (case.applies)(&row))
+}
+
+fn on_fabrics() -> impl Iterator<Item = &'static Case> {
     let subjects = [connections::CASES, messages::CASES, memory::CASES];
     matrix::CASES
         .iter()
@@ -15,7 +25,12 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
 }
 
 pub(crate) fn roles() -> impl Iterator<Item = &'static Role> {
-    let subjects = [connections::ROLES, messages::ROLES, memory::ROLES];
+    let subjects = [
+        connections::ROLES,
+        messages::ROLES,
+        memory::ROLES,
+        streams::ROLES,
+    ];
     subjects.into_iter().flatten().copied().flatten()
 }
 

@@ -1,6 +1,7 @@
 //! A second process: the same binary, playing a role.
 
 use std::env;
+use std::ffi::OsString;
 use std::process::{ExitCode, ExitStatus, Stdio};
 
 use anyhow::{Context, ensure};
@@ -41,7 +42,15 @@ pub(crate) struct Child {
 
 impl Child {
     pub(crate) fn start(row: Row, role: &str) -> anyhow::Result<Self> {
-        let mut command = Command::new(env::current_exe()?);
+        Self::launch(row, role, &[])
+    }
+
+    /// Starts it through `launcher`, a command such as `env` that replaces itself with its last argument.
+    pub(crate) fn launch(row: Row, role: &str, launcher: &[&str]) -> anyhow::Result<Self> {
+        let mut words: Vec<OsString> = launcher.iter().map(Into::into).collect();
+        words.push(env::current_exe()?.into());
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         command.env(ROLE_VARIABLE, format!("{row} {role}"));
         // libfabric's sockets are inherited, and a child would keep other cases' links and ports open.
         let keep_only_standard_streams = || {
@@ -67,6 +76,10 @@ impl Child {
             pid,
             output,
         })
+    }
+
+    pub(crate) fn id(&self) -> i32 {
+        self.pid.as_raw_nonzero().get()
     }
 
     pub(crate) async fn read_line(&mut self) -> anyhow::Result<String> {
@@ -114,7 +127,7 @@ impl Child {
 impl Drop for Child {
     /// A process that is killed leaves its shm endpoints behind, as files named after its id.
     fn drop(&mut self) {
-        let prefix = format!("{}:", self.pid.as_raw_nonzero());
+        let prefix = format!("{}:", self.id());
         for file in std::fs::read_dir("/dev/shm")
             .into_iter()
             .flatten()
@@ -135,10 +148,7 @@ pub(super) fn play(suite: Suite, request: &str) -> ExitCode {
     let played = (|| {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
         let (row, name) = request.split_once(' ').context("the role is malformed")?;
-        let row = Row::all(suite)
-            .into_iter()
-            .find(|known| known.to_string() == row)
-            .context("no such row")?;
+        let row = Row::named(suite, row).context("no such row")?;
         let role = cases::roles()
             .find(|role| role.name == name)
             .context("no such role")?;

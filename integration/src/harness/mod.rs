@@ -2,6 +2,7 @@
 
 mod child;
 mod link;
+mod log;
 mod row;
 
 use std::process::ExitCode;
@@ -15,6 +16,7 @@ use libtest_mimic::{Arguments, Trial};
 
 pub(crate) use self::child::{Child, Role, roles};
 pub(crate) use self::link::{End, Link};
+pub(crate) use self::log::has_warned;
 pub(crate) use self::row::Row;
 
 /// The rows that one process can run, since it can load only one library.
@@ -55,18 +57,14 @@ pub fn main(suite: Suite) -> ExitCode {
     if role.is_none() {
         prepare_environment(suite);
     }
-    let filter = tracing_subscriber::EnvFilter::from_default_env();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .init();
+    log::start();
     if let Some(role) = role {
         return child::play(suite, &role);
     }
 
     let mut trials = Vec::new();
-    for row in Row::all(suite) {
-        for case in crate::cases::all().filter(|case| (case.applies)(&row)) {
+    for row in Row::all_with_socket(suite) {
+        for case in crate::cases::on(row) {
             let name = case.name.trim_start_matches("fabric_integration::cases::");
             let run =
                 move || run_with_deadline(case, row).map_err(|error| format!("{error:?}").into());
@@ -98,7 +96,8 @@ fn prepare_environment(suite: Suite) {
 }
 
 fn run_with_deadline(case: &'static Case, row: Row) -> Outcome {
-    let limit = Duration::from_secs(if row.suite == Suite::Verbs { 240 } else { 60 });
+    let is_slow = row.suite == Suite::Verbs || is_full_size();
+    let limit = Duration::from_secs(if is_slow { 240 } else { 60 });
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || sender.send(block_on(|| (case.run)(row))));
     match receiver.recv_timeout(limit) {
@@ -115,6 +114,11 @@ fn block_on(make: impl FnOnce() -> LocalBoxFuture<'static, Outcome>) -> Outcome 
         .enable_all()
         .build()?
         .block_on(make())
+}
+
+/// Whether the cases that take long at their full size are to have it, as in `make test-full-size`.
+pub(crate) fn is_full_size() -> bool {
+    env::var_os("FABRIC_TEST_FULL_SIZE").is_some()
 }
 
 // The rows that a case can apply to.

@@ -29,7 +29,31 @@ pub(crate) struct Row {
 }
 
 impl Row {
-    pub(super) fn all(suite: Suite) -> Vec<Self> {
+    /// Streams that stay on their TCP sockets. It is not in the book, and only cases of streams get it.
+    pub(crate) const SOCKET: Self = Self {
+        suite: Suite::Software,
+        provider: "no_libfabric",
+        kind: EndpointKind::Reliable,
+    };
+    /// Takes the place of loopback, in a network namespace of the tests.
+    pub(crate) const IP_VARIABLE: &str = "FABRIC_TEST_IP";
+
+    pub(crate) fn is_socket(&self) -> bool {
+        self.provider == Self::SOCKET.provider
+    }
+
+    /// It does not load libfabric for the socket.
+    pub(super) fn named(suite: Suite, name: &str) -> Option<Self> {
+        let is_it = |row: &Self| row.to_string() == name;
+        (Some(Self::SOCKET).filter(is_it)).or_else(|| Self::all(suite).into_iter().find(is_it))
+    }
+
+    pub(crate) fn all_with_socket(suite: Suite) -> impl Iterator<Item = Self> {
+        let socket = (suite == Self::SOCKET.suite).then_some(Self::SOCKET);
+        Self::all(suite).into_iter().chain(socket)
+    }
+
+    fn all(suite: Suite) -> Vec<Self> {
         let rows: Vec<_> = lines(CAPABILITIES)
             .map(|(row, _)| row)
             .filter(|row| row.suite == suite)
@@ -87,7 +111,9 @@ impl Row {
                     env::var("SOFTROCE_ADDR").expect("this suite runs under softroce-run");
                 address.parse().expect("SOFTROCE_ADDR is an IP address")
             }
-            _ => Ipv4Addr::LOCALHOST.into(),
+            _ => env::var(Self::IP_VARIABLE).map_or(Ipv4Addr::LOCALHOST.into(), |address| {
+                address.parse().expect("it is an IP address")
+            }),
         }
     }
 

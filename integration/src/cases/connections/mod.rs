@@ -11,7 +11,7 @@ mod listeners;
 #[cfg(doctest)]
 mod misuse;
 mod mixing;
-mod support;
+pub(super) mod support;
 mod traits;
 
 use crate::harness::{Case, Role};

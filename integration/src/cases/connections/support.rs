@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use crate::harness::{Link, Outcome, Row};
 
 /// A time limit that is meant to run out.
-pub(super) const BRIEF: Duration = Duration::from_millis(50);
+pub(crate) const BRIEF: Duration = Duration::from_millis(50);
 
 /// A listener, and a builder of its clients, on a domain each.
 pub(super) async fn service(row: Row) -> anyhow::Result<(Listener, ConnectionBuilder)> {
@@ -99,7 +99,7 @@ pub(super) async fn expect_end(connection: &Connection) -> Outcome {
 
 /// Checks the error's kind and that its text has each of `parts`, also as an [`io::Error`].
 #[track_caller]
-pub(super) fn assert_fails<T, E: Into<Error>>(
+pub(crate) fn assert_fails<T, E: Into<Error>>(
     result: Result<T, E>,
     kind: ErrorKind,
     parts: &[&dyn fmt::Display],
@@ -110,9 +110,10 @@ pub(super) fn assert_fails<T, E: Into<Error>>(
     assert_eq!(error.kind(), kind, "{error}");
     let converted = io::Error::from(error.clone());
     let expected = match kind {
-        ErrorKind::NoProvider => io::ErrorKind::NotFound,
+        ErrorKind::NoLibrary | ErrorKind::NoProvider => io::ErrorKind::NotFound,
         ErrorKind::Unsupported => io::ErrorKind::Unsupported,
         ErrorKind::InvalidInput | ErrorKind::MessageTooLarge => io::ErrorKind::InvalidInput,
+        ErrorKind::InvalidData => io::ErrorKind::InvalidData,
         ErrorKind::AddrInUse => io::ErrorKind::AddrInUse,
         ErrorKind::AddrNotAvailable => io::ErrorKind::AddrNotAvailable,
         ErrorKind::ConnectionRefused => io::ErrorKind::ConnectionRefused,
@@ -135,7 +136,7 @@ pub(super) fn call_on(call: impl fmt::Display, row: Row) -> String {
 }
 
 /// Waits for something that has no event of its own.
-pub(super) async fn eventually(mut condition: impl FnMut() -> bool) {
+pub(crate) async fn eventually(mut condition: impl FnMut() -> bool) {
     while !condition() {
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
@@ -145,6 +146,14 @@ pub(super) async fn eventually(mut condition: impl FnMut() -> bool) {
 pub(super) async fn thread_of(domain: &Domain) -> anyhow::Result<PathBuf> {
     let own = domain.spawn(async { std::fs::canonicalize("/proc/thread-self") });
     Ok(own.await??)
+}
+
+/// Keeps the domain's thread from its queues, until the result is dropped.
+pub(crate) async fn block_thread_of(domain: &Domain) -> anyhow::Result<mpsc::Sender<()>> {
+    let ((blocker, blocked), (start, started)) = (mpsc::channel(), oneshot::channel());
+    domain.spawn(async move { (start.send(()), blocked.recv()) });
+    started.await?;
+    Ok(blocker)
 }
 
 /// A link whose reader posts no receive and makes no progress, until it is told to catch up.
@@ -163,11 +172,7 @@ impl Stalled {
         let (writer, reader) = row.join(&writing, &reading).await?;
         reader.peer.ready().await?;
 
-        let ((blocker, blocked), (start, started)) = (mpsc::channel(), oneshot::channel());
-        reader
-            .domain()
-            .spawn(async move { (start.send(()), blocked.recv()) });
-        started.await?;
+        let blocker = block_thread_of(reader.domain()).await?;
         Ok(Self {
             writer: writer.connection().clone(),
             reader: reader.connection().clone(),

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "nothing here has to run")]
 
+use fabric_async::net::*;
 use fabric_async::*;
 
 macro_rules! assert_bounds {
@@ -21,6 +22,12 @@ assert_bounds! {
     [Future + Unpin] Transfer<Vec<u8>>, Receive<Buffer>, JoinHandle<()>;
     [futures::Stream + Unpin] Incoming, Messages, Arrivals;
     [std::error::Error] Error, TransferError<Buffer>, JoinError;
+    [Clone] FabricListenerBuilder, FabricStreamBuilder, Link, Transport;
+    [Unpin] Assist, Dispatcher, FabricListener;
+    [tokio::io::AsyncBufRead + Unpin] FabricStream, OwnedReadHalf;
+    [tokio::io::AsyncWrite + Unpin] FabricStream, OwnedWriteHalf;
+    [futures::Stream + Unpin] FabricIncoming, Channel, ChannelReceiver;
+    [futures::Sink<bytes::Bytes> + Unpin] Channel, ChannelSender;
 }
 
 /// An `async` block is `Send` only if all that it awaits is.
@@ -66,5 +73,23 @@ fn futures_are_send(
         atomic.fetch_slice(AtomicOp::Sum, &[1]).await?;
         atomic.compare_exchange(0, 1).await?.ok();
         Ok(())
+    }
+}
+
+fn futures_of_streams_are_send(
+    connection: Connection,
+) -> impl Future<Output = std::io::Result<()>> + Send {
+    let text = "";
+    async move {
+        FabricListener::bind(text).await?.accept().await?;
+        FabricStream::from_connection(connection).await?;
+        let mut stream = FabricStream::connect(text).await?;
+        stream.peek(&mut []).await?;
+        stream.link().register(1, Access::READ).await?;
+
+        let mut channel = Channel::new(stream);
+        channel.send(text).await?;
+        channel.recv().await?;
+        channel.close().await
     }
 }

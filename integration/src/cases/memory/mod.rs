@@ -30,7 +30,7 @@ pub(super) const CASES: &[&[Case]] = &[
 ];
 pub(super) const ROLES: &[&[Role]] = &[processes::ROLES];
 
-const TABLE: &str = include_str!("../../../../book/src/tables/memory.md");
+pub(super) const TABLE: &str = include_str!("../../../../book/src/tables/memory.md");
 const PAGE: usize = 4096;
 /// The time limit of what must succeed.
 const PATIENT: Duration = Duration::from_secs(30);

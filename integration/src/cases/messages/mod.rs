@@ -38,8 +38,8 @@ pub(super) const CASES: &[&[Case]] = &[
 pub(super) const ROLES: &[&[Role]] = &[dead_peers::ROLES, leftovers::ROLES];
 
 const BOOK: &str = include_str!("../../../../book/src/tables/receives.md");
-const KIB: usize = 1024;
-const MIB: usize = 1024 * KIB;
+pub(super) const KIB: usize = 1024;
+pub(super) const MIB: usize = 1024 * KIB;
 
 fn tagged(row: &Row) -> bool {
     row.has(Capabilities::TAGGED)
@@ -89,7 +89,7 @@ fn number_of(bytes: &[u8]) -> usize {
 
 /// Compares without printing megabytes.
 #[track_caller]
-fn assert_same(got: &[u8], wanted: &[u8]) {
+pub(super) fn assert_same(got: &[u8], wanted: &[u8]) {
     let sketch = |bytes: &[u8]| format!("{} bytes {:?}", bytes.len(), &bytes[..bytes.len().min(8)]);
     assert!(got == wanted, "got {}, not {}", sketch(got), sketch(wanted));
 }

@@ -1,0 +1,128 @@
+//! A peer that breaks the channel's protocol, written as bytes to a stream.
+
+use fabric_async::net::{Channel, FabricListener, FabricStream, FabricStreamBuilder};
+use fabric_async::{Access, ErrorKind, RemoteRegion};
+use futures::StreamExt;
+use tokio::io::AsyncWriteExt;
+
+use super::apart::address_of;
+use super::support::*;
+use crate::cases::memory::TABLE as MEMORY;
+use crate::harness::{Child, Outcome, Row, cases};
+
+cases! {
+    each_carrier => [each_breach_ends_its_channel_with_the_reason, an_end_within_a_message_is_an_error],
+    socket => [a_loan_without_a_fabric_is_refused],
+    fabric => [a_loan_of_nothing_ends_only_its_channel],
+}
+
+const PREAMBLE: &[u8] = b"FABCHN\x01\x00";
+const LONG_LENGTH: [u8; 4] = (u32::MAX - 1).to_le_bytes();
+const LOAN: [u8; 4] = u32::MAX.to_le_bytes();
+
+/// Announces memory that was never registered.
+fn false_loan(len: usize) -> anyhow::Result<Vec<u8>> {
+    let remote = RemoteRegion::new(0x7654_3210, 4096, len, Access::READ)?;
+    Ok([PREAMBLE, &LOAN, &remote.to_bytes()].concat())
+}
+
+/// A stream that has written `words`, and the channel that is to read them.
+async fn say(
+    (listener, client): &(FabricListener, FabricStreamBuilder),
+    words: &[u8],
+) -> anyhow::Result<(FabricStream, Channel)> {
+    let (mut liar, victim) = meet(listener, client).await?;
+    liar.write_all(words).await?;
+    Ok((liar, Channel::new(victim).max_message_size(MIB)))
+}
+
+async fn each_breach_ends_its_channel_with_the_reason(row: Row) -> Outcome {
+    let service = service(row).await?;
+    let (mut a, mut b) = meet(&service.0, &service.1).await?;
+    for (words, reason) in [
+        (b"just some bytes".to_vec(), "has not made a channel"),
+        (
+            b"FABCHN\x02\x00".to_vec(),
+            "version 2 of the channel protocol",
+        ),
+        (
+            [PREAMBLE, &(MIB as u32 + 1).to_le_bytes()].concat(),
+            "1048577 bytes, over the limit",
+        ),
+        (
+            [PREAMBLE, &LONG_LENGTH, &[0xff; 8]].concat(),
+            "over the limit",
+        ),
+        (false_loan(1 << 40)?, "over the limit"),
+        (
+            [PREAMBLE, &LOAN, &[0xff; RemoteRegion::ENCODED_LEN]].concat(),
+            "remote region",
+        ),
+    ] {
+        let (mut liar, mut channel) = say(&service, &words).await?;
+        let first = channel
+            .next()
+            .await
+            .expect("the error comes before the end");
+        assert_fails(first, ErrorKind::InvalidData, &[&reason]);
+        assert!(channel.next().await.is_none());
+        assert_fails(channel.recv().await, ErrorKind::InvalidData, &[&reason]);
+        assert_fails(channel.send("x").await, ErrorKind::InvalidData, &[&reason]);
+        assert_fails(
+            read_to_end(&mut liar).await,
+            ErrorKind::ConnectionLost,
+            &[&reason],
+        );
+    }
+    exchange(&mut a, &mut b).await
+}
+
+async fn an_end_within_a_message_is_an_error(row: Row) -> Outcome {
+    let words = [PREAMBLE, &[1, 0, 0, 0], b"a", &[2, 0, 0, 0], b"b"].concat();
+    let (liar, mut channel) = say(&service(row).await?, &words).await?;
+    drop(liar);
+    expect_message(&mut channel, b"a").await?;
+    assert_fails(
+        channel.recv().await,
+        ErrorKind::ConnectionLost,
+        &[&"in the middle of a message"],
+    );
+    Ok(())
+}
+
+async fn a_loan_without_a_fabric_is_refused(row: Row) -> Outcome {
+    let (_liar, mut channel) = say(&service(row).await?, &false_loan(MIB)?).await?;
+    assert_fails(
+        channel.recv().await,
+        ErrorKind::InvalidData,
+        &[&"no remote memory access"],
+    );
+    Ok(())
+}
+
+async fn a_loan_of_nothing_ends_only_its_channel(row: Row) -> Outcome {
+    let mut child = Child::start(row, "echo_streams")?;
+    let (listener, client) = service(row).await?;
+    let mut other = client.connect(address_of(&mut child).await?).await?;
+    let (victim, mut liar) = meet(&listener, &client).await?;
+    liar.write_all(&false_loan(MIB)?).await?;
+    let mut channel = Channel::new(victim);
+    let size = async {
+        channel
+            .recv()
+            .await
+            .map(|message| message.map(|bytes| bytes.len()))
+    };
+    let meanwhile = async {
+        expect_echo(&mut other, row.repeats(24 * MIB)).await?;
+        if row.cell(MEMORY, "Refused read").starts_with("TimedOut") {
+            // That would take half a minute.
+            liar.link().peer()?.domain().shutdown().await;
+        }
+        anyhow::Ok(())
+    };
+    let (size, meanwhile) = tokio::join!(size, meanwhile);
+    assert!(size.is_err(), "it gave {size:?}");
+    meanwhile?;
+    expect_echo(&mut other, MIB).await
+}
