@@ -44,6 +44,11 @@ impl Pulse {
         self.has_sent = true;
     }
 
+    /// Whether a heartbeat should have come by now.
+    pub(super) fn is_overdue(&self) -> bool {
+        self.silence > 2 * self.period
+    }
+
     pub(super) fn tick(&mut self) -> Verdict {
         self.silence += self.period;
         // The next tick would be too late.

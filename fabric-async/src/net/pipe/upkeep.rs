@@ -92,6 +92,11 @@ impl Pipe {
             let (epoch, now) = (*EPOCH, Instant::now());
             let into_period = (now - epoch).as_nanos() % period.as_nanos();
             sleep_until(now + period - Duration::from_nanos(into_period as u64)).await;
+            // The domain's thread may be held up by a task, with the peer's heartbeats unread.
+            let is_overdue = self.lock().machine.pulse.is_overdue();
+            if let (true, Medium::Fabric { domain, .. }) = (is_overdue, &self.medium) {
+                domain.rouse();
+            }
             self.update(|state| state.machine.tick());
         }
     }
