@@ -1,6 +1,7 @@
 //! Which providers a side may use, in which order, and which of them match the peer's.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
@@ -52,6 +53,9 @@ pub(super) struct Site {
     pub(super) provider: String,
     pub(super) domain: Option<Domain>,
     pub(super) address: SocketAddr,
+    /// On shm, the one process that it talks to. An endpoint there completes its transfers in order,
+    /// so a peer that stops taking them would hold up those to every other.
+    pub(super) partner: Option<String>,
 }
 
 impl Choice {
@@ -211,11 +215,13 @@ impl Candidate {
             } else {
                 String::new()
             },
+            process: *PROCESS,
             device_address: self.provider.address().filter(|_| self.has_devices()),
         }
     }
 
-    pub(super) fn site(&self, ends: Ends) -> Site {
+    /// `partner` tells the peer's process from others.
+    pub(super) fn site(&self, ends: Ends, partner: impl ToString) -> Site {
         let mut address = match self.provider.address() {
             Some(own) if self.has_devices() => (own, 0).into(),
             Some(_) => ends.local,
@@ -226,6 +232,7 @@ impl Candidate {
             provider: self.provider.name().to_owned(),
             domain: self.domain.clone(),
             address,
+            partner: is_shm(&self.provider).then(|| partner.to_string()),
         }
     }
 
@@ -297,6 +304,9 @@ static HOST: LazyLock<String> = LazyLock::new(|| {
     let user = rustix::process::geteuid().as_raw();
     format!("{} {processes} {files} {user}", boot.trim())
 });
+
+/// Random, so that no client can ask for the endpoint that a server keeps for another.
+static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
 
 /// The providers of this name, or all. Asking libfabric takes too long to do for each stream.
 async fn list(name: Option<&String>) -> Result<Vec<Provider>> {

@@ -172,7 +172,7 @@ impl Client {
         }
         let (own, hub) = (
             self.settings.terms(FRAME_SIZE)?,
-            Hub::at(&candidate.site(ends)).await?,
+            Hub::at(&candidate.site(ends, address)).await?,
         );
         let attached = Attached::to_hub(&hub, address, &own, theirs)?;
         Ok((own, Some((hub.endpoint.address().clone(), attached))))

@@ -100,10 +100,13 @@ impl Server {
         )))
     }
 
-    async fn station(&self, candidate: &Candidate, ends: Ends) -> Result<Station> {
-        let site = candidate.site(ends);
+    async fn station(&self, candidate: &Candidate, site: Site) -> Result<Station> {
         if !candidate.is_connected() {
             let hub = Hub::at(&site).await?;
+            if site.partner.is_some() {
+                // No other client could use it, so it ends with its streams.
+                return Ok(Station::Hub(hub));
+            }
             let mut hubs = lock(&self.hubs);
             let _replaced: Vec<_> = hubs.extract_if(.., |(other, _)| *other == site).collect();
             hubs.push((site, Arc::clone(&hub)));
@@ -171,7 +174,7 @@ impl Handshake<'_> {
             let provider = &offer.provider;
             let reason = match choice::counterpart(&server.candidates, offer, self.ends.canonical())
             {
-                Ok(candidate) => match self.attempt(position, candidate).await? {
+                Ok(candidate) => match self.attempt(position, offer, candidate).await? {
                     Ok(attached) => {
                         return attached.open(self.ends, Some(self.socket), &server.settings);
                     }
@@ -208,9 +211,15 @@ impl Handshake<'_> {
     }
 
     /// The outer error ends the handshake, and the inner one only this attempt.
-    async fn attempt(&mut self, offer: u8, candidate: &Candidate) -> Result<Result<Attached>> {
+    async fn attempt(
+        &mut self,
+        position: u8,
+        offer: &Offer,
+        candidate: &Candidate,
+    ) -> Result<Result<Attached>> {
         let ends = self.ends.canonical();
-        let station = match self.server.station(candidate, ends).await {
+        let site = candidate.site(ends, offer.process);
+        let station = match self.server.station(candidate, site).await {
             Ok(station) => station,
             Err(error) => return Ok(Err(error)),
         };
@@ -225,7 +234,7 @@ impl Handshake<'_> {
         wire::send(
             &mut self.socket,
             &Step::Propose {
-                offer,
+                offer: position,
                 address,
                 terms: own,
             },

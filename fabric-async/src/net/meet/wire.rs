@@ -56,6 +56,8 @@ pub(super) struct Offer {
     pub(super) library_version: (u8, u8),
     /// Who shares memory with the client, for a provider that needs that.
     pub(super) host: String,
+    /// The same in all of a process's offers.
+    pub(super) process: u64,
     pub(super) device_address: Option<IpAddr>,
 }
 
@@ -207,6 +209,7 @@ impl Offer {
         let (major, minor) = self.library_version;
         out.extend([(self.kind == EndpointKind::Reliable).into(), major, minor]);
         put_field(out, self.host.as_bytes());
+        out.put_u64_le(self.process);
         let address = self.device_address.map(|address| address.to_string());
         put_field(out, address.unwrap_or_default().as_bytes());
     }
@@ -220,6 +223,7 @@ impl Offer {
             },
             library_version: (take_byte(rest)?, take_byte(rest)?),
             host: printable(take_field(rest)?),
+            process: rest.try_get_u64_le().map_err(|_| cut_short())?,
             device_address: printable(take_field(rest)?).parse().ok(),
         })
     }
@@ -258,6 +262,7 @@ mod tests {
             kind: EndpointKind::Reliable,
             library_version: (2, 6),
             host: "here".into(),
+            process: 7,
             device_address: Some([127, 0, 0, 2].into()),
         };
         let steps = [
