@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use fabric_async::{
     Access, Connection, Counter, CounterEvents, Domain, Endpoint, Envelope, Filter, Listener,
-    Message, Peer, Receive, Receives, Region, RegionMemory, Result, Target,
+    Message, Messages, Peer, Receive, Receives, Region, RegionMemory, Result, Target,
 };
 
 use super::{Row, connected};
@@ -145,6 +145,10 @@ impl End {
 
     pub(crate) async fn recv(&self) -> Result<Option<Message>> {
         on_either!(self, |own| own.recv().await)
+    }
+
+    pub(crate) fn messages(&self) -> Messages {
+        on_either!(self, |own| own.messages())
     }
 
     /// The next message, where the end of the stream would be a failure.

@@ -14,6 +14,7 @@ cases! {
         writes_in_flight_miss_what_replaces_a_dropped_region,
         writes_in_flight_survive_a_revocation,
         dropped_regions_are_held_back_up_to_the_limit,
+        a_released_region_is_not_held_back,
     ],
 }
 
@@ -81,5 +82,20 @@ async fn dropped_regions_are_held_back_up_to_the_limit(row: Row) -> Outcome {
     b.shutdown().await?;
     watch.dropped().await;
     later.register(1, Access::WRITE).await?;
+    Ok(())
+}
+
+async fn a_released_region_is_not_held_back(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let (memory, mut watch) = Watch::over(vec![7; PAGE]);
+    let region = b.register(memory, Access::READ).await?;
+    assert_same(&read_all(&a, region.remote()).await?, &[7; PAGE]);
+    let clone = region.clone();
+    // SAFETY: the only read has completed.
+    unsafe { region.release() };
+    drop(region);
+    assert!(watch.is_kept());
+    drop(clone);
+    assert!(!watch.is_kept());
     Ok(())
 }

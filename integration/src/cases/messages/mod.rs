@@ -4,6 +4,7 @@ mod addresses;
 mod counters;
 mod dead_peers;
 mod endpoints;
+mod handlers;
 mod leftovers;
 mod order;
 mod oversized;
@@ -26,6 +27,7 @@ pub(super) const CASES: &[&[Case]] = &[
     counters::CASES,
     dead_peers::CASES,
     endpoints::CASES,
+    handlers::CASES,
     leftovers::CASES,
     order::CASES,
     oversized::CASES,
