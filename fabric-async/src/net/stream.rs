@@ -16,7 +16,7 @@ use super::pipe::{Reader, Writer};
 use super::settings::{Settings, settings_methods};
 use super::{Link, OwnedReadHalf, OwnedWriteHalf, Transport, meet};
 use crate::host_port::{self, HostPort};
-use crate::{Connection, background};
+use crate::{Connection, Error, ErrorKind, background};
 
 /// A byte stream to a peer, used like Tokio's `TcpStream`.
 ///
@@ -122,6 +122,19 @@ impl FabricStream {
         }
     }
 
+    /// Breaks the stream at once, as a TCP reset does. The peer gets `ConnectionReset` with `reason`
+    /// rather than an end of file, and what it has not yet received may be lost.
+    pub fn reset(self, reason: impl fmt::Display) {
+        if let Either::Pipe(reader) = &self.reader.source {
+            reader.abort(Error::new(ErrorKind::Closed, reason.to_string()));
+        }
+        if let Either::Plain(socket) = self.writer.sink {
+            // It fails only if the socket is no longer connected.
+            let _ = rustix::net::sockopt::set_socket_linger(socket.as_ref(), Some(Duration::ZERO));
+            socket.forget();
+        }
+    }
+
     /// Lends the two halves, to be used at the same time.
     pub fn split(&mut self) -> (&mut OwnedReadHalf, &mut OwnedWriteHalf) {
         (&mut self.reader, &mut self.writer)
@@ -142,6 +155,7 @@ impl FabricStream {
     /// `unread` are the first bytes of the stream, which were already taken from the socket.
     pub(super) fn plain(socket: TcpStream, unread: Vec<u8>) -> io::Result<Self> {
         let link = Link::new(
+            getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?,
             socket.local_addr()?,
             socket.peer_addr()?,
             Transport::Plain,
