@@ -43,6 +43,7 @@ async fn both_ends_know_both_addresses(row: Row) -> Outcome {
     assert_eq!((a.local_addr()?, a.peer_addr()?), ends);
     assert_eq!((b.peer_addr()?, b.local_addr()?), ends);
     assert_eq!((a.link().local_addr(), a.link().peer_addr()), ends);
+    assert_eq!(a.link().id(), b.link().id());
     let (reader, writer) = a.into_split();
     assert_eq!((reader.local_addr()?, writer.peer_addr()?), ends);
     Ok(())

@@ -114,7 +114,7 @@ async fn a_loan_of_nothing_ends_only_its_channel(row: Row) -> Outcome {
             .map(|message| message.map(|bytes| bytes.len()))
     };
     let meanwhile = async {
-        expect_echo(&mut other, row.repeats(24 * MIB)).await?;
+        expect_echo(&mut other, row.repeats(CLOGGING)).await?;
         if row.cell(MEMORY, "Refused read").starts_with("TimedOut") {
             // That would take half a minute.
             liar.link().peer()?.domain().shutdown().await;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use fabric_async::net::FabricStream;
+use futures::future::try_join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
@@ -16,15 +17,12 @@ use crate::harness::{Child, Outcome, Row, Suite, reliable};
 
 cases_apart! {
     best_without_shm, on_all_rows_at_once => [
-        an_idle_peer_that_is_killed_is_an_error,
-        an_idle_peer_that_is_frozen_is_an_error,
-        a_busy_peer_that_is_killed_is_an_error,
-        a_busy_peer_that_is_frozen_is_an_error,
+        a_killed_peer_is_an_error,
+        a_frozen_peer_is_an_error,
         a_peer_that_is_idle_or_blocked_is_not_dead,
     ],
     |row| best_without_shm(row) && row.suite != Suite::Verbs, on_all_networked_rows_at_once => [
-        an_idle_peer_that_is_cut_off_is_an_error,
-        a_busy_peer_that_is_cut_off_is_an_error,
+        a_peer_that_is_cut_off_is_an_error,
     ],
 }
 
@@ -78,24 +76,22 @@ async fn use_until_it_fails(
     ]
 }
 
-async fn outlive(row: Row, fate: Fate, is_busy: bool) -> Outcome {
+/// The peer has an idle stream, and one in the midst of bulk traffic.
+async fn outlive(row: Row, fate: Fate) -> Outcome {
     let mut child = match fate {
         Fate::CutOff => start_far(row, "echo_streams")?,
         Fate::Killed | Fate::Frozen => Child::start(row, "echo_streams")?,
     };
     let address = address_of(&mut child).await?;
-    // Both streams are on one domain here, and share an endpoint if the row has no connections.
+    // The survivor has a stream to somebody else on the same domain.
     let (listener, client) = service(row).await?;
     let (mut a, mut b) = meet(&listener, &client).await?;
-    let mut doomed = client
-        .clone()
-        .keep_alive(keep_alive(row))
-        .connect(address)
-        .await?;
-    expect_echo(&mut doomed, 10).await?;
-    let (report, under_way) = oneshot::channel();
-    let failing = tokio::spawn(use_until_it_fails(doomed, is_busy, report));
-    under_way.await?;
+    let (watchful, mut failing) = (client.clone().keep_alive(keep_alive(row)), Vec::new());
+    for is_busy in [false, true] {
+        let (doomed, (report, under_way)) = (watchful.connect(address).await?, oneshot::channel());
+        failing.push(tokio::spawn(use_until_it_fails(doomed, is_busy, report)));
+        under_way.await?;
+    }
 
     match fate {
         Fate::Killed => child.kill().await?,
@@ -103,43 +99,31 @@ async fn outlive(row: Row, fate: Fate, is_busy: bool) -> Outcome {
         Fate::CutOff => cut_off(&child).await?,
     }
     exchange(&mut a, &mut b).await.context("meanwhile")?;
-    for error in timeout(keep_alive(row) + SLACK, failing).await?? {
+    let errors = timeout(keep_alive(row) + SLACK, try_join_all(failing)).await??;
+    for error in errors.into_iter().flatten() {
         let is_reset = fate == Fate::Killed && error.kind() == io::ErrorKind::ConnectionReset;
         assert!(
             is_reset || error.kind() == io::ErrorKind::TimedOut,
             "{row}: {error:?}"
         );
     }
-    // Enough frames to fill any queue that the dead peer has left blocked.
-    let len = row.repeats(24 * MIB);
+    let len = row.repeats(CLOGGING);
     pass(&mut a, &mut b, len).await.context("afterwards")?;
     pass(&mut b, &mut a, len).await.context("afterwards")?;
     let (mut c, mut d) = meet(&listener, &client).await?;
     exchange(&mut c, &mut d).await.context("on a new stream")
 }
 
-async fn an_idle_peer_that_is_killed_is_an_error(row: Row) -> Outcome {
-    outlive(row, Fate::Killed, false).await
+async fn a_killed_peer_is_an_error(row: Row) -> Outcome {
+    outlive(row, Fate::Killed).await
 }
 
-async fn an_idle_peer_that_is_frozen_is_an_error(row: Row) -> Outcome {
-    outlive(row, Fate::Frozen, false).await
+async fn a_frozen_peer_is_an_error(row: Row) -> Outcome {
+    outlive(row, Fate::Frozen).await
 }
 
-async fn an_idle_peer_that_is_cut_off_is_an_error(row: Row) -> Outcome {
-    outlive(row, Fate::CutOff, false).await
-}
-
-async fn a_busy_peer_that_is_killed_is_an_error(row: Row) -> Outcome {
-    outlive(row, Fate::Killed, true).await
-}
-
-async fn a_busy_peer_that_is_frozen_is_an_error(row: Row) -> Outcome {
-    outlive(row, Fate::Frozen, true).await
-}
-
-async fn a_busy_peer_that_is_cut_off_is_an_error(row: Row) -> Outcome {
-    outlive(row, Fate::CutOff, true).await
+async fn a_peer_that_is_cut_off_is_an_error(row: Row) -> Outcome {
+    outlive(row, Fate::CutOff).await
 }
 
 async fn a_peer_that_is_idle_or_blocked_is_not_dead(row: Row) -> Outcome {

@@ -130,7 +130,7 @@ impl Frame {
             consumed: bytes.get_u32_le(),
             returned: bytes.get_u16_le(),
             kind: bytes.get_u8(),
-            wants_answer: bytes.get_u8() != 0,
+            wants_answer: bytes.get_u8() & 1 != 0,
             payload: bytes.to_vec(),
         }
     }

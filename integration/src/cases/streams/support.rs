@@ -17,6 +17,8 @@ use crate::harness::{Outcome, Row, Suite, reliable, tcp};
 
 /// A time limit that is not meant to run out.
 pub(super) const AMPLE: Duration = Duration::from_secs(50);
+/// More than a stream can send while none of its sends completes.
+pub(super) const CLOGGING: usize = 6 * MIB;
 
 // The rows that a case can apply to. Here `reliable` includes the socket.
 
