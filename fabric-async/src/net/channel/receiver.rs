@@ -111,13 +111,27 @@ impl ChannelReceiver {
 }
 
 async fn fetch(peer: Peer, remote: RemoteRegion) -> Result<Bytes> {
-    if let Ok(buffer) = peer.domain().try_buffer(remote.len()) {
-        return Ok(peer.read(buffer, remote).await?.into());
+    // shm reports a refused read as done, which would give the peer what the buffer held before.
+    let mut canary = [0; 16];
+    let canary = &mut canary[..remote.len().min(16)];
+    getrandom::fill(canary).map_err(|error| Error::new(ErrorKind::Other, error.to_string()))?;
+    let message: Bytes = match peer.domain().try_buffer(remote.len()) {
+        Ok(mut buffer) => {
+            buffer[..canary.len()].copy_from_slice(canary);
+            peer.read(buffer, remote).await?.into()
+        }
+        Err(_) => {
+            let mut buffer = Vec::new();
+            let no_memory = |error| Error::new(ErrorKind::Exhausted, format!("{error}"));
+            buffer.try_reserve_exact(remote.len()).map_err(no_memory)?;
+            buffer.extend_from_slice(canary);
+            peer.read(buffer, remote).await?.into()
+        }
+    };
+    match message.starts_with(canary) {
+        true => Err(broke_protocol("it lent memory that cannot be read")),
+        false => Ok(message),
     }
-    let mut buffer = Vec::new();
-    let no_memory = |error| Error::new(ErrorKind::Exhausted, format!("{error}"));
-    buffer.try_reserve_exact(remote.len()).map_err(no_memory)?;
-    Ok(peer.read(buffer, remote).await?.into())
 }
 
 impl Stream for ChannelReceiver {
