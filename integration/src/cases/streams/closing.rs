@@ -38,10 +38,11 @@ async fn a_stream_delivers_when_it_is_dropped(row: Row) -> Outcome {
     Ok(())
 }
 
-/// Shuts one stream down, and only drops another.
+/// Shuts one stream down, and only drops another. What the kernel has not taken of a socket ends with
+/// the process, so there both are shut down.
 async fn write_and_end(row: Row) -> Outcome {
     let (client, address) = (client(row)?, Child::hear().await?);
-    for shuts_down in [true, false] {
+    for shuts_down in [true, socket(&row)] {
         let mut stream = client.connect(&address).await?;
         stream.write_all(&pattern(1, WINDOW)).await?;
         if shuts_down {

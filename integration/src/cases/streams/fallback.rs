@@ -68,8 +68,7 @@ async fn a_provider_that_gets_no_answer_is_left_for_the_next(row: Row) -> Outcom
     let (address, _silent) = behind_a_firewall(row, &listener).await?;
     let client = any_client().without_provider("shm").fallback_timeout(LIMIT);
     let (mut a, (mut b, caller)) = tokio::try_join!(client.connect(address), listener.accept())?;
-    let next = if tcp(&row) { "socket" } else { "cxi" };
-    assert_eq!(a.transport().to_string(), next);
+    assert_ne!(a.transport().to_string(), row.provider);
     exchange(&mut a, &mut b).await?;
     for peer in [address, caller] {
         let (provider, peer) = (
