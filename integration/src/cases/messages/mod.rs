@@ -4,6 +4,7 @@ mod addresses;
 mod counters;
 mod dead_peers;
 mod endpoints;
+mod handlers;
 mod leftovers;
 mod order;
 mod oversized;
@@ -26,6 +27,7 @@ pub(super) const CASES: &[&[Case]] = &[
     counters::CASES,
     dead_peers::CASES,
     endpoints::CASES,
+    handlers::CASES,
     leftovers::CASES,
     order::CASES,
     oversized::CASES,
@@ -38,8 +40,8 @@ pub(super) const CASES: &[&[Case]] = &[
 pub(super) const ROLES: &[&[Role]] = &[dead_peers::ROLES, leftovers::ROLES];
 
 const BOOK: &str = include_str!("../../../../book/src/tables/receives.md");
-const KIB: usize = 1024;
-const MIB: usize = 1024 * KIB;
+pub(super) const KIB: usize = 1024;
+pub(super) const MIB: usize = 1024 * KIB;
 
 fn tagged(row: &Row) -> bool {
     row.has(Capabilities::TAGGED)
@@ -89,7 +91,7 @@ fn number_of(bytes: &[u8]) -> usize {
 
 /// Compares without printing megabytes.
 #[track_caller]
-fn assert_same(got: &[u8], wanted: &[u8]) {
+pub(super) fn assert_same(got: &[u8], wanted: &[u8]) {
     let sketch = |bytes: &[u8]| format!("{} bytes {:?}", bytes.len(), &bytes[..bytes.len().min(8)]);
     assert!(got == wanted, "got {}, not {}", sketch(got), sketch(wanted));
 }
