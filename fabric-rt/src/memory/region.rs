@@ -11,6 +11,7 @@ use super::remote::within;
 use super::{Access, Backing, Mapping, Memory, Part, Registration, RemoteRegion};
 use super::{Source, Span, Target};
 use crate::domain::{Domain, Shared};
+use crate::drive::Pace;
 use crate::driver::Port;
 use crate::error::{Annotate, Error, ErrorKind, Result};
 use crate::reactor::EndpointId;
@@ -294,6 +295,34 @@ impl Region {
         // SAFETY: it is aligned, in bounds and alive. Safe code has no other kind of reference to it
         // (rule 6), and two of these either coincide or are disjoint.
         Ok(unsafe { &*word })
+    }
+
+    /// Waits until the [`atomic_u64`](Self::atomic_u64) at `offset` is at least `threshold`, and gives
+    /// its value. Nothing announces a peer's atomic, so the domain polls meanwhile.
+    ///
+    /// # Errors
+    ///
+    /// As for [`atomic_u64`](Self::atomic_u64), and [`Closed`](ErrorKind::Closed) if the domain was
+    /// shut down.
+    ///
+    /// # Cancel safety
+    ///
+    /// It takes nothing, so dropping it loses nothing.
+    pub async fn wait_u64(&self, offset: usize, threshold: u64) -> Result<u64> {
+        let word = self.atomic_u64(offset)?;
+        let make_test = || {
+            let region = self.clone();
+            let is_reached = move |word: &AtomicU64| word.load(Ordering::Acquire) >= threshold;
+            move || region.atomic_u64(offset).is_ok_and(is_reached)
+        };
+        let shared = &self.whole.shared;
+        let waited = shared.until(Pace::Eager, |reactor, ticket| {
+            match word.load(Ordering::Acquire) {
+                value if value >= threshold => Some(Ok(value)),
+                _ => reactor.watch_word(make_test, ticket),
+            }
+        });
+        waited.await.during("wait_u64").on(&shared.provider)
     }
 
     /// The address of the first byte.

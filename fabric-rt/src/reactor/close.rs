@@ -190,6 +190,7 @@ impl Reactor {
         }
         self.registrations.close_all();
         self.counters.close_all(&mut self.waiters);
+        self.words.close(&mut self.waiters);
 
         self.roots = None;
         self.waiters.wake_all(&mut self.stop_watchers);

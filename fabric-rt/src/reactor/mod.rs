@@ -27,6 +27,7 @@ mod transmit;
 mod unclaimed;
 mod verdict;
 mod waiters;
+mod words;
 
 use std::collections::{BTreeSet, HashMap};
 use std::ptr;
@@ -57,6 +58,7 @@ use self::listen::Listener;
 use self::matching::Receive;
 use self::registrations::Registrations;
 use self::transmit::Transfer;
+use self::words::Words;
 use crate::discovery::{EndpointKind, Info, Provider};
 use crate::drive::Lease;
 use crate::error::{Error, ErrorKind, Result};
@@ -87,6 +89,7 @@ pub(crate) struct Reactor {
     transfers: Slab<Transfer>,
     receives: Slab<Receive>,
     pub(crate) arrivals: Arrivals,
+    words: Words,
     held_back: HeldBack,
 
     /// Finds the endpoint that an event names, without following a pointer that may be stale.
@@ -161,6 +164,7 @@ impl Reactor {
             transfers: Slab::new(),
             receives: Slab::new(),
             arrivals: Arrivals::default(),
+            words: Words::default(),
             held_back: HeldBack::new(held_back_limit),
             endpoints_by_fid: HashMap::new(),
             open_serials: BTreeSet::new(),
@@ -189,6 +193,9 @@ impl Reactor {
         }
         if self.counters.are_watched() {
             found += self.counters.check_watched(&mut self.waiters);
+        }
+        if self.words.are_watched() {
+            found += self.words.check(&mut self.waiters);
         }
         if !self.unsettled.is_empty() {
             self.settle();

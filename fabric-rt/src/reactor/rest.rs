@@ -32,7 +32,8 @@ impl Reactor {
             || !self.blocked.is_empty()
             || !self.hungry.is_empty()
             || !self.unsettled.is_empty()
-            || self.counters.are_watched();
+            || self.counters.are_watched()
+            || self.words.are_watched();
         let Some(roots) = &self.roots else {
             return;
         };

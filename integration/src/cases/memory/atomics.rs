@@ -5,9 +5,12 @@ use std::sync::atomic::Ordering;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use fabric_async::AtomicCall::{self, Apply, Compare, Fetch, Load};
-use fabric_async::ErrorKind::{InvalidInput, MessageTooLarge, PermissionDenied, Unsupported};
-use fabric_async::{Access, AtomicOp, CompareOp, Peer, Region, RemoteAtomic, Result};
+use fabric_async::ErrorKind::{
+    Closed, InvalidInput, MessageTooLarge, PermissionDenied, Unsupported,
+};
+use fabric_async::{Access, AtomicOp, CompareOp, Peer, Policy, Region, RemoteAtomic, Result};
 use futures::future::try_join_all;
+use futures::stream::{FuturesUnordered, StreamExt};
 
 use super::model::{self, Number};
 use super::{TABLE, assert_fails, exposed, has_atomics};
@@ -15,7 +18,7 @@ use crate::harness::{End, Link, Outcome, Row, cases, connected, rma};
 
 cases! {
     rma => [every_atomic_matches_the_model_or_is_refused],
-    has_atomics => [limits_are_reachable_and_enforced_locally, concurrent_adders_lose_nothing],
+    has_atomics => [limits_are_reachable_and_enforced_locally, concurrent_adders_lose_nothing, a_sleeper_sees_a_word_reach_its_threshold],
 }
 
 /// One call of each form, among those that every provider has.
@@ -25,6 +28,27 @@ const FORMS: [AtomicCall; 4] = [
     Fetch(AtomicOp::Sum),
     Compare(CompareOp::Equal),
 ];
+
+async fn a_sleeper_sees_a_word_reach_its_threshold(row: Row) -> Outcome {
+    let target = row.domain_builder().policy(Policy::Sleeping).build()?;
+    let (a, b) = row
+        .join(&Link::on(row.domain()?), &Link::on(target))
+        .await?;
+    let region = b.register(16, Access::READ_WRITE).await?;
+    let word = a.peer.atomic::<u64>(region.remote().slice(8..)?);
+    assert_fails(region.wait_u64(4, 0).await, InvalidInput);
+
+    // Unlike this task, the set is not polled again unless the wait itself is woken.
+    let mut waits = FuturesUnordered::from_iter([2, 3].map(|least| region.wait_u64(8, least)));
+    for _ in 0..2 {
+        assert!(futures::poll!(waits.next()).is_pending());
+        word.fetch_add(1).await?;
+    }
+    assert_eq!(waits.next().await.transpose()?, Some(2));
+    b.domain().shutdown().await;
+    assert_fails(waits.select_next_some().await, Closed);
+    Ok(())
+}
 
 async fn every_atomic_matches_the_model_or_is_refused(row: Row) -> Outcome {
     let (a, _b, region) = exposed(row, 1024).await?;
