@@ -31,6 +31,7 @@
 //! | talk to many peers without connections | [`Endpoint`] |
 //! | read, write and update a peer's memory | [`Peer`], [`Region`], [`RemoteAtomic`] |
 //! | learn that a peer has written | [`Immediate`], [`Arrivals`], [`Counter`] |
+//! | run as one of several ranks, under `mpiexec` or another launcher | [`job`] |
 //! | choose a provider, or run tasks beside the reactor | [`Domain`], [`providers`] |
 //!
 //! Handles are `Clone`, `Send` and `Sync`. Futures are `Send`, work on any executor, and can be
@@ -50,6 +51,7 @@ mod background;
 mod connection;
 mod endpoint;
 mod host_port;
+pub mod job;
 mod listener;
 mod peer;
 pub mod raw;

@@ -1,6 +1,7 @@
 //! The cases, by subject.
 
 mod connections;
+mod groups;
 mod matrix;
 mod memory;
 mod messages;
@@ -8,14 +9,24 @@ mod messages;
 use crate::harness::{Case, Role};
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
-    let subjects = [connections::CASES, messages::CASES, memory::CASES];
+    let subjects = [
+        connections::CASES,
+        messages::CASES,
+        memory::CASES,
+        groups::CASES,
+    ];
     matrix::CASES
         .iter()
         .chain(subjects.into_iter().flatten().copied().flatten())
 }
 
 pub(crate) fn roles() -> impl Iterator<Item = &'static Role> {
-    let subjects = [connections::ROLES, messages::ROLES, memory::ROLES];
+    let subjects = [
+        connections::ROLES,
+        messages::ROLES,
+        memory::ROLES,
+        groups::ROLES,
+    ];
     subjects.into_iter().flatten().copied().flatten()
 }
 

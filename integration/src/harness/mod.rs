@@ -1,6 +1,7 @@
 //! Builds the list of tests, and gives each a runtime and a deadline.
 
 mod child;
+mod group;
 mod link;
 mod row;
 
@@ -14,6 +15,7 @@ use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Trial};
 
 pub(crate) use self::child::{Child, Role, roles};
+pub(crate) use self::group::{join_all, on_each};
 pub(crate) use self::link::{End, Link};
 pub(crate) use self::row::Row;
 
@@ -143,4 +145,9 @@ pub(crate) fn reliable(row: &Row) -> bool {
 
 pub(crate) fn rma(row: &Row) -> bool {
     row.has(Capabilities::RMA)
+}
+
+/// Those on which ranks can form a group.
+pub(crate) fn grouped(row: &Row) -> bool {
+    row.kind == EndpointKind::Reliable
 }

@@ -1,0 +1,230 @@
+//! Carries out a schedule.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::call::{Call, HEADER_LEN};
+use super::reduction::Combine;
+use super::schedule::{Leg, Merge, SMALL, Schedule};
+use super::{NO_LIMIT, Spares};
+use crate::job::group::Shared;
+use crate::job::health::{Alarm, Awaited};
+use crate::job::tags::Protocol;
+use crate::job::wire;
+use crate::{Error, ErrorKind, Filter, Receive, Result, Transfer};
+
+/// The bits of a tag that hold the step. The collective's number has the rest.
+const STEP_BITS: u32 = 24;
+
+type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// A collective under way. Each poll is given the data, so that it can go on with a copy.
+pub(super) struct Run {
+    shared: Arc<Shared>,
+    number: u64,
+    schedule: Schedule,
+    combine: Combine,
+    turn: Turn,
+    next_step: usize,
+    names_call: bool,
+    receive: Option<(Receive<Vec<u8>>, Leg, Merge)>,
+    send: Option<(Transfer<Vec<u8>>, usize)>,
+    spares: Spares,
+    alarm: Alarm,
+    /// A transfer has failed, and this finds out why.
+    verdict: Option<Boxed<Error>>,
+}
+
+enum Turn {
+    Awaited(Boxed<Option<OwnedSemaphorePermit>>),
+    Taken {
+        _permit: Option<OwnedSemaphorePermit>,
+    },
+}
+
+/// Why a run cannot go on.
+enum Setback {
+    Transfer(usize, Error),
+    /// What every rank is to be told.
+    Breach(Error),
+}
+
+impl Run {
+    pub(super) fn new(shared: &Arc<Shared>, number: u64, call: Call, combine: Combine) -> Self {
+        let turns = &shared.collectives.turns;
+        let turn = match Arc::clone(turns).try_acquire_owned() {
+            Ok(permit) => Turn::Taken {
+                _permit: Some(permit),
+            },
+            // Tokio's budget must not keep it from taking its place in the queue.
+            Err(_) => {
+                let permit = tokio::task::coop::unconstrained(Arc::clone(turns).acquire_owned());
+                Turn::Awaited(Box::pin(async { permit.await.ok() }))
+            }
+        };
+        Self {
+            shared: Arc::clone(shared),
+            number,
+            schedule: Schedule::new(call, shared.rank, shared.members.len()),
+            combine,
+            turn,
+            next_step: 0,
+            names_call: false,
+            receive: None,
+            send: None,
+            spares: shared.collectives.take_spares(),
+            alarm: Alarm::default(),
+            verdict: None,
+        }
+    }
+
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>, data: &mut [u8]) -> Poll<Result<()>> {
+        if let Some(verdict) = &mut self.verdict {
+            return verdict.as_mut().poll(cx).map(Err);
+        }
+        match self.poll_steps(cx, data) {
+            Poll::Ready(Ok(())) => Poll::Ready(Ok(())),
+            Poll::Ready(Err(Setback::Breach(error))) => Poll::Ready(Err(self.shared.fail(error))),
+            Poll::Ready(Err(Setback::Transfer(rank, error))) => {
+                let (shared, number) = (Arc::clone(&self.shared), self.number);
+                self.verdict = Some(Box::pin(async move {
+                    shared.blame_in(rank, Some(number), error).await
+                }));
+                self.poll(cx, data)
+            }
+            Poll::Pending => self.poll_alarm(cx).map(Err),
+        }
+    }
+
+    fn poll_alarm(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        let sender = self.receive.as_ref().map(|(_, leg, _)| leg.rank);
+        let awaited = Awaited {
+            rank: sender.or(self.send.as_ref().map(|(_, rank)| *rank)),
+            collective: Some(self.number),
+        };
+        let error = ready!(self.alarm.poll(&self.shared.health, awaited, cx));
+        // Unless every rank can see for itself that this collective is lost, some would wait for ours.
+        Poll::Ready(match self.shared.health.check_collective(self.number) {
+            Ok(()) => self.shared.fail(error),
+            Err(_) => error,
+        })
+    }
+
+    fn poll_steps(
+        &mut self,
+        cx: &mut Context<'_>,
+        data: &mut [u8],
+    ) -> Poll<std::result::Result<(), Setback>> {
+        if let Turn::Awaited(turn) = &mut self.turn {
+            let _permit = ready!(turn.as_mut().poll(cx));
+            self.turn = Turn::Taken { _permit };
+        }
+        loop {
+            // The send is polled even while the receive is pending, so that its failure is seen.
+            let received = self.poll_receive(cx, data)?;
+            ready!(self.poll_send(cx))?;
+            ready!(received);
+            if !self.start_step(data)? {
+                return Poll::Ready(Ok(()));
+            }
+        }
+    }
+
+    /// Says whether there was another.
+    fn start_step(&mut self, data: &[u8]) -> std::result::Result<bool, Setback> {
+        let Some(step) = self.schedule.step(self.next_step) else {
+            return Ok(false);
+        };
+        let step_bits = self.next_step as u64 & ((1 << STEP_BITS) - 1);
+        let tag = Protocol::Collective.tag(self.number << STEP_BITS | step_bits);
+        self.next_step += 1;
+        self.names_call = step.names_call;
+        self.alarm.reset();
+        let peer = |rank| (self.shared.peer(rank)).map_err(|error| Setback::Transfer(rank, error));
+        if let Some(Leg { rank, range }) = step.send {
+            let mut message = self.spares.take(HEADER_LEN + range.len());
+            if step.names_call {
+                message.extend_from_slice(&self.schedule.call.header());
+            }
+            message.extend_from_slice(&data[range]);
+            let send = peer(rank)?.send(message).tag(tag).timeout(NO_LIMIT);
+            self.send = Some((send.start(), rank));
+        }
+        if let Some((leg, merge)) = step.receive {
+            // shm can take a large message only from a peer that it knows.
+            peer(leg.rank)?;
+            // Until the ranks are known to agree, any small call may come.
+            let buffer = self.spares.take(leg.range.len().max(HEADER_LEN + SMALL));
+            let receive = self.shared.endpoint.recv_matching(buffer, Filter::tag(tag));
+            self.receive = Some((receive, leg, merge));
+        }
+        Ok(true)
+    }
+
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<std::result::Result<(), Setback>> {
+        if let Some((send, rank)) = &mut self.send {
+            let sent = ready!(Pin::new(send).poll(cx));
+            let buffer = sent.map_err(|error| Setback::Transfer(*rank, error.into()))?;
+            self.spares.give_back(buffer);
+            self.send = None;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        data: &mut [u8],
+    ) -> Poll<std::result::Result<(), Setback>> {
+        let Some((receive, leg, merge)) = &mut self.receive else {
+            return Poll::Ready(Ok(()));
+        };
+        let received = ready!(Pin::new(receive).poll(cx)).map_err(Error::from);
+        let closed = || Error::new(ErrorKind::Closed, "the group's endpoint was shut down");
+        let received = received.and_then(|received| received.ok_or_else(closed));
+        let received = received.map_err(|error| Setback::Transfer(leg.rank, error))?;
+        let mut message = received.into_buffer();
+
+        let call = self.schedule.call;
+        let header_len = if self.names_call { HEADER_LEN } else { 0 };
+        if message.len() != header_len + leg.range.len()
+            || message[..header_len] != call.header()[..header_len]
+        {
+            let theirs = Call::decode(&message).ok().filter(|_| self.names_call);
+            let error = mismatch((self.shared.rank, call), (leg.rank, theirs));
+            return Poll::Ready(Err(Setback::Breach(error)));
+        }
+        merge.apply(
+            self.combine,
+            &mut data[leg.range.clone()],
+            &mut message[header_len..],
+        );
+        self.spares.give_back(message);
+        self.receive = None;
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        (self.shared.collectives).keep_spares(std::mem::take(&mut self.spares));
+    }
+}
+
+#[cold]
+fn mismatch((rank, ours): (usize, Call), (other, theirs): (usize, Option<Call>)) -> Error {
+    match theirs.filter(|theirs| *theirs != ours) {
+        Some(theirs) => Error::new(
+            ErrorKind::InvalidInput,
+            format!(
+                "the ranks disagree: rank {rank} called {ours}, and rank {other} called {theirs}"
+            ),
+        ),
+        None => wire::malformed(format!(
+            "rank {rank} got a stray message in place of rank {other}'s; tags must be below Group::TAG_LIMIT"
+        )),
+    }
+}

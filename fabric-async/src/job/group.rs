@@ -1,0 +1,286 @@
+//! A rank's handle to its job.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
+use std::task::Poll;
+use std::time::Duration;
+
+use fabric_rt::driver::Annotate;
+
+use super::builder::GroupBuilder;
+use super::collective::Collectives;
+use super::health::{Alarm, Awaited, Health};
+use super::watch::Watch;
+use super::{tags, wire};
+use crate::{Address, Domain, Endpoint, Error, ErrorKind, Peer, Result, background};
+
+/// How long a failed transfer waits to hear whose death is behind it.
+const VERDICT_LIMIT: Duration = Duration::from_secs(1);
+
+/// One rank of a job: its number, the job's size, and a link to every other rank.
+///
+/// Every rank must call the same collectives in the same order. If a rank dies, freezes or is cut off,
+/// the group fails on all the others, for good, with an error that names it. One that merely computes
+/// is alive for as long as it likes.
+///
+/// Clones are the same rank. Dropping the last one leaves the group in good order, without waiting as
+/// [`leave`](Self::leave) does. A process that ends with neither, or drops it in a panic, has died.
+#[derive(Clone)]
+pub struct Group(Arc<Membership>);
+
+/// Leaves when it is dropped, whatever goes on in the background.
+struct Membership(Arc<Shared>);
+
+pub(super) struct Shared {
+    pub(super) rank: usize,
+    pub(super) local_rank: usize,
+    pub(super) local_size: usize,
+    pub(super) endpoint: Endpoint,
+    pub(super) members: Vec<Member>,
+    pub(super) health: Arc<Health>,
+    pub(super) watch: Watch,
+    pub(super) collectives: Collectives,
+}
+
+pub(super) struct Member {
+    address: Address,
+    peer: OnceLock<Box<Peer>>,
+}
+
+impl Group {
+    /// The tags of the group's [`endpoint`](Self::endpoint) below this are yours. A masked filter must
+    /// not ignore this bit.
+    pub const TAG_LIMIT: u64 = tags::LIBRARY_BIT;
+
+    /// Joins the job that a launcher started, with the default settings; see [`GroupBuilder::join`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`GroupBuilder::join`].
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`GroupBuilder::join`].
+    pub async fn join() -> Result<Self> {
+        Self::builder().join().await
+    }
+
+    /// Starts to configure a group.
+    pub fn builder() -> GroupBuilder {
+        GroupBuilder::default()
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.shared().rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.shared().members.len()
+    }
+
+    /// This rank's number among those on its host, from 0.
+    pub fn local_rank(&self) -> usize {
+        self.shared().local_rank
+    }
+
+    /// The number of ranks on this host.
+    pub fn local_size(&self) -> usize {
+        self.shared().local_size
+    }
+
+    /// The domain that the [`endpoint`](Self::endpoint) is on.
+    pub fn domain(&self) -> &Domain {
+        self.endpoint().domain()
+    }
+
+    /// The reliable endpoint at which the other ranks' [`peer`](Self::peer)s reach this one. Its
+    /// untagged messages are yours, and so are tags below [`TAG_LIMIT`](Self::TAG_LIMIT).
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.shared().endpoint
+    }
+
+    /// The link to a rank, which may be this one. It is inserted at the first call.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank, and as for
+    /// [`Endpoint::insert`].
+    pub fn peer(&self, rank: usize) -> Result<Peer> {
+        self.shared().peer(rank).cloned()
+    }
+
+    /// Says whether the group has failed, at the cost of one load.
+    ///
+    /// # Errors
+    ///
+    /// What [`failed`](Self::failed) would give.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.shared().health.check()
+    }
+
+    /// Waits until the group fails, so that a wait of your own can be raced against that.
+    ///
+    /// The error is [`ConnectionLost`](ErrorKind::ConnectionLost) for a rank that died or aborted,
+    /// [`TimedOut`](ErrorKind::TimedOut) for one that froze or was cut off, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for collectives that did not match.
+    ///
+    /// # Cancel safety
+    ///
+    /// It takes nothing, so dropping it loses nothing.
+    pub async fn failed(&self) -> Error {
+        let mut alarm = Alarm::default();
+        poll_fn(|cx| alarm.poll(&self.shared().health, Awaited::default(), cx)).await
+    }
+
+    /// Awaits `future`, which needs something from `rank`, unless that can no longer come.
+    ///
+    /// # Errors
+    ///
+    /// The group's [failure](Self::failed), or [`ConnectionLost`](ErrorKind::ConnectionLost) if `rank`
+    /// has left and the [time limit](GroupBuilder::timeout) has passed since.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for `future`.
+    #[inline]
+    pub async fn wait_on<F: IntoFuture>(&self, rank: usize, future: F) -> Result<F::Output> {
+        self.shared().check_rank(rank)?;
+        let (mut future, mut alarm) = (pin!(future.into_future()), Alarm::default());
+        let awaited = Awaited {
+            rank: Some(rank),
+            collective: None,
+        };
+        poll_fn(|cx| match future.as_mut().poll(cx) {
+            Poll::Ready(output) => Poll::Ready(Ok(output)),
+            Poll::Pending => alarm.poll(&self.shared().health, awaited, cx).map(Err),
+        })
+        .await
+    }
+
+    /// Fails the group on every rank, with an error that names this one and gives `reason`.
+    pub fn abort(&self, reason: impl fmt::Display) {
+        let cause = format!("rank {} aborted: {reason}", self.rank());
+        (self.shared()).fail(Error::new(ErrorKind::ConnectionLost, cause));
+    }
+
+    /// Leaves in good order, and waits until every other rank has left too. Until then they can still
+    /// reach this rank's memory, and what it sent is still delivered.
+    ///
+    /// # Errors
+    ///
+    /// The group's [failure](Self::failed), if that comes first.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, the rank has left. Another call waits again.
+    pub async fn leave(&self) -> Result<()> {
+        let shared = self.shared();
+        shared.watch.leave(shared.collectives.close());
+        let left = shared.health.until_departed(self.size()).await;
+        left.during("leave the group")
+    }
+
+    pub(super) fn new(shared: Shared) -> Self {
+        Self(Arc::new(Membership(Arc::new(shared))))
+    }
+
+    #[inline]
+    pub(super) fn shared(&self) -> &Arc<Shared> {
+        &self.0.0
+    }
+}
+
+impl Shared {
+    #[inline]
+    pub(super) fn check_rank(&self, rank: usize) -> Result<()> {
+        let size = self.members.len();
+        if rank < size {
+            return Ok(());
+        }
+        let cause = format!("there is no rank {rank} in a group of {size}");
+        Err(Error::new(ErrorKind::InvalidInput, cause))
+    }
+
+    #[inline]
+    pub(super) fn peer(&self, rank: usize) -> Result<&Peer> {
+        self.check_rank(rank)?;
+        let Member { address, peer } = &self.members[rank];
+        if let Some(peer) = peer.get() {
+            return Ok(peer);
+        }
+        let inserted = self.endpoint.insert(address);
+        let inserted = inserted.map_err(|error| wire::about(format!("rank {rank}"), &error))?;
+        Ok(peer.get_or_init(|| Box::new(inserted)))
+    }
+
+    /// Fails the group on every rank. It gives the failure, which may be an earlier one.
+    pub(super) fn fail(&self, error: Error) -> Error {
+        self.watch.fail(error.clone());
+        self.health.fail(error)
+    }
+
+    /// Fails the group because a transfer with `rank` did. That rank may only have given up because
+    /// another died, so the watch gets a moment to say so.
+    pub(super) async fn blame(&self, rank: usize, error: Error) -> Error {
+        self.blame_in(rank, None, error).await
+    }
+
+    /// Like [`blame`](Self::blame), except that a collective which some rank left before fails alone.
+    pub(super) async fn blame_in(
+        &self,
+        rank: usize,
+        collective: Option<u64>,
+        error: Error,
+    ) -> Error {
+        let (mut alarm, awaited) = (
+            Alarm::default(),
+            Awaited {
+                rank: None,
+                collective,
+            },
+        );
+        let verdict = poll_fn(|cx| alarm.poll(&self.health, awaited, cx).map(Ok));
+        let verdict = background::within(VERDICT_LIMIT, "a verdict", verdict).await;
+        verdict.unwrap_or_else(|_| {
+            let cause = format!("rank {} lost touch with rank {rank}: {error}", self.rank);
+            self.fail(Error::new(ErrorKind::ConnectionLost, cause))
+        })
+    }
+}
+
+impl Member {
+    pub(super) fn new(address: Address) -> Self {
+        Self {
+            address,
+            peer: OnceLock::new(),
+        }
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let shared = &self.0;
+        if std::thread::panicking() {
+            let cause = format!("rank {} panicked", shared.rank);
+            shared.fail(Error::new(ErrorKind::ConnectionLost, cause));
+        }
+        shared.watch.leave(shared.collectives.close());
+        // This ends the collectives that were left to the background.
+        (shared.health).fail(Error::new(ErrorKind::Closed, "the group was dropped"));
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("endpoint", self.endpoint())
+            .finish()
+    }
+}

@@ -1,0 +1,151 @@
+//! What a rank knows of the others' fate, and how a wait learns that it is in vain.
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use event_listener::{Event, EventListener};
+use tokio::time::Sleep;
+
+use crate::{Error, ErrorKind, Result, background};
+
+#[derive(Debug)]
+pub(super) struct Health {
+    failure: OnceLock<Error>,
+    departures: Mutex<Departures>,
+    changed: Event,
+    limit: Duration,
+}
+
+#[derive(Debug, Default)]
+struct Departures {
+    /// The ranks that have left, with the number of collectives that each had entered.
+    entered: BTreeMap<usize, u64>,
+    /// The least of those numbers, and whose it is.
+    fewest: Option<(u64, usize)>,
+}
+
+/// What a wait depends on, beside the group's not failing.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Awaited {
+    pub(super) rank: Option<usize>,
+    /// The number of a collective, which needs every rank.
+    pub(super) collective: Option<u64>,
+}
+
+/// The state of one wait. It costs nothing until it is polled.
+#[derive(Debug, Default)]
+pub(super) struct Alarm {
+    listener: Option<EventListener>,
+    /// What a rank sent before it left may still be on its way.
+    grace: Option<Pin<Box<Sleep>>>,
+}
+
+impl Health {
+    pub(super) fn new(limit: Duration) -> Self {
+        Self {
+            failure: OnceLock::new(),
+            departures: Mutex::default(),
+            changed: Event::new(),
+            limit,
+        }
+    }
+
+    pub(super) fn limit(&self) -> Duration {
+        self.limit
+    }
+
+    #[inline]
+    pub(super) fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Gives the group's failure, which is this one unless there was an earlier.
+    pub(super) fn fail(&self, error: Error) -> Error {
+        let first = self.failure.get_or_init(|| error).clone();
+        self.changed.notify(usize::MAX);
+        first
+    }
+
+    pub(super) fn record_departure(&self, rank: usize, entered: u64) {
+        let mut departures = self.departures();
+        departures.entered.insert(rank, entered);
+        let fewest = departures.fewest.get_or_insert((entered, rank));
+        *fewest = (entered, rank).min(*fewest);
+        drop(departures);
+        self.changed.notify(usize::MAX);
+    }
+
+    /// Waits until `count` ranks have left.
+    pub(super) async fn until_departed(&self, count: usize) -> Result<()> {
+        loop {
+            let changed = self.changed.listen();
+            if self.departures().entered.len() >= count {
+                return Ok(());
+            }
+            self.check()?;
+            changed.await;
+        }
+    }
+
+    /// The error of a collective that some rank will never enter.
+    pub(super) fn check_collective(&self, number: u64) -> Result<()> {
+        match self.departures().fewest {
+            Some((entered, rank)) if entered <= number => Err(has_left(rank)),
+            _ => Ok(()),
+        }
+    }
+
+    fn departures(&self) -> MutexGuard<'_, Departures> {
+        (self.departures.lock()).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Alarm {
+    /// Ready once the wait is in vain. Poll it only after the wait itself was `Pending`.
+    pub(super) fn poll(
+        &mut self,
+        health: &Health,
+        awaited: Awaited,
+        cx: &mut Context<'_>,
+    ) -> Poll<Error> {
+        loop {
+            let listener = (self.listener).get_or_insert_with(|| health.changed.listen());
+            if Pin::new(listener).poll(cx).is_pending() {
+                break;
+            }
+            self.listener = None;
+        }
+        let collective = |number| health.check_collective(number);
+        let verdict = (health.check()).and_then(|()| awaited.collective.map_or(Ok(()), collective));
+        if let Err(error) = verdict {
+            return Poll::Ready(error);
+        }
+        let is_gone = |rank: &usize| health.departures().entered.contains_key(rank);
+        let Some(rank) = awaited.rank.filter(is_gone) else {
+            return Poll::Pending;
+        };
+        let grace = match &mut self.grace {
+            Some(grace) => grace,
+            none => match background::enter(|| Box::pin(tokio::time::sleep(health.limit))) {
+                Ok(grace) => none.insert(grace),
+                Err(error) => return Poll::Ready(error),
+            },
+        };
+        ready!(grace.as_mut().poll(cx));
+        Poll::Ready(has_left(rank))
+    }
+
+    /// Readies the alarm for another wait, which then allocates nothing.
+    #[inline]
+    pub(super) fn reset(&mut self) {
+        self.grace = None;
+    }
+}
+
+fn has_left(rank: usize) -> Error {
+    let cause = format!("rank {rank} has left the group, and was still needed");
+    Error::new(ErrorKind::ConnectionLost, cause)
+}

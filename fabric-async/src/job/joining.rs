@@ -1,0 +1,177 @@
+//! Makes a group out of any way for its ranks to gather a few bytes from each other.
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::card::{Contact, Introduction};
+use super::collective::{Collectives, NO_LIMIT};
+use super::group::{Member, Shared};
+use super::health::Health;
+use super::placement::{self, Situation};
+use super::watch::{self, Watch};
+use super::{Group, GroupBuilder, wire};
+use crate::{Endpoint, Error, ErrorKind, Result, background};
+
+/// Far beyond any job, and small enough that a mistyped size cannot exhaust memory.
+const MOST_RANKS: usize = 1 << 20;
+
+/// How ranks reach each other before they have a group.
+pub(super) trait Exchange {
+    /// Gives every rank's bytes, in the order of ranks, or fails after about `limit`.
+    async fn all_gather(&mut self, own: Vec<u8>, limit: Duration) -> Result<Vec<Vec<u8>>>;
+
+    /// An address of this host's that the other ranks are known to reach.
+    fn local_address(&self) -> Option<IpAddr> {
+        None
+    }
+}
+
+pub(super) fn check_place(rank: usize, size: usize) -> Result<()> {
+    let cause = match size {
+        1..=MOST_RANKS if rank < size => return Ok(()),
+        1..=MOST_RANKS => format!("there is no rank {rank} in a group of {size}"),
+        _ => format!("a group has from 1 to {MOST_RANKS} ranks, not {size}"),
+    };
+    Err(Error::new(ErrorKind::InvalidInput, cause))
+}
+
+pub(super) async fn join(
+    builder: &GroupBuilder,
+    rank: usize,
+    size: usize,
+    exchange: &mut impl Exchange,
+) -> Result<Group> {
+    check_place(rank, size)?;
+    let join_limit = builder.join_limit();
+    if builder.limit.min(join_limit) < Duration::from_millis(1) {
+        let cause = "a time limit must be at least a millisecond";
+        return Err(Error::new(ErrorKind::InvalidInput, cause));
+    }
+    let own = Introduction {
+        rank,
+        size,
+        host: placement::host_identity(),
+        nonce: RandomState::new().hash_one(rank),
+        limit: builder.limit.min(NO_LIMIT),
+    };
+    let cards = exchange.all_gather(own.encode(), join_limit).await?;
+    let everybody = read_cards(&cards, size, Introduction::decode)?;
+    check_introductions(&everybody)?;
+    let limits = everybody.iter().map(|other| other.limit.min(NO_LIMIT));
+    let limit = limits.fold(own.limit, Duration::max);
+    let count_local =
+        |ranks: &[Introduction]| ranks.iter().filter(|one| one.host == own.host).count();
+    let (local_rank, local_size) = (count_local(&everybody[..rank]), count_local(&everybody));
+
+    let situation = Situation {
+        size,
+        local_rank,
+        is_one_host: local_size == size,
+        reached_at: exchange.local_address(),
+    };
+    let opened = open(builder, situation, limit).await;
+    let contact = opened.as_ref().map(|(_, _, contact)| contact.clone());
+    let card = Contact::encode(&contact.map_err(Error::clone));
+    let cards = exchange.all_gather(card, join_limit).await;
+    let (endpoint, listener, contact) = opened?;
+    let contacts = read_cards(&cards?, size, Contact::decode)?;
+    check_providers(&contacts, rank, &contact)?;
+
+    let health = Arc::new(Health::new(limit));
+    let roster = watch::Roster {
+        group: everybody[0].nonce,
+        rank,
+        addresses: contacts.iter().map(|contact| contact.watch).collect(),
+    };
+    let group = Group::new(Shared {
+        rank,
+        local_rank,
+        local_size,
+        endpoint,
+        members: (contacts
+            .into_iter()
+            .map(|contact| Member::new(contact.endpoint)))
+        .collect(),
+        watch: Watch::start(listener, roster, Arc::clone(&health))?,
+        health,
+        collectives: Collectives::new(),
+    });
+    prove(&group, join_limit).await?;
+    tracing::debug!(rank, size, local_rank, provider = %group.domain().provider(), "joined a group");
+    Ok(group)
+}
+
+async fn open(
+    builder: &GroupBuilder,
+    situation: Situation,
+    limit: Duration,
+) -> Result<(Endpoint, tokio::net::TcpListener, Contact)> {
+    let wishes = builder.wishes.clone();
+    let (domain, ip) = blocking::unblock(move || wishes.place(situation)).await?;
+    let endpoint = Endpoint::builder().domain(&domain).timeout(limit);
+    let endpoint = endpoint.open().await?;
+    let listener = watch::listen(ip)?;
+    let contact = Contact {
+        provider: domain.provider().name().to_owned(),
+        endpoint: endpoint.address().clone(),
+        watch: listener.local_addr()?,
+    };
+    Ok((endpoint, listener, contact))
+}
+
+/// Collectives have no time limit, so this one shows that the fabric carries them at all.
+async fn prove(group: &Group, limit: Duration) -> Result<()> {
+    let proof = async {
+        group.shared().watch.until_linked().await?;
+        group.barrier().await
+    };
+    let (rank, provider) = (group.rank(), group.domain().provider());
+    let awaited = format!("the other ranks' first messages to rank {rank}, over {provider},");
+    let proved = background::within(limit, &awaited, proof).await;
+    proved.map_err(|error| group.shared().fail(error))
+}
+
+fn read_cards<T>(cards: &[Vec<u8>], size: usize, read: fn(&[u8]) -> Result<T>) -> Result<Vec<T>> {
+    if cards.len() != size {
+        let cause = format!(
+            "the all-gather gave {} entries for {size} ranks",
+            cards.len()
+        );
+        return Err(wire::malformed(cause));
+    }
+    let read = |(rank, card): (usize, &Vec<u8>)| {
+        read(card).map_err(|error| wire::about(format_args!("rank {rank}"), &error))
+    };
+    cards.iter().enumerate().map(read).collect()
+}
+
+fn check_introductions(everybody: &[Introduction]) -> Result<()> {
+    let size = everybody.len();
+    let mut places = everybody.iter().enumerate();
+    match places.find(|(rank, one)| (one.rank, one.size) != (*rank, size)) {
+        None => Ok(()),
+        Some((rank, one)) => Err(Error::new(
+            ErrorKind::InvalidInput,
+            format!(
+                "rank {rank} of {size} takes itself for rank {} of {}",
+                one.rank, one.size
+            ),
+        )),
+    }
+}
+
+fn check_providers(contacts: &[Contact], rank: usize, own: &Contact) -> Result<()> {
+    let Some(other) = contacts
+        .iter()
+        .position(|other| other.provider != own.provider)
+    else {
+        return Ok(());
+    };
+    let cause = format!(
+        "rank {rank} uses {} and rank {other} uses {}; name one provider on every rank",
+        own.provider, contacts[other].provider
+    );
+    Err(Error::new(ErrorKind::InvalidInput, cause))
+}

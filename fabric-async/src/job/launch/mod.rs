@@ -1,0 +1,69 @@
+//! Finds the other ranks through whatever started the job.
+
+mod environment;
+mod pmi;
+mod rendezvous;
+
+use std::time::Duration;
+
+use self::environment::Launch;
+use self::pmi::Pmi;
+pub(super) use self::rendezvous::Meeting;
+use super::joining::{self, Exchange};
+use super::{Group, GroupBuilder};
+use crate::Result;
+
+/// The exchange of a group of one.
+struct Alone;
+
+pub(super) async fn join(builder: &GroupBuilder) -> Result<Group> {
+    let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
+    match Launch::detect(&variable)? {
+        Launch::Alone => joining::join(builder, 0, 1, &mut Alone).await,
+        Launch::Meet {
+            rank,
+            size,
+            meeting,
+        } => meet(builder, rank, size, meeting).await,
+        Launch::Pmi(server) => {
+            let mut pmi = Pmi::open(server, builder.join_limit()).await?;
+            let group = joining::join(builder, pmi.rank, pmi.size, &mut pmi).await?;
+            pmi.finish(builder.join_limit()).await?;
+            Ok(group)
+        }
+    }
+}
+
+pub(super) async fn meet(
+    builder: &GroupBuilder,
+    rank: usize,
+    size: usize,
+    meeting: Meeting,
+) -> Result<Group> {
+    joining::check_place(rank, size)?;
+    match (rank, size) {
+        (_, 1) => joining::join(builder, 0, 1, &mut Alone).await,
+        (0, _) => joining::join(builder, 0, size, &mut meeting.host(size).await?).await,
+        _ => {
+            let mut guest = meeting.visit(rank, size, builder.join_limit()).await?;
+            joining::join(builder, rank, size, &mut guest).await
+        }
+    }
+}
+
+impl Exchange for Alone {
+    async fn all_gather(&mut self, own: Vec<u8>, _: Duration) -> Result<Vec<Vec<u8>>> {
+        Ok(vec![own])
+    }
+}
+
+/// Such as "rank 3", "ranks 3, 5" or "ranks 1, 2, 3, 4, 5, 6, 7, 8 and 24 more".
+fn list_ranks(ranks: &[usize]) -> String {
+    let (shown, rest) = ranks.split_at(ranks.len().min(8));
+    let shown = Vec::from_iter(shown.iter().map(usize::to_string)).join(", ");
+    match (ranks.len(), rest.len()) {
+        (1, _) => format!("rank {shown}"),
+        (_, 0) => format!("ranks {shown}"),
+        (_, more) => format!("ranks {shown} and {more} more"),
+    }
+}

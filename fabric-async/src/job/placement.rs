@@ -1,0 +1,252 @@
+//! Chooses a rank's provider and interface, from where the job's ranks run.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::unix::fs::MetadataExt;
+use std::{env, fs};
+
+use super::wire;
+use crate::{Capabilities, Domain, EndpointKind, Error, ErrorKind, Provider, Result};
+
+const INTERFACES_VARIABLE: &str = "FABRIC_ASYNC_INTERFACES";
+
+/// The most peers that an shm endpoint takes.
+const SHM_PEERS: usize = 256;
+
+/// What the user asked for.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Wishes {
+    pub(super) domain: Option<Domain>,
+    pub(super) provider: Option<String>,
+    pub(super) interfaces: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Situation {
+    pub(super) size: usize,
+    pub(super) local_rank: usize,
+    pub(super) is_one_host: bool,
+    /// An address of this host's that the other ranks are known to reach.
+    pub(super) reached_at: Option<IpAddr>,
+}
+
+/// A domain that could be opened.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Offer {
+    provider: String,
+    domain: String,
+    address: Option<IpAddr>,
+    is_hardware: bool,
+}
+
+/// Equal for processes that share memory, process ids and loopback. So a container is a host.
+pub(super) fn host_identity() -> u64 {
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").ok();
+    let name = fs::read("/proc/sys/kernel/hostname").ok();
+    let shared = ["/proc/self/ns/net", "/proc/self/ns/pid", "/dev/shm"]
+        .map(|path| fs::metadata(path).ok().map(|file| [file.dev(), file.ino()]));
+    let numbers = shared
+        .into_iter()
+        .flatten()
+        .flatten()
+        .flat_map(u64::to_le_bytes);
+    let texts = [boot, name].into_iter().flatten().flatten();
+    wire::digest(&texts.chain(numbers).collect::<Vec<u8>>())
+}
+
+impl Wishes {
+    /// Gives the rank's domain, and the address for its watch. It blocks.
+    pub(super) fn place(&self, mut situation: Situation) -> Result<(Domain, IpAddr)> {
+        let reached_at = situation.reached_at.filter(|ip| leads_off_host(*ip));
+        situation.reached_at = reached_at.or_else(default_address);
+        let domain = match &self.domain {
+            Some(domain) => domain.clone(),
+            None => self.open(situation)?,
+        };
+        check(domain.provider(), situation)?;
+        let address = match domain.provider().address() {
+            Some(address) => Some(address),
+            None if situation.is_one_host => Some(Ipv4Addr::LOCALHOST.into()),
+            None => situation.reached_at,
+        };
+        let cause = "ranks watch each other over IP, and this host has only loopback";
+        let address = address.ok_or_else(|| Error::new(ErrorKind::AddrNotAvailable, cause))?;
+        Ok((domain, address))
+    }
+
+    fn open(&self, situation: Situation) -> Result<Domain> {
+        let mut builder = Domain::builder().endpoint_kind(EndpointKind::Reliable);
+        if let Some(name) = &self.provider {
+            builder = builder.provider(name);
+        }
+        let interface = self.interface(situation.local_rank);
+        if let Some(name) = &interface {
+            builder = builder.interface(name);
+        }
+        let providers = builder
+            .clone()
+            .capabilities(Capabilities::TAGGED)
+            .providers()?;
+        let offers: Vec<_> = providers.iter().map(Offer::of).collect();
+        let is_named = self.provider.is_some();
+        // With nothing to choose from, building or checking the best there is says why.
+        if let Some(offer) = choose(&offers, is_named, situation) {
+            builder = builder.provider(&offer.provider).domain_name(&offer.domain);
+            if let Some(address) = offer.address {
+                builder = builder.address(address);
+            }
+        }
+        builder.build()
+    }
+
+    fn interface(&self, local_rank: usize) -> Option<String> {
+        let listed = env::var(INTERFACES_VARIABLE).unwrap_or_default();
+        let names: Vec<&str> = match &self.interfaces[..] {
+            [] => listed
+                .split([',', ' '])
+                .filter(|name| !name.is_empty())
+                .collect(),
+            names => names.iter().map(String::as_str).collect(),
+        };
+        Some(names[local_rank.checked_rem(names.len())?].to_owned())
+    }
+}
+
+impl Offer {
+    fn of(provider: &Provider) -> Self {
+        Self {
+            provider: provider.name().to_owned(),
+            domain: provider.domain_name().to_owned(),
+            address: provider.address(),
+            is_hardware: provider.is_hardware(),
+        }
+    }
+
+    /// Why it cannot carry this job, if it cannot.
+    fn objection(&self, situation: Situation) -> Option<String> {
+        let is_shm = matches!(&*self.provider, "shm" | "sm2");
+        let stays_on_host = is_shm || self.address.is_some_and(|ip| !leads_off_host(ip));
+        if stays_on_host && !situation.is_one_host {
+            return Some(format!(
+                "the ranks are on several hosts, and {} on {} reaches only this one; choose another \
+                 provider, or an interface with {INTERFACES_VARIABLE}",
+                self.provider, self.domain
+            ));
+        }
+        (is_shm && situation.size > SHM_PEERS)
+            .then(|| format!("shm takes {SHM_PEERS} ranks at most; choose another provider"))
+    }
+}
+
+/// `offers` come best first.
+fn choose(offers: &[Offer], is_named: bool, situation: Situation) -> Option<&Offer> {
+    let mut usable: Vec<_> = offers.iter().collect();
+    usable.retain(|offer| offer.objection(situation).is_none());
+    let shm = usable
+        .iter()
+        .find(|offer| offer.provider == "shm" && !is_named);
+    let best = *shm.or(usable.first())?;
+    usable.retain(|offer| offer.provider == best.provider);
+    // Peers must agree on the family, and nearly every host has IPv4.
+    usable.sort_by_key(|offer| offer.address.is_some_and(|ip| ip.is_ipv6()));
+    if best.is_hardware {
+        let mut seen = std::collections::HashSet::new();
+        usable.retain(|offer| seen.insert(&offer.domain));
+        return Some(usable[situation.local_rank % usable.len()]);
+    }
+    // A host's other IP interfaces are often bridges and tunnels, which lead to no other rank.
+    let wanted = match situation.is_one_host {
+        true => Some(Ipv4Addr::LOCALHOST.into()),
+        false => situation.reached_at,
+    };
+    let preferred = usable.iter().find(|offer| offer.address == wanted);
+    preferred.or(usable.first()).copied()
+}
+
+fn check(provider: &Provider, situation: Situation) -> Result<()> {
+    if provider.endpoint_kind() != EndpointKind::Reliable
+        || !provider.capabilities().contains(Capabilities::TAGGED)
+    {
+        let cause = format!(
+            "a group needs reliable endpoints with tags, and the domain is {provider:?}; build it \
+             with EndpointKind::Reliable"
+        );
+        return Err(Error::new(ErrorKind::Unsupported, cause));
+    }
+    let objection = Offer::of(provider).objection(situation);
+    objection.map_or(Ok(()), |cause| {
+        Err(Error::new(ErrorKind::Unsupported, cause))
+    })
+}
+
+fn leads_off_host(ip: IpAddr) -> bool {
+    let needs_scope = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    !(ip.is_loopback() || ip.is_unspecified() || needs_scope)
+}
+
+/// The address of the interface with the default route, or else of any that leads off the host.
+fn default_address() -> Option<IpAddr> {
+    let routes = fs::read_to_string("/proc/net/route").unwrap_or_default();
+    let default = routes.lines().find_map(|line| {
+        let mut fields = line.split_whitespace();
+        fields.next().filter(|_| fields.next() == Some("00000000"))
+    });
+    let interfaces = if_addrs::get_if_addrs().ok()?.into_iter();
+    let usable = interfaces.filter(|one| leads_off_host(one.ip()));
+    let best = usable.min_by_key(|one| (Some(&*one.name) != default, one.ip().is_ipv6()));
+    best.map(|one| one.ip())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offers() -> Vec<Offer> {
+        let offer = |provider: &str, domain: &str, address: &str| Offer {
+            provider: provider.into(),
+            domain: domain.into(),
+            address: address.parse().ok(),
+            is_hardware: provider == "verbs",
+        };
+        vec![
+            offer("verbs", "mlx5_0", "fd00::1"),
+            offer("verbs", "mlx5_0", "10.1.0.1"),
+            offer("verbs", "mlx5_1", "10.1.0.2"),
+            offer("tcp", "docker0", "172.17.0.1"),
+            offer("tcp", "eth0", "10.0.0.1"),
+            offer("tcp", "lo", "127.0.0.1"),
+            offer("shm", "shm", ""),
+        ]
+    }
+
+    fn chosen(offers: &[Offer], size: usize, local_rank: usize, is_one_host: bool) -> Option<&str> {
+        let situation = Situation {
+            size,
+            local_rank,
+            is_one_host,
+            reached_at: "10.0.0.1".parse().ok(),
+        };
+        let offer = choose(offers, false, situation)?;
+        assert!(offer.address.is_none_or(|ip| ip.is_ipv4()));
+        Some(&offer.domain)
+    }
+
+    #[test]
+    fn one_host_uses_shm_for_as_many_ranks_as_it_takes() {
+        assert_eq!(chosen(&offers(), 256, 0, true), Some("shm"));
+        assert_eq!(chosen(&offers(), 257, 0, true), Some("mlx5_0"));
+        assert_eq!(chosen(&offers()[3..], 257, 0, true), Some("lo"));
+    }
+
+    #[test]
+    fn ranks_take_devices_in_turn() {
+        let offers = offers();
+        let devices = [0, 1, 2].map(|local_rank| chosen(&offers, 8, local_rank, false).unwrap());
+        assert_eq!(devices, ["mlx5_0", "mlx5_1", "mlx5_0"]);
+    }
+
+    #[test]
+    fn tcp_between_hosts_takes_the_interface_that_is_known_to_work() {
+        assert_eq!(chosen(&offers()[3..], 8, 1, false), Some("eth0"));
+        assert_eq!(chosen(&offers()[5..], 8, 1, false), None);
+    }
+}
