@@ -193,6 +193,11 @@ impl Provider {
         self.ordering
     }
 
+    /// The size of the largest write that [`WRITE_AFTER_WRITE`](Ordering::WRITE_AFTER_WRITE) holds for.
+    pub fn ordered_write_size(&self) -> usize {
+        self.ordered_write_size
+    }
+
     /// The size of the largest message. Larger reads and writes are split.
     pub fn max_message_size(&self) -> usize {
         self.max_message_size

@@ -13,3 +13,9 @@ pub use crate::domain::{candidates, default_domain};
 pub use crate::error::Annotate;
 pub use crate::executor::own_runtime;
 pub use crate::reactor::{AtomicForm, AtomicKind};
+
+/// The number of bytes that a transfer of `source` would move.
+#[inline]
+pub fn len_of(source: &impl crate::Source) -> usize {
+    source.contents().len()
+}
