@@ -42,6 +42,7 @@ pub(super) struct Shared {
     pub(super) health: Arc<Health>,
     pub(super) watch: Watch,
     pub(super) collectives: Collectives,
+    pub(super) rails: super::rail::Rails,
 }
 
 pub(super) struct Member {

@@ -96,6 +96,7 @@ pub(super) async fn join(
         .collect(),
         watch: Watch::start(listener, roster, Arc::clone(&health))?,
         health,
+        rails: Default::default(),
         collectives: Collectives::new(),
     });
     prove(&group, join_limit).await?;

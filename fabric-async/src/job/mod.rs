@@ -16,16 +16,29 @@
 mod builder;
 mod card;
 mod collective;
+mod epoch;
 mod group;
+mod halo;
 mod health;
 mod joining;
 mod launch;
+mod lend;
+mod pairing;
 mod placement;
+mod rail;
+mod ring;
 mod setup;
+mod slots;
 mod tags;
 mod watch;
 mod wire;
 
 pub use self::builder::GroupBuilder;
 pub use self::collective::{Number, Reduction};
+pub use self::epoch::{
+    Close, Epoch, Exposure, Landing, Origin, OriginBuilder, PreparedPut, Protocol, Ready, Window,
+    WindowBuilder,
+};
 pub use self::group::Group;
+pub use self::halo::{Halo, HaloBuilder};
+pub use self::ring::{RingBuilder, RingReceiver, RingSender};

@@ -16,6 +16,8 @@ pub(super) const PROTOCOL_BITS: u32 = 44;
 pub(super) enum Protocol {
     Collective = 0,
     Setup = 1,
+    Pairing = 2,
+    Epoch = 3,
 }
 
 impl Protocol {

@@ -8,12 +8,13 @@ use crate::{Error, ErrorKind, Result};
 const LONGEST_TEXT: usize = 480;
 
 /// The kinds of error that keep their identity between ranks, by code. Others become the first.
-const KINDS: [ErrorKind; 5] = [
+const KINDS: [ErrorKind; 6] = [
     ErrorKind::Other,
     ErrorKind::ConnectionLost,
     ErrorKind::TimedOut,
     ErrorKind::InvalidInput,
     ErrorKind::InvalidData,
+    ErrorKind::Unsupported,
 ];
 
 /// The magic number and the version that open a protocol.

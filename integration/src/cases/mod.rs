@@ -5,6 +5,7 @@ mod groups;
 mod matrix;
 mod memory;
 mod messages;
+mod one_sided;
 
 use crate::harness::{Case, Role};
 
@@ -14,6 +15,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         messages::CASES,
         memory::CASES,
         groups::CASES,
+        one_sided::CASES,
     ];
     matrix::CASES
         .iter()
@@ -26,6 +28,7 @@ pub(crate) fn roles() -> impl Iterator<Item = &'static Role> {
         messages::ROLES,
         memory::ROLES,
         groups::ROLES,
+        one_sided::ROLES,
     ];
     subjects.into_iter().flatten().copied().flatten()
 }

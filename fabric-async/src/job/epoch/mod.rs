@@ -1,0 +1,16 @@
+//! Epochs of puts into a window: post and wait at the target, and start, put and complete at each origin.
+
+mod builder;
+mod mailboxes;
+mod origin;
+mod protocol;
+mod signal;
+mod tally;
+mod window;
+
+pub use self::builder::{OriginBuilder, WindowBuilder};
+pub(super) use self::mailboxes::Mailboxes;
+pub use self::origin::{Epoch, Origin, PreparedPut};
+pub use self::protocol::{Close, Landing, Protocol, Ready};
+pub(super) use self::tally::Landed;
+pub use self::window::{Exposure, Window};

@@ -1,0 +1,209 @@
+//! The ways in which a ready or a close travels.
+//!
+//! Each end has a number, which is an immediate value of its domain and so unique there. It is also
+//! the end's tag and its mailbox.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use super::{Close, Ready};
+use crate::job::pairing::{Door, unexpected};
+use crate::job::rail::Rail;
+use crate::job::tags::Protocol;
+use crate::{
+    AtomicOp, CompletionLevel, Error, ErrorKind, Filter, Immediate, Peer, Receive, Region,
+    RemoteRegion, Result, Transfer,
+};
+
+/// A message has its receiver's number, and a count of puts.
+const MESSAGE_LEN: usize = size_of::<u32>() + size_of::<u64>();
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Means {
+    Plain,
+    Tagged,
+    Atomic,
+    Immediate,
+}
+
+/// The end that signals, and on an origin also puts.
+pub(super) struct Caller {
+    pub(super) peer: Peer,
+    pub(super) region: RemoteRegion,
+    pub(super) number: u32,
+}
+
+/// The end that is signalled.
+pub(super) struct Listener {
+    rail: Arc<Rail>,
+    pub(super) immediate: Immediate,
+    posted: Option<Receive<Vec<u8>>>,
+    /// The buffer of the last tagged message.
+    spare: Vec<u8>,
+}
+
+/// A transfer that has started. It is kept until it is over, since dropping it could withdraw it.
+pub(super) enum Started {
+    Signal(Transfer<Vec<u8>>),
+    Prepared(Transfer<Region>),
+    Other(Pin<Box<dyn Future<Output = Result<()>> + Send + Sync>>),
+    Over(Result<()>),
+}
+
+impl From<Ready> for Means {
+    fn from(ready: Ready) -> Self {
+        match ready {
+            Ready::Am => Self::Plain,
+            Ready::Tag => Self::Tagged,
+            Ready::Atomic => Self::Atomic,
+        }
+    }
+}
+
+impl From<Close> for Means {
+    fn from(close: Close) -> Self {
+        match close {
+            Close::Am => Self::Plain,
+            Close::Tag => Self::Tagged,
+            Close::CqData => Self::Immediate,
+        }
+    }
+}
+
+impl Caller {
+    pub(super) fn new(rail: &Rail, door: &Door) -> Result<Self> {
+        Ok(Self {
+            peer: rail.reach(door)?,
+            region: door.region,
+            number: door.immediate,
+        })
+    }
+
+    /// Only messages carry `count`, or can be fenced.
+    #[inline]
+    pub(super) fn signal(&self, means: Means, count: u64, is_fenced: bool) -> Started {
+        let send = || {
+            let message = [&self.number.to_le_bytes()[..], &count.to_le_bytes()].concat();
+            match self.peer.send(message) {
+                // A fence holds earlier transfers only to its own level.
+                send if is_fenced => send.fence().completion(CompletionLevel::Delivered),
+                send => send,
+            }
+        };
+        let transfer = match means {
+            Means::Plain => send(),
+            Means::Tagged => send().tag(tag(self.number)),
+            Means::Immediate => (self.peer.write(Vec::new(), self.region))
+                .immediate(self.number.into())
+                .completion(CompletionLevel::Injected),
+            Means::Atomic => return self.add_one(),
+        };
+        Started::Signal(transfer.start())
+    }
+
+    fn add_one(&self) -> Started {
+        let word = self.peer.atomic::<u64>(self.region);
+        let mut add = Box::pin(async move { word.apply(AtomicOp::Sum, 1).await });
+        // The first poll posts it.
+        match add.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(result) => Started::Over(result),
+            Poll::Pending => Started::Other(add),
+        }
+    }
+}
+
+impl Listener {
+    pub(super) fn new(rail: &Arc<Rail>, immediate: Immediate) -> Self {
+        rail.mailboxes.open(immediate.value() as u32);
+        Self {
+            rail: Arc::clone(rail),
+            immediate,
+            posted: None,
+            spare: Vec::new(),
+        }
+    }
+
+    /// Posts the receive for the next signal, if that takes one and it is not yet posted.
+    #[inline]
+    pub(super) fn expect(&mut self, means: Means) {
+        if means == Means::Tagged && self.posted.is_none() {
+            let mut buffer = std::mem::take(&mut self.spare);
+            buffer.clear();
+            buffer.reserve_exact(MESSAGE_LEN);
+            let filter = Filter::tag(tag(self.number()));
+            self.posted = Some(self.rail.endpoint().recv_matching(buffer, filter));
+        }
+    }
+
+    /// Waits for a message or an immediate value, and gives its count. It is cancel safe.
+    #[inline]
+    pub(super) async fn recv(&mut self, means: Means) -> Result<u64> {
+        self.expect(means);
+        if let Some(posted) = &mut self.posted {
+            let received = posted.await;
+            self.posted = None;
+            self.spare = received?.ok_or_else(endpoint_closed)?.into_buffer();
+            return Ok(decode(&self.spare)?.1);
+        }
+        match means {
+            Means::Plain => {
+                self.rail
+                    .mailboxes
+                    .recv(self.rail.endpoint(), self.number())
+                    .await
+            }
+            _ => self.immediate.wait(1).await.map(|()| 0),
+        }
+    }
+
+    /// Gives what takes the receive back. Merely dropped, it would keep its message for the next one.
+    pub(super) fn retire(&mut self) -> impl Future<Output = ()> + Send + Sync + use<> {
+        let posted = self.posted.take();
+        async move {
+            if let Some(posted) = posted {
+                drop(posted.cancel().await);
+            }
+        }
+    }
+
+    #[inline]
+    fn number(&self) -> u32 {
+        self.immediate.value() as u32
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.rail.mailboxes.close(self.number());
+    }
+}
+
+impl Started {
+    /// Waits until it is over. It is cancel safe, and gives a failure again when called again.
+    #[inline]
+    pub(super) async fn finish(&mut self) -> Result<()> {
+        let result = match self {
+            Self::Signal(transfer) => transfer.await.map(drop).map_err(Error::from),
+            Self::Prepared(transfer) => transfer.await.map(drop).map_err(Error::from),
+            Self::Other(transfer) => transfer.await,
+            Self::Over(result) => return result.clone(),
+        };
+        *self = Self::Over(result.clone());
+        result
+    }
+}
+
+pub(super) fn decode(message: &[u8]) -> Result<(u32, u64)> {
+    let (number, count) = message.split_first_chunk().ok_or_else(unexpected)?;
+    let count = count.try_into().map_err(|_| unexpected())?;
+    Ok((u32::from_le_bytes(*number), u64::from_le_bytes(count)))
+}
+
+pub(super) fn endpoint_closed() -> Error {
+    Error::new(ErrorKind::Closed, "the endpoint was shut down")
+}
+
+fn tag(number: u32) -> u64 {
+    Protocol::Epoch.tag(number.into())
+}

@@ -1,0 +1,319 @@
+//! Lends registered memory as slices while a protocol keeps writers out (rule 6). It is the only
+//! `unsafe` code of halos, rings and epochs.
+//!
+//! Each type here has the only handles that can touch its memory locally, and borrows itself for as
+//! long as a slice lives. What allows a slice is state of its own, never a guard, so dropping or
+//! forgetting something can only leave memory unlent.
+//!
+//! Peers are kept out by three promises, which the `unsafe` blocks cite:
+//!
+//! - **A.** Only the one peer of a [`Pairing`](super::pairing::Pairing) learns a key and its
+//!   immediate values, and it writes only if both sides have the same settings.
+//! - **B.** That peer writes to a slot only after it has learnt, through [`Incoming::release`], that
+//!   the slot's last message was given up; [`flow`](super::slots::flow) has the rule. Each stripe is
+//!   one write, whose immediate value arrives after its bytes.
+//! - **C.** An origin puts only after a signal that follows [`Private::expose`], and a [`Landed`]
+//!   exists only once all that it put has landed.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use super::epoch::Landed;
+use super::rail::Rail;
+use super::slots::flow::{Receiving, Shape};
+use crate::{
+    Access, CompletionLevel, Error, ErrorKind, ForeignMemory, Immediate, Peer, Region,
+    RegionMemory, RemoteRegion, Result, Transfer,
+};
+
+/// Buffers that are filled here and written to a peer. Peers have no access to them.
+pub(super) struct Outgoing {
+    memory: Memory,
+    shape: Shape,
+    /// For each buffer, the writes that may still be reading it.
+    writes: Vec<Vec<Transfer<Region>>>,
+    /// After a failure, nothing tells when the provider lets go.
+    failure: Option<Error>,
+}
+
+/// Slots that one peer writes in turn.
+pub(super) struct Incoming {
+    memory: Memory,
+    shape: Shape,
+    /// By rail, then by slot. Each slot has its own, since writes may land in any order.
+    arrivals: Vec<Vec<Immediate>>,
+    turn: Receiving,
+    /// How many stripes of the next message have landed.
+    stripes_landed: usize,
+    /// The length of the message that is held, or of the next once a stripe of it has landed.
+    len: usize,
+}
+
+/// A window's memory outside an exposure.
+pub(super) struct Private(Memory);
+
+/// A window's memory during an exposure.
+pub(super) struct Exposed(Memory);
+
+/// Keeps keys valid, and gives no access.
+pub(super) struct Keepsake(#[allow(dead_code, reason = "held to be dropped")] Vec<Region>);
+
+/// The same bytes, as registered on each rail. They start on a page.
+struct Memory(Vec<Region>);
+
+impl Memory {
+    async fn new(rails: &[Arc<Rail>], len: usize, access: Access) -> Result<Self> {
+        let mut views: Vec<Region> = Vec::new();
+        for rail in rails {
+            let memory = match views.first() {
+                None => RegionMemory::Zeroed(len),
+                // SAFETY: the first region keeps the pages mapped, and the rules of this module apply
+                // to the bytes whichever region reaches them.
+                Some(first) => {
+                    unsafe { ForeignMemory::new(first.as_ptr(), len, first.clone()) }.into()
+                }
+            };
+            views.push(rail.endpoint().register(memory, access).await?);
+        }
+        Ok(Self(views))
+    }
+
+    /// # Safety
+    ///
+    /// Nothing may write to the range while the slice lives.
+    #[inline]
+    unsafe fn get(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: the range is alive, initialised and in bounds; the caller keeps writers out.
+        unsafe { slice::from_raw_parts(self.start_of(&range), range.len()) }
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else may touch the range while the slice lives.
+    #[inline]
+    unsafe fn get_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: the range is alive, initialised and in bounds; the caller keeps all others out.
+        unsafe { slice::from_raw_parts_mut(self.start_of(&range), range.len()) }
+    }
+
+    #[inline]
+    fn start_of(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.len());
+        self.0[0].as_ptr().wrapping_add(range.start)
+    }
+
+    #[inline]
+    fn len(&self) -> usize {
+        self.0[0].len()
+    }
+}
+
+impl Outgoing {
+    pub(super) async fn new(rails: &[Arc<Rail>], shape: Shape, buffers: usize) -> Result<Self> {
+        Ok(Self {
+            memory: Memory::new(rails, shape.offset(buffers), Access::empty()).await?,
+            shape,
+            writes: (0..buffers).map(|_| Vec::new()).collect(),
+            failure: None,
+        })
+    }
+
+    #[inline]
+    pub(super) fn buffers(&self) -> usize {
+        self.writes.len()
+    }
+
+    /// Whether the buffer can be lent.
+    #[inline]
+    pub(super) fn is_idle(&self, buffer: usize) -> bool {
+        self.writes[buffer].is_empty() && self.failure.is_none()
+    }
+
+    /// Lends a buffer, with its header.
+    #[inline]
+    pub(super) fn lend(&mut self, buffer: usize) -> Result<&mut [u8]> {
+        if !self.is_idle(buffer) {
+            let cause = "the buffer is being sent; wait for the send first";
+            let in_flight = || Error::new(ErrorKind::WouldBlock, cause);
+            return Err(self.failure.clone().unwrap_or_else(in_flight));
+        }
+        let start = self.shape.offset(buffer);
+        let end = start + self.shape.header + self.shape.capacity;
+        // SAFETY: each write from this buffer has succeeded, so the provider is done with it (rule 1),
+        // and a new one needs `&mut self`.
+        Ok(unsafe { self.memory.get_mut(start..end) })
+    }
+
+    /// Starts to write one stripe of a message of `len` bytes into `slot`.
+    #[inline]
+    pub(super) fn write(
+        &mut self,
+        (buffer, len): (usize, usize),
+        (rail, peer): (usize, &Peer),
+        (slot, immediate): (RemoteRegion, u64),
+    ) -> Result<()> {
+        assert!(len <= self.shape.capacity);
+        let (start, stripe) = (self.shape.offset(buffer), self.shape.stripe(len, rail));
+        let source = self.memory.0[rail].slice(start + stripe.start..start + stripe.end)?;
+        let write = peer.write(source, slot.slice(stripe)?);
+        let write = write.completion(CompletionLevel::Injected);
+        self.writes[buffer].push(write.immediate(immediate).start());
+        Ok(())
+    }
+
+    /// Waits until the buffer can be lent. A write leaves the list only once it is over.
+    #[inline]
+    pub(super) async fn settle(&mut self, buffer: usize) -> Result<()> {
+        while let Some(write) = self.writes[buffer].last_mut() {
+            if let Err(error) = write.await {
+                self.failure.get_or_insert(error.into());
+            }
+            self.writes[buffer].pop();
+        }
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Gives up lending, and takes the writes along to see whether all have succeeded.
+    pub(super) fn retire(&mut self) -> impl Future<Output = bool> + Send + Sync + use<> {
+        let retired = Error::new(ErrorKind::Closed, "the channel is closed");
+        let mut is_whole = self.failure.replace(retired).is_none();
+        let writes: Vec<_> = self.writes.iter_mut().flat_map(std::mem::take).collect();
+        async move {
+            for write in writes {
+                is_whole &= write.await.is_ok();
+            }
+            is_whole
+        }
+    }
+}
+
+impl Incoming {
+    pub(super) async fn new(rails: &[Arc<Rail>], shape: Shape) -> Result<Self> {
+        let assign = |rail: &Arc<Rail>| rail.assign_immediates(shape.slots);
+        Ok(Self {
+            memory: Memory::new(rails, shape.offset(shape.slots), Access::WRITE).await?,
+            shape,
+            arrivals: rails.iter().map(assign).collect(),
+            turn: Receiving::default(),
+            stripes_landed: 0,
+            len: 0,
+        })
+    }
+
+    /// What the writer needs on this rail.
+    pub(super) fn door(&self, rail: usize) -> (RemoteRegion, &Immediate) {
+        (self.memory.0[rail].remote(), &self.arrivals[rail][0])
+    }
+
+    pub(super) fn keepsake(&self) -> Keepsake {
+        Keepsake(self.memory.0.clone())
+    }
+
+    #[inline]
+    pub(super) fn taken(&self) -> u64 {
+        self.turn.taken()
+    }
+
+    /// Waits until all of the next message has landed, and holds it. It does nothing while one is held.
+    #[inline]
+    pub(super) async fn take(&mut self) -> Result<()> {
+        if self.turn.held().is_some() {
+            return Ok(());
+        }
+        let slot = self.shape.slot_of(self.turn.taken());
+        if self.stripes_landed == 0 {
+            self.arrivals[0][slot].wait(1).await?;
+            self.stripes_landed = 1;
+        }
+        self.len = self.len_in(slot)?;
+        while self.stripes_landed < self.shape.stripes(self.len) {
+            self.arrivals[self.stripes_landed][slot].wait(1).await?;
+            self.stripes_landed += 1;
+        }
+        fence(Ordering::Acquire);
+        self.stripes_landed = 0;
+        self.turn.take();
+        Ok(())
+    }
+
+    /// Lends the message that is held.
+    #[inline]
+    pub(super) fn held(&self) -> Option<&[u8]> {
+        let start = self.shape.offset(self.shape.slot_of(self.turn.held()?)) + self.shape.header;
+        // SAFETY: all its stripes have landed, and the next write to this slot waits for `release`,
+        // which needs `&mut self` (A, B).
+        Some(unsafe { self.memory.get(start..start + self.len) })
+    }
+
+    /// Gives up the message that is held, and says how many have been given up.
+    #[inline]
+    pub(super) fn release(&mut self) -> u64 {
+        self.turn.release()
+    }
+
+    /// Whether enough was released for one more credit, which the caller must then send.
+    #[inline]
+    pub(super) fn take_credit(&mut self) -> bool {
+        self.turn.take_credit(&self.shape)
+    }
+
+    #[inline]
+    fn len_in(&self, slot: usize) -> Result<usize> {
+        if self.shape.header == 0 {
+            return Ok(self.shape.capacity);
+        }
+        let mut header = [0; 8];
+        self.memory.0[0].copy_to(self.shape.offset(slot), &mut header)?;
+        let len = u64::from_le_bytes(header);
+        if len > self.shape.capacity as u64 {
+            let cause = format!("the peer claims to have written {len} bytes into one slot");
+            return Err(Error::new(ErrorKind::InvalidData, cause));
+        }
+        Ok(len as usize)
+    }
+}
+
+impl Private {
+    pub(super) async fn new(rail: &Arc<Rail>, len: usize) -> Result<Self> {
+        let memory = Memory::new(slice::from_ref(rail), len, Access::WRITE).await?;
+        Ok(Self(memory))
+    }
+
+    pub(super) fn remote(&self) -> RemoteRegion {
+        self.0.0[0].remote()
+    }
+
+    pub(super) fn keepsake(&self) -> Keepsake {
+        Keepsake(self.0.0.clone())
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> &[u8] {
+        // SAFETY: no origin has leave to put, and giving it consumes `self` (A, C).
+        unsafe { self.0.get(0..self.0.len()) }
+    }
+
+    #[inline]
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `bytes`, and peers cannot read it.
+        unsafe { self.0.get_mut(0..self.0.len()) }
+    }
+
+    #[inline]
+    pub(super) fn expose(self) -> Exposed {
+        fence(Ordering::Release);
+        Exposed(self.0)
+    }
+}
+
+impl Exposed {
+    #[inline]
+    pub(super) fn reclaim(self, _proof: Landed) -> Private {
+        fence(Ordering::Acquire);
+        Private(self.0)
+    }
+}

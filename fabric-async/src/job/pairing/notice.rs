@@ -1,0 +1,190 @@
+//! The messages that open and end a pairing.
+
+use bytes::BufMut;
+
+use crate::job::wire::{self, Opening, Reader};
+use crate::{Address, Error, RemoteRegion, Result};
+
+const OPENING: Opening = Opening {
+    magic: *b"FA1S",
+    version: 1,
+};
+
+#[derive(Debug)]
+pub(super) enum Notice {
+    /// The session gives the tags of all later notices.
+    Call {
+        session: u64,
+        offer: Offer,
+    },
+    Accept(Offer),
+    Refuse(Error),
+    /// The caller is still there.
+    Confirm,
+    /// How many messages or epochs its sender has sent whole, or `None` if it failed.
+    Goodbye(Option<u64>),
+}
+
+/// What one side tells the other about itself.
+#[derive(Clone, Debug)]
+pub(in crate::job) struct Offer {
+    /// Its settings, in an order that each protocol fixes.
+    pub(in crate::job) terms: Vec<u64>,
+    pub(in crate::job) doors: Vec<Door>,
+}
+
+/// Where one side is reached on one of its domains.
+#[derive(Clone, Debug)]
+pub(in crate::job) struct Door {
+    pub(in crate::job) provider: String,
+    pub(in crate::job) address: Address,
+    pub(in crate::job) region: RemoteRegion,
+    /// The first of the consecutive immediate values that are reserved there.
+    pub(in crate::job) immediate: u32,
+}
+
+impl Notice {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let mut message = OPENING.begin();
+        match self {
+            Self::Call { session, offer } => {
+                message.put_u8(0);
+                message.put_u64_le(*session);
+                offer.encode(&mut message);
+            }
+            Self::Accept(offer) => {
+                message.put_u8(1);
+                offer.encode(&mut message);
+            }
+            Self::Refuse(error) => {
+                message.put_u8(2);
+                wire::put_error(&mut message, error);
+            }
+            Self::Confirm => message.put_u8(3),
+            Self::Goodbye(sent) => {
+                message.put_u8(4);
+                message.put_u64_le(sent.unwrap_or(u64::MAX));
+            }
+        }
+        message
+    }
+
+    pub(super) fn decode(message: &[u8]) -> Result<Self> {
+        let mut reader = OPENING.read(message)?;
+        let notice = match reader.u8()? {
+            0 => Self::Call {
+                session: reader.u64()?,
+                offer: Offer::decode(&mut reader)?,
+            },
+            1 => Self::Accept(Offer::decode(&mut reader)?),
+            2 => Self::Refuse(reader.error()?),
+            3 => Self::Confirm,
+            4 => Self::Goodbye(Some(reader.u64()?).filter(|&sent| sent != u64::MAX)),
+            _ => return Err(unexpected()),
+        };
+        reader.0.is_empty().then_some(notice).ok_or_else(unexpected)
+    }
+}
+
+impl Offer {
+    /// Its terms, of which there must be `N`.
+    pub(in crate::job) fn terms<const N: usize>(&self) -> Result<[u64; N]> {
+        self.terms[..].try_into().map_err(|_| unexpected())
+    }
+
+    /// Its doors, of which there must be `count`.
+    pub(in crate::job) fn doors(&self, count: usize) -> Result<&[Door]> {
+        let is_right = self.doors.len() == count;
+        is_right.then_some(&self.doors[..]).ok_or_else(unexpected)
+    }
+
+    fn encode(&self, message: &mut Vec<u8>) {
+        message.put_u32_le(self.terms.len() as u32);
+        self.terms.iter().for_each(|term| message.put_u64_le(*term));
+        message.put_u32_le(self.doors.len() as u32);
+        for door in &self.doors {
+            wire::put_bytes(message, door.provider.as_bytes());
+            wire::put_bytes(message, &door.address.to_bytes());
+            wire::put_bytes(message, &door.region.to_bytes());
+            message.put_u32_le(door.immediate);
+        }
+    }
+
+    fn decode(reader: &mut Reader<'_>) -> Result<Self> {
+        let terms = (0..reader.u32()?).map(|_| reader.u64());
+        let terms = terms.collect::<Result<_>>()?;
+        let doors = (0..reader.u32()?).map(|_| {
+            Ok(Door {
+                provider: String::from_utf8_lossy(reader.bytes()?).into_owned(),
+                address: Address::from_bytes(reader.bytes()?).map_err(|_| unexpected())?,
+                region: RemoteRegion::from_bytes(reader.bytes()?).map_err(|_| unexpected())?,
+                immediate: reader.u32()? as u32,
+            })
+        });
+        let doors = doors.collect::<Result<_>>()?;
+        Ok(Self { terms, doors })
+    }
+}
+
+pub(in crate::job) fn unexpected() -> Error {
+    wire::malformed("the peer sent a message that the protocol does not have")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Access, ErrorKind};
+
+    fn offer() -> Offer {
+        Offer {
+            terms: vec![7, u64::MAX],
+            doors: vec![Door {
+                provider: "shm".into(),
+                address: "127.0.0.1:9".parse().unwrap(),
+                region: RemoteRegion::new(1, 64, 8, Access::WRITE).unwrap(),
+                immediate: 1 << 31,
+            }],
+        }
+    }
+
+    fn notices() -> [Notice; 6] {
+        [
+            Notice::Call {
+                session: 3,
+                offer: offer(),
+            },
+            Notice::Accept(offer()),
+            Notice::Refuse(Error::new(ErrorKind::Unsupported, "no")),
+            Notice::Confirm,
+            Notice::Goodbye(Some(0)),
+            Notice::Goodbye(None),
+        ]
+    }
+
+    #[test]
+    fn a_notice_is_read_whole_or_not_at_all() {
+        for notice in notices() {
+            let bytes = notice.encode();
+            let decoded = Notice::decode(&bytes).unwrap();
+            assert_eq!(format!("{decoded:?}"), format!("{notice:?}"));
+            for len in 0..bytes.len() {
+                let error = Notice::decode(&bytes[..len]).unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::InvalidData);
+            }
+            assert!(Notice::decode(&[&bytes[..], &[0]].concat()).is_err());
+        }
+    }
+
+    #[test]
+    fn version_1_stays_readable_and_others_are_named() {
+        let goodbye = Notice::decode(b"FA1S\x01\x04\x02\0\0\0\0\0\0\0").unwrap();
+        assert!(matches!(goodbye, Notice::Goodbye(Some(2))));
+        let error = Notice::decode(b"FA1S\x02\x03").unwrap_err();
+        assert!(error.to_string().contains("version 2"), "{error}");
+    }
+
+    #[test]
+    fn a_huge_count_is_refused() {
+        assert!(Notice::decode(b"FA1S\x01\x01\xff\xff\xff\xff").is_err());
+    }
+}

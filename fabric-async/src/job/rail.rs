@@ -1,0 +1,148 @@
+//! The endpoints through which halos, rings and epochs reach other ranks: one for each domain.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tokio::sync::OnceCell;
+
+use super::Group;
+use super::epoch::Mailboxes;
+use super::pairing::Door;
+use crate::{
+    Access, Capabilities, Domain, Endpoint, EndpointBuilder, Error, ErrorKind, Immediate, Peer,
+    Receives, Region, RemoteRegion, Result,
+};
+
+/// The untagged messages on a rail are an epoch's signals, which are small and few.
+const MESSAGE_SIZE: usize = 64;
+const RECEIVE_DEPTH: usize = 32;
+
+pub(super) struct Rail {
+    endpoint: Endpoint,
+    pub(super) mailboxes: Mailboxes,
+}
+
+/// The rails that a group has opened. They last as long as it does, since an endpoint can cost 100 MB
+/// and a tenth of a second, and shm's peers never forget one.
+#[derive(Default)]
+pub(super) struct Rails(Mutex<Vec<(Domain, Arc<Opened>)>>);
+
+type Opened = OnceCell<Arc<Rail>>;
+
+/// Where a side that exposes no data is signalled: a word, and an immediate value.
+pub(super) struct Doorbell {
+    pub(super) word: Region,
+    pub(super) rung: Immediate,
+}
+
+impl Rail {
+    /// The group's own endpoint if it is on `domain`, and else a shared one.
+    pub(super) async fn on(group: &Group, domain: &Domain) -> Result<Arc<Self>> {
+        if domain != group.domain() {
+            return Self::with_mailboxes(group, domain).await;
+        }
+        check(domain)?;
+        Ok(Self::of(group.endpoint().clone()))
+    }
+
+    /// A shared endpoint that is never the group's own, whose untagged messages are the user's.
+    pub(super) async fn with_mailboxes(group: &Group, domain: &Domain) -> Result<Arc<Self>> {
+        let opened = group.shared().rails.entry(domain);
+        let rail = opened.get_or_try_init(|| Self::private(domain, Endpoint::builder()));
+        rail.await.cloned()
+    }
+
+    /// An endpoint that nothing else uses.
+    pub(super) async fn private(domain: &Domain, builder: EndpointBuilder) -> Result<Arc<Self>> {
+        check(domain)?;
+        let receives = Receives::pooled(MESSAGE_SIZE, RECEIVE_DEPTH);
+        let builder = builder.domain(domain).receives(receives);
+        Ok(Self::of(builder.open().await?))
+    }
+
+    #[inline]
+    pub(super) fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    pub(super) fn door(&self, region: RemoteRegion, immediate: &Immediate) -> Door {
+        Door {
+            provider: self.provider_name().to_owned(),
+            address: self.endpoint.address().clone(),
+            region,
+            immediate: immediate.value() as u32,
+        }
+    }
+
+    pub(super) fn reach(&self, door: &Door) -> Result<Peer> {
+        let (ours, theirs) = (self.provider_name(), &door.provider);
+        if ours != theirs {
+            let cause = format!("one end is on {ours} and the other on {theirs}");
+            return Err(Error::new(ErrorKind::InvalidInput, cause));
+        }
+        self.endpoint.insert(&door.address)
+    }
+
+    /// Reserves consecutive values, so that a peer need only be told the first.
+    pub(super) fn assign_immediates(&self, count: usize) -> Vec<Immediate> {
+        // Two of these at once would keep spoiling each other's runs.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut run: Vec<Immediate> = Vec::new();
+        while run.len() < count {
+            let next = self.endpoint.domain().assign_immediate();
+            if run
+                .last()
+                .is_some_and(|last| last.value() + 1 != next.value())
+            {
+                run.clear();
+            }
+            run.push(next);
+        }
+        run
+    }
+
+    pub(super) async fn doorbell(&self) -> Result<Doorbell> {
+        // Some providers' atomics need the right to read as well.
+        let word = self.endpoint.register(size_of::<u64>(), Access::READ_WRITE);
+        Ok(Doorbell {
+            word: word.await?,
+            rung: self.endpoint.domain().assign_immediate(),
+        })
+    }
+
+    fn of(endpoint: Endpoint) -> Arc<Self> {
+        Arc::new(Self {
+            endpoint,
+            mailboxes: Mailboxes::default(),
+        })
+    }
+
+    fn provider_name(&self) -> &str {
+        self.endpoint.domain().provider().name()
+    }
+}
+
+impl Rails {
+    fn entry(&self, domain: &Domain) -> Arc<Opened> {
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = all.iter().position(|(known, _)| known == domain);
+        let position = known.unwrap_or_else(|| {
+            all.push((domain.clone(), Arc::default()));
+            all.len() - 1
+        });
+        Arc::clone(&all[position].1)
+    }
+}
+
+fn check(domain: &Domain) -> Result<()> {
+    let provider = domain.provider();
+    if provider.endpoint_kind() == crate::EndpointKind::Reliable
+        && provider.capabilities().contains(Capabilities::RMA)
+    {
+        return Ok(());
+    }
+    let cause = format!(
+        "{provider} has no reliable endpoints with RMA; tcp;ofi_rxm, verbs;ofi_rxm and shm do"
+    );
+    Err(Error::new(ErrorKind::Unsupported, cause))
+}

@@ -1,0 +1,135 @@
+//! The end whose memory is written.
+
+use std::sync::Arc;
+
+use super::Terms;
+use crate::job::Group;
+use crate::job::lend::Incoming;
+use crate::job::pairing::{Call, Offer, Pairing};
+use crate::job::rail::Rail;
+use crate::{CompletionLevel, ErrorKind, Peer, RemoteRegion, Result, background};
+
+pub(in crate::job) struct Inbound {
+    pairing: Pairing,
+    slots: Incoming,
+    /// `None` if an opposite channel stands in for credits.
+    creditor: Option<Creditor>,
+    /// The sender's [`Terms::pair`].
+    pub(in crate::job) peers_pair: Option<u64>,
+}
+
+/// Where credits go: each is a write of nothing but an immediate value.
+struct Creditor {
+    peer: Peer,
+    word: RemoteRegion,
+    immediate: u64,
+}
+
+impl Inbound {
+    pub(in crate::job) async fn open(
+        group: &Group,
+        rank: usize,
+        rails: &[Arc<Rail>],
+        terms: Terms,
+    ) -> Result<Self> {
+        loop {
+            let call = Call::next(group, rank, terms.subject).await?;
+            let (slots, creditor, peers_pair) =
+                match prepare(call.offer(), rank, rails, terms).await {
+                    Ok(prepared) => prepared,
+                    Err(error) => return Err(call.refuse(error)),
+                };
+            let doors = rails.iter().enumerate().map(|(position, rail)| {
+                let (region, immediate) = slots.door(position);
+                rail.door(region, immediate)
+            });
+            let offer = Offer {
+                terms: terms.encode(),
+                doors: doors.collect(),
+            };
+            if let Some(pairing) = call.accept(offer, slots.keepsake()).await? {
+                return Ok(Self {
+                    pairing,
+                    slots,
+                    creditor: terms.pair.is_none().then_some(creditor),
+                    peers_pair,
+                });
+            }
+        }
+    }
+
+    pub(in crate::job) fn rank(&self) -> usize {
+        self.pairing.rank()
+    }
+
+    /// Gives up the message that is held, and says how many have been given up.
+    #[inline]
+    pub(in crate::job) fn release(&mut self) -> Result<u64> {
+        let released = self.slots.release();
+        if let Some(creditor) = &self.creditor
+            && self.slots.take_credit()
+            // What a sender wrote before it went can still be taken.
+            && self.pairing.check().is_ok()
+        {
+            creditor.send()?;
+        }
+        Ok(released)
+    }
+
+    /// Waits for the next message, and holds it. The last one must have been released.
+    #[inline]
+    pub(in crate::job) async fn take(&mut self) -> Result<()> {
+        (self.pairing.expect(self.slots.taken(), self.slots.take())).await
+    }
+
+    #[inline]
+    pub(in crate::job) fn held(&self) -> Option<&[u8]> {
+        self.slots.held()
+    }
+
+    /// Whether the sender has ended in good order, and all that it sent was taken.
+    pub(in crate::job) fn has_ended(&self) -> bool {
+        self.pairing.has_ended_after(self.slots.taken())
+    }
+}
+
+async fn prepare(
+    offer: &Offer,
+    rank: usize,
+    rails: &[Arc<Rail>],
+    terms: Terms,
+) -> Result<(Incoming, Creditor, Option<u64>)> {
+    let peers_pair = terms.agree(offer, rank)?;
+    let doors = offer.doors(rails.len())?;
+    // Some providers take nothing from a peer that was not inserted.
+    for (rail, door) in rails.iter().zip(doors) {
+        rail.reach(door)?;
+    }
+    let creditor = Creditor {
+        peer: rails[0].reach(&doors[0])?,
+        word: doors[0].region,
+        immediate: doors[0].immediate.into(),
+    };
+    Ok((
+        Incoming::new(rails, terms.shape).await?,
+        creditor,
+        peers_pair,
+    ))
+}
+
+impl Creditor {
+    /// Sends one credit, whether or not the receiver is ever polled again.
+    fn send(&self) -> Result<()> {
+        let credit = || {
+            let write = self.peer.write(b"", self.word).immediate(self.immediate);
+            write.completion(CompletionLevel::Injected)
+        };
+        match credit().try_detach().map_err(crate::Error::from) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                let queued = credit().start();
+                background::detach(async move { drop(queued.await) })
+            }
+            sent => sent,
+        }
+    }
+}

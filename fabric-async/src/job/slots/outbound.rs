@@ -1,0 +1,149 @@
+//! The end that writes.
+
+use std::sync::Arc;
+
+use super::Terms;
+use super::flow::{Sending, Shape};
+use crate::job::Group;
+use crate::job::lend::Outgoing;
+use crate::job::pairing::{Offer, Pairing};
+use crate::job::rail::Rail;
+use crate::{Immediate, Peer, RemoteRegion, Result};
+
+pub(in crate::job) struct Outbound {
+    pairing: Pairing,
+    buffers: Outgoing,
+    shape: Shape,
+    paths: Vec<Path>,
+    credits: Immediate,
+    turn: Sending,
+    /// The receiver's [`Terms::pair`].
+    pub(in crate::job) peers_pair: Option<u64>,
+}
+
+/// The receiver's slots, on one rail.
+struct Path {
+    peer: Peer,
+    slots: RemoteRegion,
+    first_immediate: u64,
+}
+
+impl Outbound {
+    pub(in crate::job) async fn open(
+        group: &Group,
+        rank: usize,
+        rails: &[Arc<Rail>],
+        terms: Terms,
+        buffers: Outgoing,
+    ) -> Result<Self> {
+        let bell = rails[0].doorbell().await?;
+        let doors = rails
+            .iter()
+            .map(|rail| rail.door(bell.word.remote(), &bell.rung));
+        let offer = Offer {
+            terms: terms.encode(),
+            doors: doors.collect(),
+        };
+        let (pairing, offer) = Pairing::call(group, rank, terms.subject, offer, bell.word).await?;
+        let peers_pair = terms.agree(&offer, rank)?;
+        let paths = rails
+            .iter()
+            .zip(offer.doors(rails.len())?)
+            .map(|(rail, door)| {
+                Ok(Path {
+                    peer: rail.reach(door)?,
+                    slots: door.region.slice(..terms.shape.offset(terms.shape.slots))?,
+                    first_immediate: door.immediate.into(),
+                })
+            });
+        Ok(Self {
+            paths: paths.collect::<Result<_>>()?,
+            pairing,
+            buffers,
+            shape: terms.shape,
+            credits: bell.rung,
+            turn: Sending::new(&terms.shape),
+            peers_pair,
+        })
+    }
+
+    pub(in crate::job) fn rank(&self) -> usize {
+        self.pairing.rank()
+    }
+
+    /// See [`Sending::is_in_step`].
+    #[inline]
+    pub(in crate::job) fn is_in_step(&self, opposite_released: u64) -> bool {
+        self.turn.is_in_step(opposite_released)
+    }
+
+    /// Waits until the receiver has released the next message's slot.
+    #[inline]
+    pub(in crate::job) async fn await_credit(&mut self) -> Result<()> {
+        if !self.turn.has_credit() {
+            self.pairing.expect(0, self.credits.wait(1)).await?;
+            self.turn.add_credit(&self.shape);
+        }
+        Ok(())
+    }
+
+    /// Waits until the next message's buffer is free.
+    #[inline]
+    pub(in crate::job) async fn await_buffer(&mut self) -> Result<()> {
+        self.settle(self.next_buffer()).await
+    }
+
+    /// Waits until all buffers are free.
+    pub(in crate::job) async fn flush(&mut self) -> Result<()> {
+        for buffer in 0..self.buffers.buffers() {
+            self.settle(buffer).await?;
+        }
+        Ok(())
+    }
+
+    /// Tells the receiver that no more is to come.
+    pub(in crate::job) async fn close(&mut self) -> Result<()> {
+        self.flush().await?;
+        self.pairing.say_goodbye(self.turn.sent()).await
+    }
+
+    /// The next message's buffer, with its header.
+    #[inline]
+    pub(in crate::job) fn buffer(&mut self) -> Result<&mut [u8]> {
+        self.buffers.lend(self.next_buffer())
+    }
+
+    /// Starts to write the next message. The caller must have a credit for it, or be in step.
+    #[inline]
+    pub(in crate::job) fn write(&mut self, len: usize) -> Result<()> {
+        self.pairing.check()?;
+        let (buffer, slot) = (self.next_buffer(), self.shape.slot_of(self.turn.sent()));
+        for (rail, path) in self.paths[..self.shape.stripes(len)].iter().enumerate() {
+            let to = path.slots.slice(self.shape.offset(slot)..)?;
+            let immediate = path.first_immediate + slot as u64;
+            (self.buffers).write((buffer, len), (rail, &path.peer), (to, immediate))?;
+        }
+        self.turn.advance();
+        Ok(())
+    }
+
+    #[inline]
+    fn next_buffer(&self) -> usize {
+        (self.turn.sent() % self.buffers.buffers() as u64) as usize
+    }
+
+    #[inline]
+    async fn settle(&mut self, buffer: usize) -> Result<()> {
+        if self.buffers.is_idle(buffer) {
+            return Ok(());
+        }
+        self.pairing.finish(self.buffers.settle(buffer)).await
+    }
+}
+
+impl Drop for Outbound {
+    fn drop(&mut self) {
+        let (writes, sent) = (self.buffers.retire(), self.turn.sent());
+        (self.pairing).end_with(async move { writes.await.then_some(sent) });
+    }
+}

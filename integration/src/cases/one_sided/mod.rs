@@ -1,0 +1,113 @@
+//! Halos, rings and epochs.
+
+mod dead_ranks;
+mod epochs;
+mod halos;
+mod opening;
+mod protocols;
+mod rings;
+
+use std::fmt::Debug;
+use std::pin::pin;
+use std::task::Poll;
+
+use fabric_async::job::{
+    Group, Halo, Origin, Protocol, RingBuilder, RingReceiver, RingSender, Window,
+};
+use fabric_async::{ErrorKind, Result};
+
+use crate::harness::{Case, Outcome, Role, Row};
+
+pub(super) const CASES: &[&[Case]] = &[
+    halos::CASES,
+    rings::CASES,
+    protocols::CASES,
+    epochs::CASES,
+    opening::CASES,
+    dead_ranks::CASES,
+];
+pub(super) const ROLES: &[&[Role]] = &[dead_ranks::ROLES];
+
+async fn two_ranks(row: Row) -> anyhow::Result<[Group; 2]> {
+    Ok(row.group(2).await?.try_into().expect("there are two"))
+}
+
+/// A lone channel from the first rank to the second.
+async fn one_way(ranks: &[Group; 2], id: u64, len: usize) -> Result<(Halo<u32>, Halo<u32>)> {
+    let sender = Halo::builder(&ranks[0], id, len).send_to(1);
+    let receiver = Halo::builder(&ranks[1], id, len).recv_from(0);
+    tokio::try_join!(sender.open(), receiver.open())
+}
+
+/// A ring from the first rank to the second.
+async fn ring(
+    ranks: &[Group; 2],
+    configure: impl Fn(RingBuilder) -> RingBuilder,
+) -> Result<(RingSender, RingReceiver)> {
+    let [a, b] = ranks
+        .each_ref()
+        .map(|group| configure(RingBuilder::new(group, 0)));
+    tokio::try_join!(a.send_to(1), b.recv_from(0))
+}
+
+/// An origin on the first rank, and its window on the second.
+async fn window(
+    ranks: &[Group; 2],
+    protocol: Protocol,
+    len: usize,
+) -> Result<(Origin<u32>, Window<u32>)> {
+    let origin = Origin::builder(&ranks[0], 0, 1);
+    let window = Window::builder(&ranks[1], 0, len)
+        .origins([0])
+        .protocol(protocol);
+    tokio::try_join!(origin.open(), window.open())
+}
+
+/// One protocol for each way of being ready, of closing and of landing that the group supports.
+fn sample_of_protocols(group: &Group) -> Vec<Protocol> {
+    let mut sample: Vec<Protocol> = Vec::new();
+    for protocol in Protocol::all().filter(|one| one.check(group.domain().provider()).is_ok()) {
+        let is_new = |choice: fn(&Protocol) -> String| {
+            sample
+                .iter()
+                .all(|known| choice(known) != choice(&protocol))
+        };
+        if is_new(|one| one.ready().to_string())
+            || is_new(|one| format!("{:?}", one.close()))
+            || is_new(|one| one.landing().to_string())
+        {
+            sample.push(protocol);
+        }
+    }
+    assert!(sample.len() >= 4, "{sample:?}");
+    sample
+}
+
+/// Elements that differ with `seed` and with their position.
+fn elements(seed: usize, len: usize) -> Vec<u32> {
+    bytemuck::pod_collect_to_vec(&super::pattern(seed, len * size_of::<u32>()))
+}
+
+/// Makes sure that the ranks' providers have had time for whatever was posted.
+async fn round_trips(ranks: &[Group]) -> Outcome {
+    for _ in 0..3 {
+        futures::future::try_join_all(ranks.iter().map(Group::barrier)).await?;
+    }
+    Ok(())
+}
+
+/// Polls `future` once and drops it. If it was not ready, other tasks get a turn.
+async fn attempt<F: Future>(future: F) -> Option<F::Output> {
+    if let Poll::Ready(output) = futures::poll!(pin!(future)) {
+        return Some(output);
+    }
+    tokio::task::yield_now().await;
+    None
+}
+
+#[track_caller]
+fn assert_fails<T: Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
+    let error = result.expect_err("it should fail");
+    assert_eq!(error.kind(), kind, "{error}");
+    assert!(error.to_string().contains(words), "{error}");
+}
