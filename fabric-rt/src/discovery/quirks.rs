@@ -31,6 +31,9 @@ pub(crate) struct Quirks {
     pub(crate) truncation_codes: &'static [i32],
     /// Asked to report the delivery of no bytes, it never does, and sends that peer nothing more.
     pub(crate) hangs_on_empty_delivery: bool,
+    /// While a fence waits for the endpoint's earlier transfers, it blocks its link, and so the
+    /// acknowledgements that the peer's own fence waits for.
+    pub(crate) fence_blocks_link: bool,
     /// Messages that came before a peer's shutdown can still be received after the event.
     pub(crate) messages_outlive_shutdown: bool,
     /// `fi_shutdown` closes a descriptor that is closed again later, when it may be somebody else's.
@@ -110,6 +113,7 @@ impl Quirks {
         counts_injects: true,
         truncation_codes: &[],
         hangs_on_empty_delivery: false,
+        fence_blocks_link: false,
         messages_outlive_shutdown: false,
         shutdown_closes_twice: false,
         hides_bind_errors: false,
@@ -156,6 +160,7 @@ impl Quirks {
             "sockets" => {
                 quirks.ask_for_manual_progress = true;
                 quirks.wait_fd = false;
+                quirks.fence_blocks_link = true;
                 quirks.messages_outlive_shutdown = true;
                 quirks.shutdown_closes_twice = true;
                 quirks.hides_bind_errors = true;

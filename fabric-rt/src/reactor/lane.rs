@@ -191,6 +191,13 @@ impl Reactor {
             let (endpoint_id, lane_id) = (transfer.endpoint, transfer.lane);
             let endpoint = &mut self.endpoints[endpoint_id.0];
             let (raw, is_connection) = (endpoint.raw()?, endpoint.is_connection());
+            if step.flags & sys::FI_FENCE != 0
+                && self.provider.quirks.fence_blocks_link
+                && !endpoint.is_sending_nothing()
+            {
+                // The last completion may be another lane's.
+                return Ok(Some(Halt::UntilRetry));
+            }
             let lane = &mut endpoint.lanes[lane_id];
             if !lane.has_room(endpoint.window) || step.after_the_rest && transfer.in_flight > 0 {
                 return Ok(Some(Halt::UntilCompletion));

@@ -16,7 +16,7 @@ cases! {
         vectors_and_batches_put_each_part_in_its_place,
         writes_land_at_every_level_and_beyond_the_window,
     ],
-    |row| row.has(Capabilities::FENCE) => [a_fenced_transfer_follows_earlier_writes],
+    |row| row.has(Capabilities::FENCE) => [a_fenced_transfer_follows_earlier_writes, both_sides_can_fence_at_once],
 }
 
 async fn every_size_moves_whole_with_every_kind_of_memory(row: Row) -> Outcome {
@@ -160,5 +160,26 @@ async fn a_fenced_transfer_follows_earlier_writes(row: Row) -> Outcome {
     let _third = write(3);
     a.peer.write("", remote).fence().await?;
     assert_same(&region.to_vec(), &pattern(3, region.len()));
+    Ok(())
+}
+
+async fn both_sides_can_fence_at_once(row: Row) -> Outcome {
+    let (a, b, at_b) = exposed(row, PAGE).await?;
+    let at_a = a.register(PAGE, Access::WRITE).await?;
+    // Both directions then share one link.
+    a.peer.write("x", at_b.remote()).await?;
+    for seed in 0..100 {
+        let transfers = [(&a, &at_b), (&b, &at_a)].map(|(end, region)| {
+            let write = |bytes| end.peer.write(bytes, region.remote());
+            [
+                write(vec![0; PAGE]).start(),
+                write(pattern(seed, 8)).fence().start(),
+            ]
+        });
+        try_join_all(transfers.into_iter().flatten()).await?;
+        for region in [&at_a, &at_b] {
+            assert_same(&region.to_vec()[..8], &pattern(seed, 8));
+        }
+    }
     Ok(())
 }
