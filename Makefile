@@ -12,12 +12,12 @@ demo:
 
 ## Runs the tests on the system's libfabric.
 test:
-	@scripts/require rust libfabric libfabric-tools
+	@scripts/require rust libfabric libfabric-tools mpich iproute2
 	cargo test --workspace --all-features --no-fail-fast
 
 ## Runs the provider matrix on libfabric 2.6, from conda-forge.
 test-libfabric-2:
-	@scripts/require rust
+	@scripts/require rust mpich iproute2
 	prefix=$$(scripts/conda-prefix libfabric=2.6.0) && \
 	FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 \
 	cargo test --workspace --all-features --no-fail-fast --exclude fabric-bench

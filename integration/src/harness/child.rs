@@ -41,7 +41,11 @@ pub(crate) struct Child {
 
 impl Child {
     pub(crate) fn start(row: Row, role: &str) -> anyhow::Result<Self> {
-        let mut command = Command::new(env::current_exe()?);
+        Self::start_as(Command::new(env::current_exe()?), row, role)
+    }
+
+    /// Starts `command`, which must come to run this binary, perhaps under a launcher.
+    pub(crate) fn start_as(mut command: Command, row: Row, role: &str) -> anyhow::Result<Self> {
         command.env(ROLE_VARIABLE, format!("{row} {role}"));
         // libfabric's sockets are inherited, and a child would keep other cases' links and ports open.
         let keep_only_standard_streams = || {
@@ -67,6 +71,10 @@ impl Child {
             pid,
             output,
         })
+    }
+
+    pub(crate) fn id(&self) -> i32 {
+        self.pid.as_raw_nonzero().get()
     }
 
     pub(crate) async fn read_line(&mut self) -> anyhow::Result<String> {

@@ -205,3 +205,105 @@ impl Merge {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::Reduction;
+
+    /// Runs every rank's schedule in step, and gives the number of steps.
+    fn simulate(call: Call, data: &mut [Vec<u8>]) -> usize {
+        let (size, combine) = (data.len(), Reduction::Sum.combine::<u64>());
+        for number in 0.. {
+            let step_of = |rank| Schedule::new(call, rank, size).step(number);
+            let steps: Vec<_> = (0..size).filter_map(step_of).collect();
+            if steps.is_empty() {
+                return number;
+            }
+            assert_eq!(steps.len(), size, "ranks must end together");
+            let message = |(step, data): (&Step, &Vec<u8>)| {
+                let leg = step.send.clone()?;
+                assert!(leg.range.len() <= if step.names_call { SMALL } else { SEGMENT });
+                Some((leg.rank, data[leg.range].to_vec()))
+            };
+            let mut sent: Vec<_> = steps.iter().zip(&*data).map(message).collect();
+            for (rank, step) in steps.into_iter().enumerate() {
+                if let Some((leg, merge)) = step.receive {
+                    let (to, mut message) = sent[leg.rank].take().expect("it was sent");
+                    assert_eq!((to, message.len()), (rank, leg.range.len()));
+                    merge.apply(combine, &mut data[rank][leg.range], &mut message);
+                }
+            }
+            assert!(sent.iter().all(Option::is_none), "a message had no receive");
+        }
+        unreachable!()
+    }
+
+    /// The size of a group, and a number of words for each rank to have.
+    fn shapes() -> impl Iterator<Item = (usize, usize)> {
+        let small = (1..=40).flat_map(|size| [0, 1, SMALL / 8 + 1].map(|words| (size, words)));
+        let large = [SEGMENT / 8 + 1, SEGMENT / 2 + 3];
+        small.chain(
+            [2, 3, 5]
+                .into_iter()
+                .flat_map(move |size| large.map(|words| (size, words))),
+        )
+    }
+
+    fn words_of(rank: usize, count: usize) -> Vec<u8> {
+        let words = Vec::from_iter((1..=count as u64).map(|at| at << rank));
+        bytemuck::cast_slice(&words).to_vec()
+    }
+
+    #[test]
+    fn all_reduce_counts_every_rank_once() {
+        for (size, count) in shapes() {
+            let (kind, len) = (Kind::all_reduce::<u64>(Reduction::Sum), 8 * count);
+            let mut data = Vec::from_iter((0..size).map(|rank| words_of(rank, count)));
+            simulate(Call { kind, len }, &mut data);
+            let sums = Vec::from_iter((1..=count as u64).map(|at| at * ((1 << size) - 1)));
+            let sums: &[u8] = bytemuck::cast_slice(&sums);
+            assert!(data.iter().all(|data| data == sums), "{size} {count}");
+        }
+    }
+
+    #[test]
+    fn broadcast_reaches_every_rank_from_any_root() {
+        for (size, count) in shapes() {
+            let original = words_of(0, count);
+            for root in 0..size {
+                let (kind, len) = (Kind::Broadcast { root }, original.len());
+                let mut data = vec![vec![0; len]; size];
+                data[root] = original.clone();
+                simulate(Call { kind, len }, &mut data);
+                assert!(
+                    data.iter().all(|data| *data == original),
+                    "{size} {count} {root}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn all_gather_puts_every_rank_in_its_place() {
+        for (size, count) in shapes() {
+            let (kind, len) = (Kind::AllGather, 8 * count);
+            let all = Vec::from_iter((0..size).map(|rank| words_of(rank, count))).concat();
+            let mut data = vec![vec![0; size * len]; size];
+            for (rank, data) in data.iter_mut().enumerate() {
+                data[rank * len..][..len].copy_from_slice(&all[rank * len..][..len]);
+            }
+            simulate(Call { kind, len }, &mut data);
+            assert!(data.iter().all(|data| *data == all), "{size} {count}");
+        }
+    }
+
+    #[test]
+    fn small_data_takes_logarithmic_steps() {
+        let (kind, len) = (Kind::all_reduce::<u64>(Reduction::Sum), 8);
+        assert_eq!(
+            simulate(Call { kind, len }, &mut vec![vec![0; len]; 1025]),
+            10 + 2
+        );
+    }
+}

@@ -11,7 +11,7 @@ use self::pmi::Pmi;
 pub(super) use self::rendezvous::Meeting;
 use super::joining::{self, Exchange};
 use super::{Group, GroupBuilder};
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 
 /// The exchange of a group of one.
 struct Alone;
@@ -57,13 +57,14 @@ impl Exchange for Alone {
     }
 }
 
-/// Such as "rank 3", "ranks 3, 5" or "ranks 1, 2, 3, 4, 5, 6, 7, 8 and 24 more".
-fn list_ranks(ranks: &[usize]) -> String {
+fn did_not_come(ranks: &[usize], limit: Duration) -> Error {
     let (shown, rest) = ranks.split_at(ranks.len().min(8));
     let shown = Vec::from_iter(shown.iter().map(usize::to_string)).join(", ");
-    match (ranks.len(), rest.len()) {
+    let who = match (ranks.len(), rest.len()) {
         (1, _) => format!("rank {shown}"),
         (_, 0) => format!("ranks {shown}"),
         (_, more) => format!("ranks {shown} and {more} more"),
-    }
+    };
+    let cause = format!("{who} did not come within {limit:?}");
+    Error::new(ErrorKind::TimedOut, cause)
 }

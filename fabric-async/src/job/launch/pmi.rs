@@ -8,12 +8,15 @@ use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpStream, UnixStream};
 
+use super::did_not_come;
 use crate::job::joining::Exchange;
 use crate::job::wire;
 use crate::{Error, ErrorKind, Result, background, host_port};
 
-/// Four times what PMI-1 allows.
+/// Several times what launchers send.
 const LONGEST_LINE: u64 = 8192;
+
+const ANSWER: &str = "the launcher's answer over PMI";
 
 /// Where the launcher can be reached.
 #[derive(Debug, PartialEq, Eq)]
@@ -36,6 +39,8 @@ pub(super) struct Pmi {
     /// The name of the job's key-value space.
     space: String,
     round: u32,
+    /// Ranks publish their arrival. Names are optional in PMI, so only MPICH's launcher is asked.
+    keeps_roll: bool,
 }
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -65,13 +70,13 @@ impl Pmi {
             pmi.space = reply.field("kvsname")?.to_owned();
             Ok(pmi)
         };
-        background::within(limit, "the launcher's answer over PMI", opening).await
+        background::within(limit, ANSWER, opening).await
     }
 
     /// Tells the launcher that it is needed no more, so that it does not take the exit for a crash.
     pub(super) async fn finish(mut self, limit: Duration) -> Result<()> {
         let reply = self.ask("cmd=finalize", "finalize_ack");
-        background::within(limit, "the launcher's answer over PMI", reply).await?;
+        background::within(limit, ANSWER, reply).await?;
         Ok(())
     }
 
@@ -82,6 +87,7 @@ impl Pmi {
             stream: BufReader::new(stream),
             space: String::new(),
             round: 0,
+            keeps_roll: std::env::var_os("MPI_LOCALNRANKS").is_some(),
         };
         match server {
             Server::Inherited {
@@ -136,6 +142,40 @@ impl Pmi {
         }
     }
 
+    /// Puts this rank's bytes, and waits until every rank has.
+    async fn arrive(&mut self, own: Vec<u8>) -> Result<()> {
+        let put = format!("cmd=put {} value={}", self.key(self.rank), hex::encode(own));
+        self.ask(&put, "put_result").await?;
+        if self.keeps_roll {
+            let publish = format!("cmd=publish_name {} port=here", self.service(self.rank));
+            self.say(&publish).await?;
+            self.keeps_roll = self.hear().await?.expect("publish_result").is_ok();
+        }
+        self.ask("cmd=barrier_in", "barrier_out").await?;
+        Ok(())
+    }
+
+    /// The ranks that have not arrived. What is put cannot be seen until all have, but a name can.
+    async fn call_roll(&mut self) -> Result<Vec<usize>> {
+        let mut missing = Vec::new();
+        for rank in 0..self.size {
+            let lookup = format!("cmd=lookup_name {}", self.service(rank));
+            self.say(&lookup).await?;
+            let reply = self.hear().await?;
+            if reply.field("cmd")? != "lookup_result" {
+                return Err(reply.unexpected("lookup_result"));
+            }
+            if reply.field("port").ok() != Some("here") {
+                missing.push(rank);
+            }
+        }
+        Ok(missing)
+    }
+
+    fn service(&self, rank: usize) -> String {
+        format!("service={}-fabric-async-{}-{rank}", self.space, self.round)
+    }
+
     fn key(&self, rank: usize) -> String {
         format!(
             "kvsname={} key=fabric-async-{}-{rank}",
@@ -147,21 +187,20 @@ impl Pmi {
 impl Exchange for Pmi {
     async fn all_gather(&mut self, own: Vec<u8>, limit: Duration) -> Result<Vec<Vec<u8>>> {
         self.round += 1;
-        let put = format!("cmd=put {} value={}", self.key(self.rank), hex::encode(own));
-        let arriving = async {
-            self.ask(&put, "put_result").await?;
-            self.ask("cmd=barrier_in", "barrier_out").await
-        };
-        background::within(limit, "some ranks", arriving).await?;
+        let arriving = background::within(limit, "some of the ranks", self.arrive(own)).await;
+        if let Err(error) = arriving {
+            if error.kind() != ErrorKind::TimedOut || !self.keeps_roll {
+                return Err(error);
+            }
+            let missing = background::within(limit, ANSWER, self.call_roll()).await;
+            let missing = missing.ok().filter(|missing| !missing.is_empty());
+            return Err(missing.map_or(error, |missing| did_not_come(&missing, limit)));
+        }
         let mut all = Vec::new();
         for rank in 0..self.size {
             let get = format!("cmd=get {}", self.key(rank));
-            let reply = background::within(
-                limit,
-                "the launcher's answer over PMI",
-                self.ask(&get, "get_result"),
-            );
-            let value = reply.await.and_then(|reply| reply.bytes("value"));
+            let reply = background::within(limit, ANSWER, self.ask(&get, "get_result")).await;
+            let value = reply.and_then(|reply| reply.bytes("value"));
             all.push(value.map_err(|error| wire::about(format_args!("rank {rank}"), &error))?);
         }
         Ok(all)

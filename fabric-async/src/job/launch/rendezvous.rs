@@ -8,8 +8,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
+use super::did_not_come;
 use super::environment::RENDEZVOUS_VARIABLE;
-use super::list_ranks;
 use crate::job::joining::Exchange;
 use crate::job::wire::{self, Opening, Reader};
 use crate::{Error, ErrorKind, Result, background, host_port};
@@ -145,8 +145,7 @@ impl Exchange for Host {
             let gathered = tokio::time::timeout(limit, room.gather(&mut all)).await;
             let gathered = gathered.unwrap_or_else(|_| {
                 let missing = Vec::from_iter((0..all.len()).filter(|&rank| all[rank].is_none()));
-                let cause = format!("{} did not come within {limit:?}", list_ranks(&missing));
-                Err(Error::new(ErrorKind::TimedOut, cause))
+                Err(did_not_come(&missing, limit))
             });
             let outcome = gathered.map(|()| all.into_iter().flatten().collect());
             let answer = encode_answer(&outcome);

@@ -204,3 +204,157 @@ impl Circle {
         self.actions.push(Action::Report(notice));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    /// Ranks whose messages arrive in order, when the test lets them.
+    struct World {
+        /// `None` once the process has ended.
+        ranks: Vec<Option<Circle>>,
+        /// The two ends of each link, by its id.
+        links: Vec<[usize; 2]>,
+        under_way: VecDeque<(usize, Event)>,
+        frozen: Option<usize>,
+    }
+
+    impl World {
+        fn new(size: usize) -> Self {
+            let circle = |rank| Some(Circle::new(rank, size, Duration::from_secs(8)).0);
+            let mut world = Self {
+                ranks: (0..size).map(circle).collect(),
+                links: Vec::new(),
+                under_way: VecDeque::new(),
+                frozen: None,
+            };
+            (0..size).for_each(|rank| world.dial(rank, (rank + 1) % size));
+            world.settle();
+            world
+        }
+
+        fn dial(&mut self, from: usize, to: usize) {
+            if self.ranks[to].is_none() {
+                return self.under_way.push_back((from, Event::Refused));
+            }
+            let link = self.links.len() as LinkId;
+            self.links.push([from, to]);
+            let linked = |rank, is_dialled| Event::Linked {
+                link,
+                rank,
+                is_dialled,
+            };
+            self.under_way
+                .extend([(from, linked(to, true)), (to, linked(from, false))]);
+        }
+
+        fn tell(&mut self, rank: usize, event: Event) {
+            let circle = self.ranks[rank]
+                .as_mut()
+                .filter(|_| self.frozen != Some(rank));
+            for action in circle
+                .map(|circle| circle.handle(event))
+                .unwrap_or_default()
+            {
+                let other = |link: LinkId| self.links[link as usize].iter().sum::<usize>() - rank;
+                match action {
+                    Action::Send(link, notice) => self
+                        .under_way
+                        .push_back((other(link), Event::Heard(link, notice))),
+                    Action::Close(link) => {
+                        self.under_way.push_back((other(link), Event::Broke(link)))
+                    }
+                    Action::Dial(to) => self.dial(rank, to),
+                    Action::Report(_) => {}
+                }
+            }
+        }
+
+        fn settle(&mut self) {
+            while let Some((rank, event)) = self.under_way.pop_front() {
+                self.tell(rank, event);
+            }
+        }
+
+        fn end(&mut self, rank: usize) {
+            self.ranks[rank] = None;
+            for (link, ends) in self
+                .links
+                .iter()
+                .enumerate()
+                .filter(|(_, ends)| ends.contains(&rank))
+            {
+                let other = ends[0] + ends[1] - rank;
+                self.under_way
+                    .push_back((other, Event::Broke(link as LinkId)));
+            }
+        }
+
+        fn tick(&mut self) {
+            (0..self.ranks.len()).for_each(|rank| self.tell(rank, Event::Tick));
+            self.settle();
+        }
+
+        fn failures(&self) -> Vec<Option<String>> {
+            let running = self
+                .ranks
+                .iter()
+                .flatten()
+                .filter(|circle| Some(circle.rank) != self.frozen);
+            running
+                .map(|circle| circle.failure.as_ref().map(Error::to_string))
+                .collect()
+        }
+    }
+
+    #[test]
+    fn whichever_ranks_leave_at_once_the_rest_know_it_and_still_learn_of_a_death() {
+        const SIZE: usize = 7;
+        for set in 0..(1 << SIZE) - 1 {
+            let (leaving, staying): (Vec<_>, Vec<_>) =
+                (0..SIZE).partition(|rank| set >> rank & 1 == 1);
+            let mut world = World::new(SIZE);
+            for &rank in &leaving {
+                world.tell(rank, Event::Announce(Notice::Left { rank, entered: 0 }));
+                world.end(rank);
+            }
+            world.settle();
+            assert_eq!(world.failures(), vec![None; staying.len()]);
+            for circle in world.ranks.iter().flatten() {
+                assert!(circle.departed.keys().eq(&leaving), "{set:b}");
+            }
+
+            world.end(staying[0]);
+            world.settle();
+            let death = Some(format!("rank {} has died", staying[0]));
+            assert_eq!(world.failures(), vec![death; staying.len() - 1]);
+        }
+    }
+
+    #[test]
+    fn silence_is_a_failure_only_after_the_whole_limit() {
+        let mut world = World::new(5);
+        (0..3 * TICKS).for_each(|_| world.tick());
+        world.frozen = Some(3);
+        (0..TICKS).for_each(|_| world.tick());
+        assert_eq!(world.failures(), vec![None; 4]);
+        world.tick();
+        let failure = "rank 3 is frozen or cut off: it was silent for 8s";
+        assert_eq!(world.failures(), vec![Some(failure.into()); 4]);
+    }
+
+    #[test]
+    fn a_rank_that_refuses_the_first_link_has_died() {
+        let (mut circle, _) = Circle::new(0, 2, Duration::from_secs(8));
+        circle.handle(Event::Refused);
+        assert!(
+            circle
+                .failure
+                .unwrap()
+                .to_string()
+                .starts_with("rank 1 has died")
+        );
+    }
+}

@@ -1,14 +1,66 @@
 //! Groups of ranks: joining, collectives, failures and leaving.
 
+mod cancellation;
 mod collectives;
+mod failures;
+mod hosts;
+mod joining;
+mod launchers;
+mod leaving;
+mod remote;
 
+use std::fmt::Debug;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
+
+use fabric_async::ErrorKind;
 use fabric_async::job::{Group, Reduction};
 
 use super::pattern;
-use crate::harness::{Case, Outcome, Role};
+use crate::harness::{Case, Outcome, Role, Row, Suite, grouped};
 
-pub(super) const CASES: &[&[Case]] = &[collectives::CASES];
-pub(super) const ROLES: &[&[Role]] = &[];
+pub(super) const CASES: &[&[Case]] = &[
+    cancellation::CASES,
+    collectives::CASES,
+    failures::CASES,
+    hosts::CASES,
+    joining::CASES,
+    launchers::CASES,
+    leaving::CASES,
+];
+pub(super) const ROLES: &[&[Role]] = &[hosts::ROLES, launchers::ROLES, remote::ROLES];
+
+/// A time limit that no case reaches.
+const NEVER: Duration = Duration::from_secs(600);
+/// Elements of eight bytes that go round a ring.
+const LARGE: usize = 40_000;
+
+/// One row, for what does not depend on the provider.
+fn shm(row: &Row) -> bool {
+    row.provider == "shm" && grouped(row)
+}
+
+/// A time limit that is meant to be reached, and that a running rank meets on a loaded machine.
+fn short_limit(row: Row) -> Duration {
+    Duration::from_secs(if row.suite == Suite::Verbs { 10 } else { 2 })
+}
+
+/// A loopback address that is this process's alone, with a port that it has not used, nor the next.
+fn meeting_place() -> SocketAddr {
+    static PORT: AtomicU16 = AtomicU16::new(19_000);
+    let ip = Ipv4Addr::from_bits(0x7f40_0000 | std::process::id());
+    (ip, PORT.fetch_add(2, Ordering::Relaxed)).into()
+}
+
+#[track_caller]
+fn assert_fails<T: Debug>(outcome: fabric_async::Result<T>, kind: ErrorKind, words: &str) {
+    let error = outcome.expect_err(words);
+    assert!(
+        error.kind() == kind && error.to_string().contains(words),
+        "{error:?}"
+    );
+}
 
 /// Runs every collective on `count` elements, and checks what this rank gets.
 async fn exercise(group: &Group, count: usize) -> Outcome {

@@ -1,0 +1,228 @@
+//! Ranks that do not come, that disagree, or that meet a stranger.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use fabric_async::job::Group;
+use fabric_async::{Domain, ErrorKind, Result};
+use futures::future::join_all;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::{NEVER, assert_fails, exercise, meeting_place, shm, short_limit};
+use crate::harness::{self, Outcome, Row, cases};
+
+cases! {
+    shm => [
+        absent_ranks_are_named,
+        ranks_that_disagree_about_their_numbers_are_told,
+        strangers_at_the_rendezvous_are_ignored,
+        a_stranger_in_place_of_rank_0_is_an_error,
+        a_rank_that_gives_up_while_joining_is_named,
+        a_rank_that_cannot_open_its_endpoint_fails_all,
+        bad_settings_and_bad_all_gathers_are_refused,
+    ],
+}
+
+async fn join(rank: usize, size: usize, address: SocketAddr, limit: Duration) -> Result<Group> {
+    Group::builder()
+        .timeout(limit)
+        .join_at(rank, size, address)
+        .await
+}
+
+/// Connects as soon as rank 0 listens.
+async fn connect(address: SocketAddr) -> TcpStream {
+    loop {
+        match TcpStream::connect(address).await {
+            Ok(stream) => return stream,
+            Err(_) => tokio::task::yield_now().await,
+        }
+    }
+}
+
+async fn absent_ranks_are_named(row: Row) -> Outcome {
+    let (address, limit) = (meeting_place(), short_limit(row));
+    let present = join_all([0, 2].map(|rank| join(rank, 4, address, limit)));
+    let (present, lone) = tokio::join!(present, join(1, 2, meeting_place(), limit));
+    for outcome in present {
+        assert_fails(outcome, ErrorKind::TimedOut, "ranks 1, 3 did not come");
+    }
+    assert_fails(lone, ErrorKind::TimedOut, "rank 0 did not come");
+    Ok(())
+}
+
+async fn ranks_that_disagree_about_their_numbers_are_told(_: Row) -> Outcome {
+    for (places, words) in [
+        (
+            &[(0, 3), (1, 3), (1, 3)][..],
+            "two processes take themselves for rank 1",
+        ),
+        (
+            &[(0, 2), (1, 3)],
+            "rank 1 expects 3 ranks, and rank 0 expects 2",
+        ),
+    ] {
+        let address = meeting_place();
+        let joins = places
+            .iter()
+            .map(|&(rank, size)| join(rank, size, address, NEVER));
+        for outcome in join_all(joins).await {
+            assert_fails(outcome, ErrorKind::InvalidInput, words);
+        }
+    }
+    Ok(())
+}
+
+async fn strangers_at_the_rendezvous_are_ignored(_: Row) -> Outcome {
+    let address = meeting_place();
+    let first = tokio::spawn(join(0, 2, address, NEVER));
+    let _silent = connect(address).await;
+    let another_job = [
+        &b"FARV\x01\x14\0\0\0"[..],
+        &[7; 8],
+        b"\x01\0\0\0\x02\0\0\0\0\0\0\0",
+    ]
+    .concat();
+    for junk in [
+        &b"GET / HTTP/1.1\r\n\r\n"[..],
+        b"FARV\x01\xff\xff\xff\xff",
+        b"FARV\x09\0\0\0\0",
+        b"FA",
+        &another_job,
+    ] {
+        let mut stranger = connect(address).await;
+        stranger.write_all(junk).await?;
+        stranger.shutdown().await?;
+        // It ends with a reset if the junk was not read.
+        let _ = stranger.read_to_end(&mut Vec::new()).await;
+    }
+    let second = join(1, 2, address, NEVER).await?;
+    let first = first.await??;
+    tokio::try_join!(exercise(&first, 1), exercise(&second, 1))?;
+    Ok(())
+}
+
+async fn a_stranger_in_place_of_rank_0_is_an_error(_: Row) -> Outcome {
+    let address = meeting_place();
+    let stranger = TcpListener::bind(address).await?;
+    assert_fails(
+        join(0, 2, address, NEVER).await,
+        ErrorKind::AddrInUse,
+        "FABRIC_ASYNC_RENDEZVOUS",
+    );
+    for (answer, words) in [
+        (&b"HTTP/1.1 400 Bad Request\r\n"[..], "another protocol"),
+        (b"FARV\x02\0\0\0\0", "version 2"),
+        (b"FARV\x01\xff\xff\xff\xff", "4294967295 bytes"),
+        (b"FARV\x01\x02\0\0\0\0\0", "cut short"),
+    ] {
+        let joining = tokio::spawn(join(1, 2, address, NEVER));
+        let (mut stream, _) = stranger.accept().await?;
+        stream.write_all(answer).await?;
+        assert_fails(joining.await?, ErrorKind::InvalidData, words);
+    }
+    Ok(())
+}
+
+/// It has reached the rendezvous, as a relay in between sees, when its future is dropped.
+async fn a_rank_that_gives_up_while_joining_is_named(_: Row) -> Outcome {
+    let (address, relay) = (meeting_place(), TcpListener::bind(meeting_place()).await?);
+    let first = tokio::spawn(join(0, 3, address, NEVER));
+    let quitter = tokio::spawn(join(1, 3, relay.local_addr()?, NEVER));
+    let (mut from_quitter, _) = relay.accept().await?;
+    from_quitter.readable().await?;
+    quitter.abort();
+    tokio::io::copy(&mut from_quitter, &mut connect(address).await).await?;
+    for outcome in [join(2, 3, address, NEVER).await, first.await?] {
+        assert_fails(outcome, ErrorKind::ConnectionLost, "rank 1 has died");
+    }
+    Ok(())
+}
+
+async fn a_rank_that_cannot_open_its_endpoint_fails_all(row: Row) -> Outcome {
+    let connected = Domain::builder()
+        .provider("tcp")
+        .address(row.ip())
+        .build()?;
+    for (odd, words) in [
+        (Group::builder().provider("nonesuch"), "no provider matches"),
+        (
+            Group::builder().interfaces(["nonesuch"]),
+            "no provider matches",
+        ),
+        (
+            Group::builder().domain(&connected),
+            "needs reliable endpoints",
+        ),
+        (
+            Group::builder().provider("tcp"),
+            "name one provider on every rank",
+        ),
+    ] {
+        let address = meeting_place();
+        let (usual, odd) = tokio::join!(join(0, 2, address, NEVER), odd.join_at(1, 2, address));
+        let (usual, odd) = (usual.unwrap_err().to_string(), odd.unwrap_err().to_string());
+        assert!(usual.contains("rank 1") && usual.contains(words), "{usual}");
+        assert!(odd.contains(words), "{odd}");
+    }
+    Ok(())
+}
+
+async fn bad_settings_and_bad_all_gathers_are_refused(_: Row) -> Outcome {
+    use ErrorKind::{InvalidData, InvalidInput, Other, TimedOut};
+    let address = meeting_place();
+    assert_fails(join(2, 2, address, NEVER).await, InvalidInput, "no rank 2");
+    assert_fails(join(0, 0, address, NEVER).await, InvalidInput, "not 0");
+    assert_fails(
+        join(0, usize::MAX, address, NEVER).await,
+        InvalidInput,
+        "from 1 to",
+    );
+    assert_fails(
+        join(0, 1, address, Duration::ZERO).await,
+        InvalidInput,
+        "millisecond",
+    );
+    assert_fails(
+        Group::builder().join_at(1, 2, "no port").await,
+        InvalidInput,
+        "HOST:PORT",
+    );
+    // A limit of any length works.
+    let endless = vec![Group::builder().timeout(Duration::MAX); 2];
+    assert_eq!(harness::join_all(endless).await?.len(), 2);
+
+    type Gather = fn(Vec<u8>) -> std::result::Result<Vec<Vec<u8>>, &'static str>;
+    let gathers: [(Gather, _, _); 4] = [
+        (|_| Err("no network"), Other, "no network"),
+        (|own| Ok(vec![own]), InvalidData, "1 entries for 2 ranks"),
+        (
+            |own| Ok(vec![own, b"junk".into()]),
+            InvalidData,
+            "rank 1: it speaks another protocol",
+        ),
+        (
+            |own| Ok(vec![own; 2]),
+            InvalidInput,
+            "rank 1 of 2 takes itself for rank 0",
+        ),
+    ];
+    let builder = Group::builder().join_timeout(Duration::from_millis(50));
+    for (gather, kind, words) in gathers {
+        assert_fails(
+            builder
+                .join_with(0, 2, |own| async move { gather(own) })
+                .await,
+            kind,
+            words,
+        );
+    }
+    let endless = |_| std::future::pending::<Result<_>>();
+    assert_fails(
+        builder.join_with(0, 2, endless).await,
+        TimedOut,
+        "all-gather",
+    );
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! Jobs under a real `mpiexec`, and with the variables that other launchers set.
+
+use anyhow::Context;
+use fabric_async::job::Group;
+use tokio::net::TcpListener;
+use tokio::process::Command;
+
+use super::remote::expect;
+use super::{NEVER, exercise, meeting_place, shm, short_limit};
+use crate::harness::{Child, Outcome, Row, cases, roles};
+
+cases! {
+    shm => [
+        mpiexec_starts_32_ranks_on_shm,
+        mpiexec_can_serve_pmi_at_a_port,
+        a_rank_that_mpiexec_starts_and_that_never_joins_is_named,
+        a_pmi_descriptor_that_was_closed_is_an_error,
+        with_no_launcher_there_is_one_rank,
+        torchrun_may_hold_the_master_port,
+        slurm_and_open_mpi_tasks_find_each_other,
+        tasks_that_cannot_meet_do_not_run_alone,
+    ],
+}
+
+roles![launched_rank, impatient_rank];
+
+/// Keeps the launcher's own traffic on loopback.
+const MPIEXEC: &str = "mpiexec.mpich -launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1";
+
+/// Starts this binary under a shell command, in which it is `$0`.
+fn launch(row: Row, role: &str, script: &str) -> anyhow::Result<Child> {
+    let mut command = Command::new("sh");
+    command
+        .args(["-c", &format!("exec env {script}")])
+        .arg(std::env::current_exe()?);
+    Child::start_as(command, row, role)
+}
+
+async fn expect_ranks(children: &mut [Child], size: usize, provider: &str) -> Outcome {
+    let mut lines = Vec::new();
+    for at in 0..size {
+        let line = children[at % children.len()].read_line().await;
+        lines.push(line.context("mpiexec.mpich is in the Debian package mpich")?);
+    }
+    lines.sort();
+    let expected = (0..size).map(|rank| format!("{rank:02} of {size} on {provider}"));
+    assert_eq!(lines, Vec::from_iter(expected));
+    Ok(())
+}
+
+/// Starts three tasks, each with the variables that `of_rank` gives.
+async fn run_tasks(row: Row, provider: &str, of_rank: impl Fn(usize) -> String) -> Outcome {
+    let start = |rank| launch(row, "launched_rank", &format!("{} $0", of_rank(rank)));
+    let mut tasks = (0..3).map(start).collect::<anyhow::Result<Vec<_>>>()?;
+    expect_ranks(&mut tasks, 3, provider).await?;
+    futures::future::try_join_all(tasks.into_iter().map(Child::finish)).await?;
+    Ok(())
+}
+
+async fn run_job(row: Row, script: &str, size: usize) -> Outcome {
+    let mut job = [launch(row, "launched_rank", script)?];
+    expect_ranks(&mut job, size, "shm").await?;
+    let [job] = job;
+    job.finish().await
+}
+
+async fn mpiexec_starts_32_ranks_on_shm(row: Row) -> Outcome {
+    run_job(row, &format!("{MPIEXEC} -n 32 $0"), 32).await
+}
+
+async fn mpiexec_can_serve_pmi_at_a_port(row: Row) -> Outcome {
+    run_job(row, &format!("{MPIEXEC} -pmi-port -n 3 $0"), 3).await
+}
+
+async fn with_no_launcher_there_is_one_rank(row: Row) -> Outcome {
+    run_job(row, "$0", 1).await
+}
+
+async fn a_rank_that_mpiexec_starts_and_that_never_joins_is_named(row: Row) -> Outcome {
+    let script = format!("{MPIEXEC} -n 1 $0 : -n 1 true 2>&1");
+    let mut job = launch(row, "impatient_rank", &script)?;
+    expect(&mut job, "rank 1 did not come within 2s [TimedOut]").await
+}
+
+async fn a_pmi_descriptor_that_was_closed_is_an_error(row: Row) -> Outcome {
+    let mut task = launch(row, "impatient_rank", "PMI_FD=999 PMI_RANK=0 PMI_SIZE=2 $0")?;
+    expect(&mut task, "PMI_FD is 999, which is no open socket").await
+}
+
+async fn torchrun_may_hold_the_master_port(row: Row) -> Outcome {
+    let master = meeting_place();
+    let _store = TcpListener::bind(master).await?;
+    let (host, port) = (master.ip(), master.port());
+    let shared =
+        format!("TORCHELASTIC_RUN_ID=none MASTER_ADDR={host} MASTER_PORT={port} FI_PROVIDER=tcp");
+    let provider = if row.domain()?.provider().library_version().0 < 2 {
+        "tcp;ofi_rxm"
+    } else {
+        "tcp"
+    };
+    run_tasks(row, provider, |rank| {
+        format!("{shared} WORLD_SIZE=3 RANK={rank}")
+    })
+    .await
+}
+
+async fn slurm_and_open_mpi_tasks_find_each_other(row: Row) -> Outcome {
+    let host = meeting_place().ip();
+    let step =
+        format!("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST={host} SLURM_STEP_NUM_TASKS=3");
+    run_tasks(row, "shm", |rank| format!("{step} SLURM_PROCID={rank}")).await?;
+    let job = format!("PMIX_NAMESPACE=job@1 MASTER_ADDR={host} OMPI_COMM_WORLD_SIZE=3");
+    run_tasks(row, "shm", |rank| {
+        format!("{job} OMPI_COMM_WORLD_RANK={rank}")
+    })
+    .await
+}
+
+async fn tasks_that_cannot_meet_do_not_run_alone(row: Row) -> Outcome {
+    let mut task = launch(row, "impatient_rank", "SLURM_PROCID=1 SLURM_NTASKS=4 $0")?;
+    expect(&mut task, "set FABRIC_ASYNC_RENDEZVOUS").await
+}
+
+async fn launched_rank(_: Row) -> Outcome {
+    let group = Group::builder().timeout(NEVER).join().await?;
+    exercise(&group, 1).await?;
+    let (rank, size, provider) = (group.rank(), group.size(), group.domain().provider().name());
+    assert_eq!((group.local_rank(), group.local_size()), (rank, size));
+    println!("{rank:02} of {size} on {provider}");
+    Ok(())
+}
+
+async fn impatient_rank(row: Row) -> Outcome {
+    println!(
+        "{:?}",
+        Group::builder().timeout(short_limit(row)).join().await
+    );
+    Ok(())
+}
