@@ -27,6 +27,11 @@ pub(crate) enum Command {
     Rate(Options),
     /// The same as rate, with large operations by default
     Bandwidth(Options),
+    /// All-reduce on this host, beside MPICH's
+    Allreduce(crate::allreduce::Options),
+    /// One rank of an all-reduce
+    #[command(hide = true)]
+    AllreduceRank(crate::allreduce::rank::Work),
     /// One side of one run
     #[command(hide = true)]
     Worker { job: String },
@@ -155,7 +160,7 @@ fn default_iters(mode: Mode, size: usize) -> u64 {
     }
 }
 
-fn provider(text: &str) -> Result<String> {
+pub(crate) fn provider(text: &str) -> Result<String> {
     let name = text.trim().to_ascii_lowercase();
     ensure!(!name.is_empty(), "expected a name such as tcp or shm");
     Ok(name)

@@ -3,6 +3,7 @@
 //! The process that the user starts only coordinates. Each run is made by a fresh pair of
 //! [`worker`] processes, an initiator and a target, which run one of the [`paths`].
 
+mod allreduce;
 mod case;
 mod cli;
 mod control;
@@ -32,6 +33,8 @@ fn main() -> ExitCode {
         Command::Latency(options) => benchmark(Mode::Latency, &options),
         Command::Rate(options) => benchmark(Mode::Rate, &options),
         Command::Bandwidth(options) => benchmark(Mode::Bandwidth, &options),
+        Command::Allreduce(options) => allreduce::main(&options),
+        Command::AllreduceRank(work) => allreduce::rank::main(&work),
         Command::Worker { job } => worker::main(&job),
     };
     match result {

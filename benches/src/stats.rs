@@ -61,11 +61,7 @@ impl Figures {
 
     /// The median of each figure on its own, over at least one run.
     pub(crate) fn median(runs: &[Self]) -> Self {
-        let of = |figure: fn(&Self) -> f64| {
-            let mut values: Vec<_> = runs.iter().map(figure).collect();
-            values.sort_by(f64::total_cmp);
-            values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
-        };
+        let of = |figure: fn(&Self) -> f64| median(runs.iter().map(figure).collect());
         Self {
             transport: runs[0].transport.clone(),
             p50_ns: of(|run| run.p50_ns),
@@ -76,6 +72,12 @@ impl Figures {
             target_cpu_ns: of(|run| run.target_cpu_ns),
         }
     }
+}
+
+/// There must be at least one value.
+pub(crate) fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
 
 /// Transfers of the full size in the timed phase. As in `fi_pingpong`, an echo counts too.

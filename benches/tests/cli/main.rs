@@ -1,5 +1,6 @@
 //! The binary from end to end, on loopback. Nothing here depends on how fast it runs.
 
+mod allreduce;
 mod process;
 
 use std::io::Write;
