@@ -32,6 +32,12 @@ pub(crate) enum Command {
     /// One rank of an all-reduce
     #[command(hide = true)]
     AllreduceRank(crate::allreduce::rank::Work),
+    /// A halo step between two ranks, beside a bare write with immediate data each way
+    Halo(crate::one_sided::halo::Options),
+    /// Epochs of puts under each protocol, beside tagged messages
+    Epochs(crate::one_sided::epochs::Options),
+    /// Ping-pong and one-way rate through rings
+    Ringpong(crate::one_sided::ringpong::Options),
     /// One side of one run
     #[command(hide = true)]
     Worker { job: String },

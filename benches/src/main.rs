@@ -8,6 +8,7 @@ mod case;
 mod cli;
 mod control;
 mod meter;
+mod one_sided;
 mod paths;
 mod report;
 mod session;
@@ -35,6 +36,9 @@ fn main() -> ExitCode {
         Command::Bandwidth(options) => benchmark(Mode::Bandwidth, &options),
         Command::Allreduce(options) => allreduce::main(&options),
         Command::AllreduceRank(work) => allreduce::rank::main(&work),
+        Command::Halo(options) => one_sided::halo::main(&options),
+        Command::Epochs(options) => one_sided::epochs::main(&options),
+        Command::Ringpong(options) => one_sided::ringpong::main(&options),
         Command::Worker { job } => worker::main(&job),
     };
     match result {

@@ -6,19 +6,21 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::net::sockopt::{self, Timeout};
 use serde::{Deserialize, Serialize};
 
 use crate::case::{Case, Role, name};
 use crate::control::Control;
+use crate::one_sided::{Plan, Timings};
 use crate::paths::Via;
 use crate::size;
 use crate::stats::Figures;
 use crate::supervise::supervise;
-use crate::worker::{self, Host, Job};
+use crate::worker::{self, Host, Job, Report, Work};
 
 const GREETING: &str = concat!("fabric-bench ", env!("CARGO_PKG_VERSION"));
+const OTHER_WORK: &str = "a worker reported on other work than it was given";
 /// The limit on each step that involves no worker.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -33,8 +35,7 @@ pub(crate) struct Session {
 enum Request {
     /// Answered with the port for the workers' control connection.
     Run {
-        via: Via,
-        case: Case,
+        work: Work,
         timeout: Duration,
     },
     End,
@@ -64,24 +65,38 @@ impl Session {
         Ok(Self { peer, host })
     }
 
-    /// Makes one run, in a fresh pair of processes.
+    /// Makes one run of transfers.
     pub(crate) fn run(&self, via: Via, case: &Case, timeout: Duration) -> Result<Figures> {
-        let run = || -> Result<_> {
-            self.peer.stream().set_read_timeout(Some(PATIENCE))?;
-            self.peer.send(&Request::Run {
-                via,
-                case: case.clone(),
-                timeout,
-            })?;
-            let mut address = self.peer.stream().peer_addr()?;
-            address.set_port(self.peer.recv()?);
-            let control = TcpStream::connect_timeout(&address, PATIENCE)
-                .with_context(|| format!("cannot connect to the target at {address}"))?;
-            let job = Job::new(Role::Initiator, via, case.clone(), self.host);
-            let (initiator, target) = supervise(&job, control, &self.peer, timeout)?;
-            Ok(Figures::new(case, initiator, target))
+        let run = || match self.work(&Work::Transfers(via, case.clone()), timeout)? {
+            (Report::Transfers(initiator), Report::Transfers(target)) => {
+                Ok(Figures::new(case, initiator, target))
+            }
+            _ => bail!(OTHER_WORK),
         };
         run().with_context(|| format!("{} at {}", name(via), size::format(case.size)))
+    }
+
+    /// Makes one run of the job's protocols, and gives the initiator's times.
+    pub(crate) fn time(&self, plan: &Plan, timeout: Duration) -> Result<Timings> {
+        match self.work(&Work::OneSided(plan.clone()), timeout)? {
+            (Report::OneSided(timings), _) => Ok(timings),
+            _ => bail!(OTHER_WORK),
+        }
+    }
+
+    /// Makes one run, in a fresh pair of processes.
+    fn work(&self, work: &Work, timeout: Duration) -> Result<(Report, Report)> {
+        self.peer.stream().set_read_timeout(Some(PATIENCE))?;
+        self.peer.send(&Request::Run {
+            work: work.clone(),
+            timeout,
+        })?;
+        let mut address = self.peer.stream().peer_addr()?;
+        address.set_port(self.peer.recv()?);
+        let control = TcpStream::connect_timeout(&address, PATIENCE)
+            .with_context(|| format!("cannot connect to the target at {address}"))?;
+        let job = Job::new(Role::Initiator, work.clone(), self.host);
+        supervise(&job, control, &self.peer, timeout)
     }
 }
 
@@ -112,7 +127,7 @@ fn serve(peer: &Control, host: Host) -> Result<()> {
     loop {
         // The initiator may wait any time for its output to be read.
         peer.stream().set_read_timeout(None)?;
-        let Request::Run { via, case, timeout } = peer.recv()? else {
+        let Request::Run { work, timeout } = peer.recv()? else {
             return Ok(());
         };
         let mut address = peer.stream().local_addr()?;
@@ -123,7 +138,7 @@ fn serve(peer: &Control, host: Host) -> Result<()> {
         let (control, _) = listener.accept().context("the initiator did not connect")?;
         // The limit was inherited from the listener, but the run has its own.
         control.set_read_timeout(None)?;
-        let job = Job::new(Role::Target, via, case, host);
+        let job = Job::new(Role::Target, work, host);
         supervise(&job, control, peer, timeout)?;
     }
 }

@@ -15,8 +15,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::case::{Role, name};
 use crate::control::{Control, PeerGone};
-use crate::stats::Summary;
-use crate::worker::{Job, Outcome};
+use crate::worker::{Job, Outcome, Report};
 
 /// How long a worker has to act on SIGTERM, which lets shm remove its file.
 const GRACE: Duration = Duration::from_secs(2);
@@ -28,13 +27,13 @@ enum Event {
     PeerFailed,
 }
 
-/// Runs `job` and trades outcomes with the `peer` coordinator. Returns our summary, then theirs.
+/// Runs `job` and trades outcomes with the `peer` coordinator. Returns our report, then theirs.
 pub(crate) fn supervise(
     job: &Job,
     control: TcpStream,
     peer: &Control,
     timeout: Duration,
-) -> Result<(Summary, Summary)> {
+) -> Result<(Report, Report)> {
     let patience = timeout.saturating_add(2 * GRACE);
     peer.stream().set_read_timeout(Some(patience))?;
     let mut child = Command::new(env::current_exe()?)
@@ -95,7 +94,7 @@ fn terminate(child: &mut Child, events: &mpsc::Receiver<Event>) {
     let _ = child.kill();
 }
 
-fn conclude(role: Role, ours: Outcome, theirs: Outcome) -> Result<(Summary, Summary)> {
+fn conclude(role: Role, ours: Outcome, theirs: Outcome) -> Result<(Report, Report)> {
     use Outcome::{Done, Failed};
     let (we, they) = match role {
         Role::Initiator => (name(role), name(Role::Target)),

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::case::{Case, Role};
 use crate::control::{Control, PeerGone};
+use crate::one_sided::{Plan, Timings};
 use crate::paths::{Side, Via};
 use crate::stats::Summary;
 
@@ -27,26 +28,36 @@ pub(crate) struct Host {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Job {
     pub(crate) role: Role,
-    via: Via,
-    case: Case,
+    work: Work,
     host: Host,
     coordinator: u32,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Work {
+    Transfers(Via, Case),
+    OneSided(Plan),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Report {
+    Transfers(Summary),
+    OneSided(Timings),
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Outcome {
-    Done(Summary),
+    Done(Report),
     Failed(String),
     /// Stopped only because the other side did.
     Abandoned,
 }
 
 impl Job {
-    pub(crate) fn new(role: Role, via: Via, case: Case, host: Host) -> Self {
+    pub(crate) fn new(role: Role, work: Work, host: Host) -> Self {
         Self {
             role,
-            via,
-            case,
+            work,
             host,
             coordinator: std::process::id(),
         }
@@ -56,7 +67,7 @@ impl Job {
 pub(crate) fn main(job: &str) -> Result<()> {
     let job = serde_json::from_str(job).context("only fabric-bench itself starts a worker")?;
     let outcome = match run(job) {
-        Ok(summary) => Outcome::Done(summary),
+        Ok(report) => Outcome::Done(report),
         Err(error) if error.is::<PeerGone>() => Outcome::Abandoned,
         Err(error) => Outcome::Failed(format!("{error:#}")),
     };
@@ -71,13 +82,11 @@ pub(crate) fn cores() -> Result<Vec<usize>> {
     Ok(cores.collect())
 }
 
-fn run(job: Job) -> Result<Summary> {
+fn run(job: Job) -> Result<Report> {
     set_parent_process_death_signal(Some(Signal::TERM))?;
     let orphaned = std::os::unix::process::parent_id() != job.coordinator;
     ensure!(!orphaned, PeerGone);
 
-    // The target's case came over the network.
-    job.via.check(&job.case)?;
     if job.host.pin {
         pin(job.role)?;
     }
@@ -88,14 +97,20 @@ fn run(job: Job) -> Result<Summary> {
         source: job.host.source.unwrap_or(reaches_peer),
         control: Control::new(stream)?,
     };
-    let rounds = job.case.rounds();
-    let samples = job.via.run(job.case, side)?;
+    let (via, case) = match job.work {
+        Work::Transfers(via, case) => (via, case),
+        Work::OneSided(plan) => return plan.run(&side).map(Report::OneSided),
+    };
+    // The target's case came over the network.
+    via.check(&case)?;
+    let rounds = case.rounds();
+    let samples = via.run(case, side)?;
     let timed = samples.rounds.len() as u64;
     ensure!(
         job.role == Role::Target || timed == rounds,
         "the path timed {timed} rounds of {rounds}"
     );
-    Ok(samples.into())
+    Ok(Report::Transfers(samples.into()))
 }
 
 /// Pins this thread, and so every thread that it starts later.

@@ -15,6 +15,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::raw::halo::run as raw_halo;
 use crate::case::{Case, Op, Role, name};
 use crate::control::Control;
 use crate::meter::Samples;

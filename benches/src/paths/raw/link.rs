@@ -31,6 +31,8 @@ pub(super) struct Link {
     /// Messages that have come and that no `wait` has counted.
     arrived: usize,
     bytes_received: u64,
+    /// Writes with immediate data that have landed and were not waited for.
+    landed: usize,
 }
 
 impl Link {
@@ -47,6 +49,7 @@ impl Link {
             in_flight: 0,
             arrived: 0,
             bytes_received: 0,
+            landed: 0,
         };
         link.post_receives()?;
         Ok(link)
@@ -111,6 +114,58 @@ impl Link {
         let flags = FI_COMPLETION | FI_DELIVERY_COMPLETE | inject;
         // SAFETY: rules 1 to 3, and what the message points to outlives the call.
         self.post("writing", |ep| unsafe { fi_writemsg(ep, &message, flags) })
+    }
+
+    /// Writes into the peer's `buffer` with immediate data. It completes once the source is free.
+    #[inline]
+    pub(super) fn write_with_data(
+        &mut self,
+        from: &Buffers,
+        to: &Remote,
+        buffer: usize,
+    ) -> Result<()> {
+        let (peer, data, size) = (self.endpoint.peer, from.slot(0), from.size);
+        let (address, key, value) = (to.slot(buffer), to.key, buffer as u64);
+        if self.injects(size) {
+            // SAFETY: rules 1 and 2, and the size is within the limit.
+            return self.post("injecting", |ep| unsafe {
+                fi_inject_writedata(ep, data, size, value, peer, address, key)
+            });
+        }
+        let mut descriptor = from.descriptor;
+        let local = iovec {
+            iov_base: data,
+            iov_len: size,
+        };
+        let remote = fi_rma_iov {
+            addr: address,
+            len: size,
+            key,
+        };
+        let message = fi_msg_rma {
+            msg_iov: &local,
+            desc: &mut descriptor,
+            iov_count: 1,
+            addr: peer,
+            rma_iov: &remote,
+            rma_iov_count: 1,
+            context: self.begin(0),
+            data: value,
+        };
+        let flags = FI_COMPLETION | FI_INJECT_COMPLETE | FI_REMOTE_CQ_DATA;
+        // SAFETY: rules 1 to 3, and what the message points to outlives the call.
+        self.post("writing", |ep| unsafe { fi_writemsg(ep, &message, flags) })
+    }
+
+    /// Spins until every operation has completed and one more write of the peer's has landed.
+    #[inline]
+    pub(super) fn wait_for_write(&mut self) -> Result<()> {
+        while self.landed == 0 || self.in_flight > 0 {
+            self.post_receives()?;
+            self.poll()?;
+        }
+        self.landed -= 1;
+        Ok(())
     }
 
     #[inline]
@@ -200,11 +255,14 @@ impl Link {
         };
         for offset in (0..count).map(|index| index * entry_size) {
             // SAFETY: the provider wrote this entry. It may leave out what does not apply, so only
-            // the context is read, and the length of a receive.
+            // the context and the flags are read, and the length of a receive.
             unsafe {
                 let entry = entries.as_ptr().byte_add(offset).cast::<fi_cq_msg_entry>();
                 let context = (*entry).op_context;
-                if context.is_null() {
+                // The context of a peer's write means nothing.
+                let has_landed = (*entry).flags & FI_REMOTE_WRITE != 0;
+                if has_landed || context.is_null() {
+                    self.landed += usize::from(has_landed);
                     continue;
                 }
                 let index = (context.addr() - self.contexts.addr()) / size_of::<fi_context2>();

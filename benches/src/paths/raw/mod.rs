@@ -9,6 +9,7 @@
 //! 3. A buffer and its context are posted again only after their completion has been read.
 
 mod endpoint;
+pub(super) mod halo;
 mod info;
 mod link;
 mod memory;
