@@ -5,6 +5,7 @@
 mod connections;
 mod domains;
 mod endpoints;
+mod jobs;
 mod memory;
 
 use std::process::ExitCode;
@@ -31,6 +32,7 @@ async fn tour() -> anyhow::Result<()> {
         connections::{echo, handshake, buffers, message_size, own_buffers, back_pressure, select},
         domains::{list_providers, choose_provider, tasks, local_tasks},
         endpoints::{connectionless, tags, cancel, datagrams},
+        jobs::{join, collectives, links, own_all_gather},
         memory::{regions, write_read, immediates, count_arrivals, batch, foreign, atomics, counters},
     }
     Ok(())

@@ -78,23 +78,36 @@ impl Health {
         self.changed.notify(usize::MAX);
     }
 
+    pub(super) fn has_left(&self, rank: usize) -> bool {
+        self.departures().entered.contains_key(&rank)
+    }
+
+    pub(super) async fn until_left(&self, rank: usize) -> Result<()> {
+        self.until(|| self.has_left(rank)).await
+    }
+
     /// Waits until `count` ranks have left.
     pub(super) async fn until_departed(&self, count: usize) -> Result<()> {
-        loop {
-            let changed = self.changed.listen();
-            if self.departures().entered.len() >= count {
-                return Ok(());
-            }
-            self.check()?;
-            changed.await;
-        }
+        self.until(|| self.departures().entered.len() >= count)
+            .await
     }
 
     /// The error of a collective that some rank will never enter.
     pub(super) fn check_collective(&self, number: u64) -> Result<()> {
         match self.departures().fewest {
-            Some((entered, rank)) if entered <= number => Err(has_left(rank)),
+            Some((entered, rank)) if entered <= number => Err(is_missed(rank)),
             _ => Ok(()),
+        }
+    }
+
+    async fn until(&self, holds: impl Fn() -> bool) -> Result<()> {
+        loop {
+            let changed = self.changed.listen();
+            self.check()?;
+            if holds() {
+                return Ok(());
+            }
+            changed.await;
         }
     }
 
@@ -123,8 +136,7 @@ impl Alarm {
         if let Err(error) = verdict {
             return Poll::Ready(error);
         }
-        let is_gone = |rank: &usize| health.departures().entered.contains_key(rank);
-        let Some(rank) = awaited.rank.filter(is_gone) else {
+        let Some(rank) = awaited.rank.filter(|&rank| health.has_left(rank)) else {
             return Poll::Pending;
         };
         let grace = match &mut self.grace {
@@ -135,7 +147,7 @@ impl Alarm {
             },
         };
         ready!(grace.as_mut().poll(cx));
-        Poll::Ready(has_left(rank))
+        Poll::Ready(is_missed(rank))
     }
 
     /// Readies the alarm for another wait, which then allocates nothing.
@@ -145,7 +157,7 @@ impl Alarm {
     }
 }
 
-fn has_left(rank: usize) -> Error {
+fn is_missed(rank: usize) -> Error {
     let cause = format!("rank {rank} has left the group, and was still needed");
     Error::new(ErrorKind::ConnectionLost, cause)
 }

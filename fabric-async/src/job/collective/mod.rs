@@ -8,6 +8,7 @@ mod schedule;
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -81,7 +82,7 @@ impl Group {
     /// As for [`barrier`](Self::barrier). `data` is left partly overwritten.
     pub async fn broadcast<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
         self.shared().check_rank(root).during("broadcast")?;
-        let data = bytes_of(data);
+        let data = bytemuck::cast_slice_mut(data);
         (self.collective(Kind::Broadcast { root }, data.len(), data, keep)).await
     }
 
@@ -104,7 +105,7 @@ impl Group {
             failure.during("all_gather")
         })?;
         all[self.rank() * data.len()..][..data.len()].copy_from_slice(data);
-        let bytes = bytes_of(&mut all);
+        let bytes = bytemuck::cast_slice_mut(&mut all);
         (self.collective(Kind::AllGather, size_of_val(data), bytes, keep)).await?;
         Ok(all)
     }
@@ -123,7 +124,10 @@ impl Group {
     ///
     /// As for [`barrier`](Self::barrier). `data` is left partly combined.
     pub async fn all_reduce<T: Number>(&self, data: &mut [T], reduction: Reduction) -> Result<()> {
-        let (kind, data) = (Kind::all_reduce::<T>(reduction), bytes_of(data));
+        let (kind, data) = (
+            Kind::all_reduce::<T>(reduction),
+            bytemuck::cast_slice_mut(data),
+        );
         (self.collective(kind, data.len(), data, reduction.combine::<T>())).await
     }
 
@@ -135,24 +139,13 @@ impl Group {
         combine: Combine,
     ) -> Result<()> {
         let shared = self.shared();
-        let number = self.check().and_then(|()| shared.collectives.enter());
-        let run = Run::new(
-            shared,
-            number.during(kind.name())?,
-            Call { kind, len },
-            combine,
-        );
+        let number = enter(shared).during(kind.name())?;
         let mut attended = Attended {
-            run: Some(run),
+            run: Some(Run::new(shared, number, Call { kind, len }, combine)),
             data,
             shared,
         };
-        let Attended { run, data, .. } = &mut attended;
-        let result = match run {
-            Some(run) => poll_fn(|cx| run.poll(cx, data)).await,
-            None => Ok(()),
-        };
-        *run = None;
+        let result = poll_fn(|cx| attended.poll(cx)).await;
         result.during(kind.name())
     }
 }
@@ -170,12 +163,6 @@ impl Collectives {
     /// Refuses any more, and says how many there were.
     pub(super) fn close(&self) -> u64 {
         self.entered.fetch_or(CLOSED, Ordering::Relaxed) & !CLOSED
-    }
-
-    fn enter(&self) -> Result<u64> {
-        let count = |entered| (entered < CLOSED).then(|| entered + 1);
-        let number = (self.entered).fetch_update(Ordering::Relaxed, Ordering::Relaxed, count);
-        number.map_err(|_| Error::new(ErrorKind::Closed, "this rank has left the group"))
     }
 
     fn take_spares(&self) -> Spares {
@@ -200,6 +187,15 @@ impl Spares {
     fn give_back(&mut self, buffer: Vec<u8>) {
         let is_first_larger = self.0[0].capacity() > self.0[1].capacity();
         self.0[usize::from(is_first_larger)] = buffer;
+    }
+}
+
+impl Attended<'_> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let run = self.run.as_mut().expect("it is not polled once it is over");
+        let result = ready!(run.poll(cx, self.data));
+        self.run = None;
+        Poll::Ready(result)
     }
 }
 
@@ -232,9 +228,17 @@ impl Drop for Attended<'_> {
     }
 }
 
+/// Gives the next collective its number. One that cannot succeed sends nothing, which nobody would read.
+fn enter(shared: &Shared) -> Result<u64> {
+    shared.health.check()?;
+    let count = |entered| (entered < CLOSED).then(|| entered + 1);
+    let entered = &shared.collectives.entered;
+    let number = entered.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count);
+    let number =
+        number.map_err(|_| Error::new(ErrorKind::Closed, "this rank has left the group"))?;
+    shared.health.check_collective(number)?;
+    Ok(number)
+}
+
 /// For the collectives that combine nothing.
 fn keep(_: &mut [u8], _: &[u8]) {}
-
-fn bytes_of<T: Pod>(data: &mut [T]) -> &mut [u8] {
-    bytemuck::cast_slice_mut(data)
-}

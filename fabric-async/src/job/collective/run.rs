@@ -35,7 +35,7 @@ pub(super) struct Run {
     spares: Spares,
     alarm: Alarm,
     /// A transfer has failed, and this finds out why.
-    verdict: Option<Boxed<Error>>,
+    verdict: Option<Boxed<Result<()>>>,
 }
 
 enum Turn {
@@ -45,9 +45,11 @@ enum Turn {
     },
 }
 
-/// Why a run cannot go on.
+/// What stops a run.
 enum Setback {
-    Transfer(usize, Error),
+    Send(usize, Error),
+    /// Inserting this rank failed, or receiving from it.
+    Link(usize, Error),
     /// What every rank is to be told.
     Breach(Error),
 }
@@ -82,21 +84,44 @@ impl Run {
     }
 
     pub(super) fn poll(&mut self, cx: &mut Context<'_>, data: &mut [u8]) -> Poll<Result<()>> {
-        if let Some(verdict) = &mut self.verdict {
-            return verdict.as_mut().poll(cx).map(Err);
-        }
-        match self.poll_steps(cx, data) {
-            Poll::Ready(Ok(())) => Poll::Ready(Ok(())),
-            Poll::Ready(Err(Setback::Breach(error))) => Poll::Ready(Err(self.shared.fail(error))),
-            Poll::Ready(Err(Setback::Transfer(rank, error))) => {
-                let (shared, number) = (Arc::clone(&self.shared), self.number);
-                self.verdict = Some(Box::pin(async move {
-                    shared.blame_in(rank, Some(number), error).await
-                }));
-                self.poll(cx, data)
+        loop {
+            if let Some(verdict) = &mut self.verdict {
+                ready!(verdict.as_mut().poll(cx))?;
+                (self.verdict, self.send) = (None, None);
             }
-            Poll::Pending => self.poll_alarm(cx).map(Err),
+            match self.poll_steps(cx, data) {
+                Poll::Ready(Ok(())) => return Poll::Ready(Ok(())),
+                Poll::Ready(Err(setback)) => self.verdict = Some(self.judge(setback)),
+                Poll::Pending => {
+                    if let Poll::Ready(error) = self.poll_alarm(cx) {
+                        return Poll::Ready(Err(error));
+                    }
+                    // A rank that finishes and exits may never acknowledge our last message.
+                    let is_gone = |(_, rank): &mut (_, usize)| self.shared.health.has_left(*rank);
+                    let Some((send, _)) = self.send.take_if(is_gone) else {
+                        return Poll::Pending;
+                    };
+                    let _ = send.try_detach();
+                }
+            }
         }
+    }
+
+    /// Gives the run's error, unless the setback was a send to a rank that needs it no more.
+    #[cold]
+    fn judge(&self, setback: Setback) -> Boxed<Result<()>> {
+        let (shared, number) = (Arc::clone(&self.shared), Some(self.number));
+        Box::pin(async move {
+            match setback {
+                Setback::Breach(error) => Err(shared.fail(error)),
+                Setback::Link(rank, error) => Err(shared.blame_in(rank, number, error).await),
+                Setback::Send(rank, error) => tokio::select! {
+                    biased;
+                    error = shared.blame_in(rank, number, error) => Err(error),
+                    left = shared.health.until_left(rank) => left,
+                },
+            }
+        })
     }
 
     fn poll_alarm(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
@@ -143,7 +168,15 @@ impl Run {
         self.next_step += 1;
         self.names_call = step.names_call;
         self.alarm.reset();
-        let peer = |rank| (self.shared.peer(rank)).map_err(|error| Setback::Transfer(rank, error));
+        let peer = |rank| (self.shared.peer(rank)).map_err(|error| Setback::Link(rank, error));
+        if let Some((leg, merge)) = step.receive {
+            // On shm it could not be inserted any more, once it has sent and exited.
+            peer(leg.rank)?;
+            // Until the ranks are known to agree, any small call may come.
+            let buffer = self.spares.take(leg.range.len().max(HEADER_LEN + SMALL));
+            let receive = self.shared.endpoint.recv_matching(buffer, Filter::tag(tag));
+            self.receive = Some((receive, leg, merge));
+        }
         if let Some(Leg { rank, range }) = step.send {
             let mut message = self.spares.take(HEADER_LEN + range.len());
             if step.names_call {
@@ -153,21 +186,13 @@ impl Run {
             let send = peer(rank)?.send(message).tag(tag).timeout(NO_LIMIT);
             self.send = Some((send.start(), rank));
         }
-        if let Some((leg, merge)) = step.receive {
-            // shm can take a large message only from a peer that it knows.
-            peer(leg.rank)?;
-            // Until the ranks are known to agree, any small call may come.
-            let buffer = self.spares.take(leg.range.len().max(HEADER_LEN + SMALL));
-            let receive = self.shared.endpoint.recv_matching(buffer, Filter::tag(tag));
-            self.receive = Some((receive, leg, merge));
-        }
         Ok(true)
     }
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<std::result::Result<(), Setback>> {
         if let Some((send, rank)) = &mut self.send {
             let sent = ready!(Pin::new(send).poll(cx));
-            let buffer = sent.map_err(|error| Setback::Transfer(*rank, error.into()))?;
+            let buffer = sent.map_err(|error| Setback::Send(*rank, error.into()))?;
             self.spares.give_back(buffer);
             self.send = None;
         }
@@ -185,7 +210,7 @@ impl Run {
         let received = ready!(Pin::new(receive).poll(cx)).map_err(Error::from);
         let closed = || Error::new(ErrorKind::Closed, "the group's endpoint was shut down");
         let received = received.and_then(|received| received.ok_or_else(closed));
-        let received = received.map_err(|error| Setback::Transfer(leg.rank, error))?;
+        let received = received.map_err(|error| Setback::Link(leg.rank, error))?;
         let mut message = received.into_buffer();
 
         let call = self.schedule.call;

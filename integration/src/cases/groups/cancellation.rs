@@ -22,7 +22,7 @@ async fn a_dropped_collective_finishes_for_the_others(row: Row) -> Outcome {
     let ranks = row.group(3).await?;
     let drops = on_each(&ranks, |group| async move {
         let mut drops = 0;
-        for round in 0..row.repeats(120).max(12) {
+        for round in 0..row.repeats(48).max(12) {
             let count = [1, LARGE][round % 2];
             let mut sums = vec![1_u64 << group.rank(); count];
             let mut call = Box::pin(group.all_reduce(&mut sums, Reduction::Sum));

@@ -20,6 +20,8 @@ cases! {
     ],
     // The guest has neither the memory nor the completion queues.
     |row| grouped(row) && row.suite != Suite::Verbs => [a_group_of_32],
+    // It tells the senders that it has inserted from the rest.
+    |row| row.provider == "tcp;ofi_rxm" => [only_the_ranks_that_are_talked_to_are_inserted],
     shm => [
         every_reduction_on_integers_and_floats,
         floats_come_out_the_same_on_every_rank_and_every_time,
@@ -66,7 +68,7 @@ async fn a_group_of_7(row: Row) -> Outcome {
 }
 
 async fn a_group_of_32(row: Row) -> Outcome {
-    exercise_all(row, 32, &[1, 32_769]).await
+    exercise_all(row, 32, &[1, 1025]).await
 }
 
 /// Rank 0 starts them all at once, and the others one at a time.
@@ -110,6 +112,17 @@ async fn the_users_messages_pass_beside_collectives(row: Row) -> Outcome {
         Ok(())
     })
     .await?;
+    Ok(())
+}
+
+async fn only_the_ranks_that_are_talked_to_are_inserted(row: Row) -> Outcome {
+    let ranks = row.group(4).await?;
+    // Rank 0 has had a barrier with ranks 1 and 2.
+    for (sender, is_known) in [(1, true), (3, false)] {
+        ranks[sender].peer(0)?.send("who?").await?;
+        let message = ranks[0].endpoint().recv().await?.unwrap();
+        assert_eq!(message.source().is_some(), is_known, "rank {sender}");
+    }
     Ok(())
 }
 

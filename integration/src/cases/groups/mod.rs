@@ -8,6 +8,7 @@ mod joining;
 mod launchers;
 mod leaving;
 mod remote;
+mod traits;
 
 use std::fmt::Debug;
 use std::net::{Ipv4Addr, SocketAddr};
