@@ -92,6 +92,28 @@ impl Peer {
         self.route.write(buffer, to)
     }
 
+    /// Writes borrowed `bytes`, with any [`immediate`](Transfer::immediate) data, if the provider can
+    /// copy them at once. That is the cheapest write, and completes as
+    /// [`Injected`](crate::CompletionLevel::Injected).
+    ///
+    /// It gives `false`, and nothing was written, above the [inject size](crate::Provider::inject_size)
+    /// or if the write would have to wait for its turn. Use [`write`](Self::write) then.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) or
+    /// [`PermissionDenied`](crate::ErrorKind::PermissionDenied) if `to` does not take the bytes, and
+    /// whatever keeps the peer from being written to.
+    #[inline]
+    pub fn inject_write(
+        &self,
+        bytes: &[u8],
+        to: RemoteRegion,
+        immediate: Option<u64>,
+    ) -> Result<bool> {
+        self.route.inject_write(bytes, to, immediate)
+    }
+
     /// Writes `buffers`, one after another, to the start of `to`.
     pub fn write_vectored<B: Source>(&self, buffers: Vec<B>, to: RemoteRegion) -> Transfer<Vec<B>> {
         self.route.write_vectored(buffers, to)

@@ -259,6 +259,7 @@ impl Provider {
         Error::new(ErrorKind::Unsupported, cause)
     }
 
+    #[inline]
     pub(crate) fn check_immediate(&self, value: u64) -> Result<()> {
         let size = self.immediate_size;
         if size == 0 {

@@ -8,13 +8,13 @@ use fabric_sys as sys;
 
 use super::{AtomicKind, Port};
 use crate::address::Address;
-use crate::discovery::EndpointKind;
+use crate::discovery::{Capabilities, EndpointKind};
 use crate::domain::Shared;
 use crate::drive::{Pace, budget};
 use crate::error::Result;
 use crate::memory::{Access, Buffer, Direction, Memory, Pool, RemoteRegion, Source, Target};
 use crate::message::PeerId;
-use crate::reactor::{Destination, Step};
+use crate::reactor::{Destination, Step, Verb};
 use crate::transfer::{Action, Transfer};
 
 /// An endpoint and one of its peers.
@@ -111,6 +111,36 @@ impl Route {
     #[inline]
     pub fn write<B: Source>(&self, buffer: B, to: RemoteRegion) -> Transfer<B> {
         Transfer::of_one(self, buffer, Action::Rma(Direction::Outgoing, to))
+    }
+
+    /// Injects a write, if that can be done at once.
+    #[inline]
+    pub fn inject_write(
+        &self,
+        bytes: &[u8],
+        to: RemoteRegion,
+        immediate: Option<u64>,
+    ) -> Result<bool> {
+        let shared = self.shared();
+        let inject = || {
+            shared.provider.require(Capabilities::RMA)?;
+            to.admit(bytes.len(), Access::WRITE)?;
+            let mut step = Step {
+                verb: Verb::Write {
+                    address: to.address(),
+                    key: to.key(),
+                },
+                ..Step::PLAIN_SEND
+            };
+            if let Some(value) = immediate {
+                shared.provider.check_immediate(value)?;
+                (step.flags, step.data) = (step.flags | sys::FI_REMOTE_CQ_DATA, value);
+            }
+            Ok(step.can_inject(bytes.len(), &shared.provider)
+                // SAFETY: the slice is readable during the call.
+                && unsafe { shared.lock().try_inject(self.destination(), &step, Memory::of(bytes).bare())? })
+        };
+        inject().map_err(|error| self.port.explain(error, "write"))
     }
 
     /// Writes several buffers, one after another.

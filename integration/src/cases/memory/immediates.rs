@@ -15,10 +15,31 @@ use crate::harness::{End, Outcome, Row, cases, rma};
 cases! {
     rma => [
         arrivals_carry_their_value_to_the_stream_or_its_holder,
+        a_small_write_is_injected_from_a_slice,
         a_split_or_scattered_write_arrives_once_and_last,
         many_arrivals_leave_pooled_receives_intact,
         arrivals_leave_posted_receives_in_their_order,
     ],
+}
+
+async fn a_small_write_is_injected_from_a_slice(row: Row) -> Outcome {
+    let (a, b, region) = exposed(row, 2 * PAGE).await?;
+    let (remote, most) = (region.remote(), a.domain().provider().inject_size());
+    let inject = |bytes: &[u8], to, immediate| a.peer.inject_write(bytes, to, immediate);
+    assert_fails(inject(b"abc", remote.slice(..2)?, None), InvalidInput);
+    assert!(!inject(&pattern(0, most + 1), remote, Some(1))?);
+
+    // It is refused while the provider is still connecting.
+    a.peer.write("\0", remote).await?;
+    assert!(inject(&pattern(1, most), remote, Some(2))?);
+    assert_eq!(b.domain().arrivals().recv().await?, 2);
+    assert_same(
+        &region.to_vec()[..=most],
+        &[pattern(1, most), vec![0]].concat(),
+    );
+    assert!(inject(b"plain", remote, None)?);
+    until(|| region.to_vec().starts_with(b"plain")).await;
+    Ok(())
 }
 
 async fn arrivals_carry_their_value_to_the_stream_or_its_holder(row: Row) -> Outcome {
