@@ -66,7 +66,7 @@ pub(crate) async fn own_all_gather() -> Result<()> {
     group.leave().await
 }
 
-async fn on_three_ranks(work: impl AsyncFn(&Group) -> Result<()>) -> Result<()> {
+pub(crate) async fn on_three_ranks(work: impl AsyncFn(&Group) -> Result<()>) -> Result<()> {
     let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
     let run = async |rank| {
         let group = Group::builder().join_at(rank, 3, address).await?;

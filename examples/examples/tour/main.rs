@@ -7,6 +7,7 @@ mod domains;
 mod endpoints;
 mod jobs;
 mod memory;
+mod one_sided;
 
 use std::process::ExitCode;
 
@@ -34,6 +35,7 @@ async fn tour() -> anyhow::Result<()> {
         endpoints::{connectionless, tags, cancel, datagrams},
         jobs::{join, collectives, links, own_all_gather},
         memory::{regions, write_read, immediates, count_arrivals, batch, foreign, atomics, counters},
+        one_sided::{halos, epochs, prepared, rings},
     }
     Ok(())
 }

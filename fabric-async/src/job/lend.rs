@@ -137,9 +137,7 @@ impl Outgoing {
     #[inline]
     pub(super) fn lend(&mut self, buffer: usize) -> Result<&mut [u8]> {
         if !self.is_idle(buffer) {
-            let cause = "the buffer is being sent; wait for the send first";
-            let in_flight = || Error::new(ErrorKind::WouldBlock, cause);
-            return Err(self.failure.clone().unwrap_or_else(in_flight));
+            return Err(self.failure.clone().unwrap_or_else(being_sent));
         }
         let start = self.shape.offset(buffer);
         let end = start + self.shape.header + self.shape.capacity;
@@ -156,11 +154,19 @@ impl Outgoing {
         (rail, peer): (usize, &Peer),
         (slot, immediate): (RemoteRegion, u64),
     ) -> Result<()> {
+        let stripe = self.shape.stripe(len, rail);
+        let to = slot.slice(stripe.clone())?;
+        // A failure is left for the long way to meet, which records it.
+        if self.is_idle(buffer)
+            && let Ok(true) =
+                peer.inject_write(&self.lend(buffer)?[stripe.clone()], to, Some(immediate))
+        {
+            return Ok(());
+        }
         assert!(len <= self.shape.capacity);
-        let (start, stripe) = (self.shape.offset(buffer), self.shape.stripe(len, rail));
+        let start = self.shape.offset(buffer);
         let source = self.memory.0[rail].slice(start + stripe.start..start + stripe.end)?;
-        let write = peer.write(source, slot.slice(stripe)?);
-        let write = write.completion(CompletionLevel::Injected);
+        let write = peer.write(source, to).completion(CompletionLevel::Injected);
         self.writes[buffer].push(write.immediate(immediate).start());
         Ok(())
     }
@@ -175,6 +181,16 @@ impl Outgoing {
             self.writes[buffer].pop();
         }
         self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Waits until a write that has started fails, which may be never.
+    pub(super) async fn failed(&mut self) -> Error {
+        for buffer in 0..self.buffers() {
+            if let Err(error) = self.settle(buffer).await {
+                return error;
+            }
+        }
+        std::future::pending().await
     }
 
     /// Gives up lending, and takes the writes along to see whether all have succeeded.
@@ -316,4 +332,10 @@ impl Exposed {
         fence(Ordering::Acquire);
         Private(self.0)
     }
+}
+
+#[cold]
+pub(super) fn being_sent() -> Error {
+    let cause = "the buffer is being sent; wait for the send first";
+    Error::new(ErrorKind::WouldBlock, cause)
 }

@@ -94,12 +94,22 @@ impl Caller {
         let transfer = match means {
             Means::Plain => send(),
             Means::Tagged => send().tag(tag(self.number)),
+            Means::Immediate if self.inject_immediate() => return Started::Over(Ok(())),
             Means::Immediate => (self.peer.write(Vec::new(), self.region))
                 .immediate(self.number.into())
                 .completion(CompletionLevel::Injected),
             Means::Atomic => return self.add_one(),
         };
         Started::Signal(transfer.start())
+    }
+
+    /// A failure is left for the long way to meet.
+    #[inline]
+    fn inject_immediate(&self) -> bool {
+        (self
+            .peer
+            .inject_write(&[], self.region, Some(self.number.into())))
+        .unwrap_or(false)
     }
 
     fn add_one(&self) -> Started {

@@ -180,6 +180,8 @@ impl<T: Pod> HaloBuilder<T> {
             let (sender, receiver) = tokio::try_join!(sender, receiver)?;
             Ok(Halo {
                 id,
+                bytes: terms.shape.capacity,
+                is_sending: false,
                 sender,
                 receiver,
                 pair: None,

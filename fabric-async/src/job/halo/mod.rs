@@ -12,7 +12,7 @@ use fabric_rt::driver::Annotate;
 
 pub use self::builder::HaloBuilder;
 use super::Group;
-use super::lend::Outgoing;
+use super::lend::{self, Outgoing};
 use super::slots::{Inbound, Outbound};
 use crate::{Error, ErrorKind, Result};
 
@@ -60,6 +60,10 @@ use crate::{Error, ErrorKind, Result};
 /// gets an error.
 pub struct Halo<T> {
     id: u64,
+    /// The size of a message.
+    bytes: usize,
+    /// A small send is over at once, but a program that counted on that would fail with a large one.
+    is_sending: bool,
     sender: Sender,
     receiver: Option<Inbound>,
     pair: Option<Pair>,
@@ -98,7 +102,10 @@ impl<T: Pod> Halo<T> {
             Sender::To(outbound) => outbound.buffer(),
             Sender::Absent(buffers) => buffers.lend(0),
         };
-        bytes.map(bytemuck::cast_slice_mut).during("send_buffer")
+        match bytes.during("send_buffer")? {
+            _ if self.is_sending => Err(lend::being_sent().during("send_buffer")),
+            bytes => Ok(bytemuck::cast_slice_mut(bytes)),
+        }
     }
 
     /// Posts the write of the send buffer, which then goes on by itself.
@@ -118,20 +125,20 @@ impl<T: Pod> Halo<T> {
     /// If the future is dropped, nothing was sent.
     #[inline]
     pub async fn start_send(&mut self) -> Result<()> {
-        let Sender::To(outbound) = &mut self.sender else {
-            return Ok(());
-        };
-        let started = async {
+        const CALL: &str = "start_send";
+        if let Sender::To(outbound) = &mut self.sender {
             match &self.pair {
                 Some(pair) if outbound.is_in_step(pair.opposite_released()) => {}
-                Some(_) => return Err(out_of_step()),
-                None => outbound.await_credit().await?,
+                Some(_) => return Err(out_of_step().during(CALL)),
+                None => outbound.await_credit().await.during(CALL)?,
             }
-            outbound.await_buffer().await?;
-            let len = outbound.buffer()?.len();
-            outbound.write(len)
-        };
-        started.await.during("start_send")
+            if !outbound.has_buffer() {
+                outbound.await_buffer().await.during(CALL)?;
+            }
+            outbound.write(self.bytes).during(CALL)?;
+        }
+        self.is_sending = true;
+        Ok(())
     }
 
     /// Waits until the send buffer is free again. That does not show that the message has arrived.
@@ -145,10 +152,13 @@ impl<T: Pod> Halo<T> {
     /// The send goes on, and another call waits for it again.
     #[inline]
     pub async fn wait_send(&mut self) -> Result<()> {
-        match &mut self.sender {
-            Sender::To(outbound) => outbound.await_buffer().await.during("wait_send"),
-            Sender::Absent(_) => Ok(()),
+        if let Sender::To(outbound) = &mut self.sender
+            && !outbound.has_buffer()
+        {
+            outbound.await_buffer().await.during("wait_send")?;
         }
+        self.is_sending = false;
+        Ok(())
     }
 
     /// Releases the last message, so that the sender may use its buffer again. Calling it twice does

@@ -79,7 +79,9 @@ impl RingSender {
                 return Err(Error::new(ErrorKind::MessageTooLarge, cause));
             }
             self.outbound.await_credit().await?;
-            self.outbound.await_buffer().await?;
+            if !self.outbound.has_buffer() {
+                self.outbound.await_buffer().await?;
+            }
             let (header, body) = self.outbound.buffer()?.split_at_mut(HEADER);
             header.copy_from_slice(&(len as u64).to_le_bytes());
             fill(&mut body[..len]);

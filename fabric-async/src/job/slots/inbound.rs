@@ -7,7 +7,7 @@ use crate::job::Group;
 use crate::job::lend::Incoming;
 use crate::job::pairing::{Call, Offer, Pairing};
 use crate::job::rail::Rail;
-use crate::{CompletionLevel, ErrorKind, Peer, RemoteRegion, Result, background};
+use crate::{CompletionLevel, Peer, RemoteRegion, Result, background};
 
 pub(in crate::job) struct Inbound {
     pairing: Pairing,
@@ -78,8 +78,8 @@ impl Inbound {
 
     /// Waits for the next message, and holds it. The last one must have been released.
     #[inline]
-    pub(in crate::job) async fn take(&mut self) -> Result<()> {
-        (self.pairing.expect(self.slots.taken(), self.slots.take())).await
+    pub(in crate::job) fn take(&mut self) -> impl Future<Output = Result<()>> {
+        self.pairing.expect(self.slots.taken(), self.slots.take())
     }
 
     #[inline]
@@ -120,16 +120,11 @@ async fn prepare(
 impl Creditor {
     /// Sends one credit, whether or not the receiver is ever polled again.
     fn send(&self) -> Result<()> {
-        let credit = || {
+        if !(self.peer).inject_write(&[], self.word, Some(self.immediate))? {
             let write = self.peer.write(b"", self.word).immediate(self.immediate);
-            write.completion(CompletionLevel::Injected)
-        };
-        match credit().try_detach().map_err(crate::Error::from) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                let queued = credit().start();
-                background::detach(async move { drop(queued.await) })
-            }
-            sent => sent,
+            let queued = write.completion(CompletionLevel::Injected).start();
+            background::detach(async move { drop(queued.await) })?;
         }
+        Ok(())
     }
 }

@@ -6,7 +6,7 @@ use super::Terms;
 use super::flow::{Sending, Shape};
 use crate::job::Group;
 use crate::job::lend::Outgoing;
-use crate::job::pairing::{Offer, Pairing};
+use crate::job::pairing::{Offer, Pairing, unless};
 use crate::job::rail::Rail;
 use crate::{Immediate, Peer, RemoteRegion, Result};
 
@@ -77,11 +77,19 @@ impl Outbound {
         self.turn.is_in_step(opposite_released)
     }
 
+    /// Whether [`await_buffer`](Self::await_buffer) would end at once, which costs less to ask.
+    #[inline]
+    pub(in crate::job) fn has_buffer(&self) -> bool {
+        self.buffers.is_idle(self.next_buffer())
+    }
+
     /// Waits until the receiver has released the next message's slot.
     #[inline]
     pub(in crate::job) async fn await_credit(&mut self) -> Result<()> {
         if !self.turn.has_credit() {
-            self.pairing.expect(0, self.credits.wait(1)).await?;
+            // The credit for a write that has failed never comes.
+            let credit = unless(self.credits.wait(1), || self.buffers.failed());
+            self.pairing.expect(0, async { credit.await? }).await?;
             self.turn.add_credit(&self.shape);
         }
         Ok(())

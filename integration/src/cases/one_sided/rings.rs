@@ -103,7 +103,14 @@ async fn stripes_arrive_as_one_message(row: Row) -> Outcome {
     sender.send(b"small").await?;
     sender.send(&pattern(0, 131_072)).await?;
     assert_eq!(receiver.recv().await?, Some(&b"small"[..]));
-    assert_fails(sender.close().await, Closed, "shut down");
+    assert!(attempt(receiver.recv()).await.is_none());
+    // The next one may get its credit first, but the one after can never have one.
+    let both = async {
+        sender.send(b"").await?;
+        sender.send(b"").await
+    };
+    assert_fails(both.await, Closed, "shut down");
+    drop(sender);
     assert_fails(receiver.recv().await, ConnectionLost, "rank 0 has failed");
     Ok(())
 }

@@ -1,0 +1,105 @@
+//! `halo`, `epochs` and `ringpong`. The binary itself checks the payloads.
+
+use std::collections::BTreeSet;
+
+use crate::process::{Bench, turn};
+use crate::{assert_close, number};
+
+const BRIEF: &str = "--iters 3 --batches 2";
+
+#[test]
+fn halo_compares_each_path_with_the_first() {
+    let _turn = turn();
+    for (provider, size) in [("shm", "64"), ("tcp;ofi_rxm", "100k")] {
+        let rows = Bench::start(&format!(
+            "halo --provider {provider} --size {size} {BRIEF} --json"
+        ))
+        .json();
+        let paths: Vec<_> = rows.iter().map(|row| &row["via"]).collect();
+        assert_eq!(paths, ["raw", "opposites", "lone", "raw-ready"]);
+        for row in &rows {
+            assert!(row["transport"].as_str().unwrap().starts_with(provider));
+            let ratio = number(row, "step_ns") / number(&rows[0], "step_ns");
+            assert_close(number(row, "step_ratio"), ratio);
+        }
+    }
+}
+
+#[test]
+fn epochs_measures_all_that_the_provider_supports() {
+    let _turn = turn();
+    let args = format!("epochs --all --provider shm --puts 3 --size 4,8k {BRIEF} --json");
+    let rows = Bench::start(&args).json();
+    let protocols: BTreeSet<_> = rows
+        .iter()
+        .map(|row| row["protocol"].as_str().unwrap())
+        .collect();
+    // All but the six with a fence.
+    assert_eq!((protocols.len(), rows.len()), (21, 42));
+    for row in &rows {
+        assert_close(
+            number(row, "ratio"),
+            number(row, "put_ns") / number(row, "tagged_ns"),
+        );
+        assert!(row["put_margin_ns"].is_f64() && row["tagged_margin_ns"].is_f64());
+    }
+}
+
+#[test]
+fn epochs_completes_a_partial_choice() {
+    let _turn = turn();
+    for (choice, protocol) in [
+        ("-r AM -d none", "am/none/cq_data"),
+        ("-c order", "tag/cq_data/order"),
+    ] {
+        let table = Bench::start(&format!("epochs {choice} --puts 128 --size 4 {BRIEF}")).output();
+        let line: Vec<_> = table.lines().nth(2).unwrap().split_whitespace().collect();
+        assert_eq!(line[..4], [protocol, "128", "4", "B"], "{table}");
+    }
+}
+
+#[test]
+fn ringpong_has_a_line_for_each_count_and_size() {
+    let _turn = turn();
+    let args = "ringpong --provider shm --slots 1,8 --size 4,64k --iters 20 --batches 2 --json";
+    let rows = Bench::start(args).json();
+    let points: Vec<_> = rows
+        .iter()
+        .map(|row| [number(row, "slots"), number(row, "size")])
+        .collect();
+    assert_eq!(
+        points,
+        [[1.0, 4.0], [1.0, 65_536.0], [8.0, 4.0], [8.0, 65_536.0]]
+    );
+    for row in &rows {
+        number(row, "latency_ns");
+        assert_close(
+            number(row, "bytes_per_s"),
+            number(row, "msgs_per_s") * number(row, "size"),
+        );
+    }
+}
+
+#[test]
+fn bad_choices_say_why() {
+    let _turn = turn();
+    for (args, reason) in [
+        ("epochs -d tag -c order", "needs a cq_data close"),
+        ("epochs -c fence", "it needs fences, which sockets has"),
+        ("epochs -r fence", "there are am, tag, atomic"),
+        ("epochs -d none -c delivery", "must count the puts"),
+        ("epochs --puts 256", "at most 128"),
+        ("epochs --size 1G", "exceed 1 GiB"),
+        (
+            "epochs --provider nothing",
+            "there is no provider `nothing`",
+        ),
+        ("halo --size 6", "a multiple of 4"),
+        (
+            "ringpong --provider shm --slots 5000 --size 4",
+            "5000 slots are outside",
+        ),
+    ] {
+        Bench::start(args).fails_with(reason);
+    }
+}
