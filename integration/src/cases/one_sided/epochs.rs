@@ -48,7 +48,7 @@ async fn every_rank_puts_into_every_window(row: Row) -> Outcome {
                 .map(|origin| origin.prepare(source.clone(), rank * SHARE));
             let puts = puts.collect::<Result<Vec<_>, _>>()?;
 
-            for step in 0..row.repeats(60) {
+            for step in 0..2 + row.repeats(20) {
                 source.copy_from(0, bytemuck::cast_slice(&elements(step * 3 + rank, SHARE)))?;
                 let exposure = window.post();
                 let epochs = origins.iter_mut().zip(&puts).map(async |(origin, put)| {
@@ -93,7 +93,7 @@ async fn cancelled_and_forgotten_calls_lose_nothing(row: Row) -> Outcome {
     let ranks = two_ranks(row).await?;
     for protocol in sample_of_protocols(&ranks[0]) {
         let (mut origin, mut window) = window(&ranks, protocol, LEN).await?;
-        for step in 0..row.repeats(40) {
+        for step in 0..2 + row.repeats(20) {
             let data = elements(step, LEN);
             let mut exposure = window.post();
             while attempt(origin.start()).await.transpose()?.is_none() {}

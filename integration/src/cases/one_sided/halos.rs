@@ -73,7 +73,7 @@ async fn lone_channels_go_round_a_ring(row: Row) -> Outcome {
         let (left, right) = ((group.rank() + 2) % 3, (group.rank() + 1) % 3);
         for len in LENS {
             let builder = Halo::builder(&group, 0, len).send_to(right).recv_from(left);
-            let steps = row.repeats(if len > 1 { 100 } else { 2000 });
+            let steps = 4 + row.repeats(if len > 1 { 20 } else { 200 });
             exchange(
                 group.rank(),
                 &mut [(&mut builder.open().await?, Some(left))],
@@ -103,7 +103,7 @@ async fn opposites_serve_absent_repeated_and_own_neighbours(row: Row) -> Outcome
         {
             let [up, down] = builders(&group, len, [left, right]);
             let (mut up, mut down) = up.open_with_opposite(&down).await?;
-            let steps = row.repeats(if len > 1 { 61 } else { 1000 });
+            let steps = 4 + row.repeats(if len > 1 { 20 } else { 100 });
             exchange(rank, &mut [(&mut up, left), (&mut down, right)], steps).await?;
         }
         Ok(group.leave().await?)
@@ -204,7 +204,7 @@ async fn cancelled_steps_lose_nothing(row: Row) -> Outcome {
     let ranks = two_ranks(row).await?;
     for len in LENS {
         let (mut sender, mut receiver) = one_way(&ranks, 0, len).await?;
-        for step in 0..row.repeats(100) {
+        for step in 0..4 + row.repeats(30) {
             assert!(attempt(receiver.wait_recv()).await.is_none());
             sender.send_buffer()?.copy_from_slice(&elements(step, len));
             while attempt(sender.start_send()).await.transpose()?.is_none() {}

@@ -85,7 +85,11 @@ fn sample_of_protocols(group: &Group) -> Vec<Protocol> {
 
 /// Elements that differ with `seed` and with their position.
 fn elements(seed: usize, len: usize) -> Vec<u32> {
-    bytemuck::pod_collect_to_vec(&super::pattern(seed, len * size_of::<u32>()))
+    // The period is prime, and short since this runs in every step.
+    let period = (0..len.min(1009)).map(|at| ((seed << 10 | at) as u32).wrapping_mul(0x9E37_79B1));
+    let mut elements = Vec::from_iter(period).repeat(len.div_ceil(1009));
+    elements.truncate(len);
+    elements
 }
 
 /// Makes sure that the ranks' providers have had time for whatever was posted.

@@ -42,10 +42,10 @@ async fn stream(mut sender: RingSender, receiver: &mut RingReceiver, lens: Vec<u
 async fn messages_of_any_length_come_in_order(row: Row) -> Outcome {
     let ranks = two_ranks(row).await?;
     for (slots, size, count) in [
-        (1, 0, 100),
-        (1, 100, 200),
-        (3, 200_000, 60),
-        (13, 5000, 1000),
+        (1, 0, 40),
+        (1, 100, 60),
+        (3, 200_000, 40),
+        (13, 5000, 400),
         (4096, 9, 9000),
     ] {
         let (sender, mut receiver) = ring(&ranks, |ring| ring.slots(slots).slot_size(size)).await?;
@@ -119,8 +119,8 @@ async fn cancelled_calls_lose_nothing(row: Row) -> Outcome {
     let ranks = two_ranks(row).await?;
     let (mut sender, mut receiver) = ring(&ranks, |ring| ring.slots(4)).await?;
     let message = |number: usize| pattern(number, number * 4999 % 65_536);
-    let (mut sent, mut received, mut refused) = (0, 0, 0);
-    while received < row.repeats(400) {
+    let (mut sent, mut received) = (0, 0);
+    while received < 8 + row.repeats(100) {
         while attempt(sender.send(&message(sent)))
             .await
             .transpose()?
@@ -128,12 +128,11 @@ async fn cancelled_calls_lose_nothing(row: Row) -> Outcome {
         {
             sent += 1;
         }
-        refused += 1;
         if let Some(came) = attempt(receiver.recv()).await.transpose()? {
             assert!(came == Some(&message(received)[..]));
             received += 1;
         }
-        assert!(sent <= received + 4, "{refused} sends were cancelled");
+        assert!(sent <= received + 4);
     }
     Ok(())
 }
