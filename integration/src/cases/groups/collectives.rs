@@ -9,7 +9,7 @@ use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, TryStreamExt};
 
 use super::{LARGE, assert_fails, exercise, shm};
-use crate::harness::{Outcome, Row, Suite, cases, grouped, on_each};
+use crate::harness::{Outcome, Row, cases, grouped, on_each};
 
 cases! {
     grouped => [
@@ -18,8 +18,8 @@ cases! {
         many_collectives_run_at_once,
         the_users_messages_pass_beside_collectives,
     ],
-    // The guest has neither the memory nor the completion queues.
-    |row| grouped(row) && row.suite != Suite::Verbs => [a_group_of_32],
+    // On rxm, which is also under the imitations, 32 endpoints take gigabytes.
+    |row| grouped(row) && ["shm", "sockets", "tcp"].contains(&row.provider) => [a_group_of_32],
     // It tells the senders that it has inserted from the rest.
     |row| row.provider == "tcp;ofi_rxm" => [only_the_ranks_that_are_talked_to_are_inserted],
     shm => [

@@ -14,6 +14,9 @@ use crate::harness::{Outcome, Row, cases, grouped};
 cases! {
     grouped => [
         a_killed_rank_fails_the_others_by_number,
+    ],
+    // These wait out a time limit. The watch is the same on every provider.
+    |row| row.provider.ends_with("rxm") => [
         a_frozen_rank_fails_the_others_by_number,
         a_rank_that_blocks_all_its_threads_is_not_dead,
     ],

@@ -132,7 +132,10 @@ async fn rank_on_a_host(row: Row) -> Outcome {
         .join_timeout(NEVER);
     let group = match builder.join().await {
         Ok(group) => group,
-        Err(error) => return Ok(println!("{error}")),
+        Err(error) => {
+            println!("{error}");
+            return Ok(());
+        }
     };
     let address = group.endpoint().address();
     println!("{}/{} at {address}", group.local_rank(), group.local_size());
