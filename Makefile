@@ -12,7 +12,7 @@ demo:
 
 ## Runs the tests on the system's libfabric.
 test:
-	@scripts/require rust libfabric libfabric-tools curl namespaces
+	@scripts/require rust libfabric libfabric-tools curl mpich namespaces
 	cargo test --workspace --all-features --no-fail-fast
 
 ## Runs the cases whose names begin with `sized_` at their full size: 1 GiB each way, and 1,000 streams.
@@ -23,7 +23,7 @@ test-full-size:
 
 ## Runs the provider matrix on libfabric 2.6, from conda-forge.
 test-libfabric-2:
-	@scripts/require rust curl namespaces
+	@scripts/require rust curl mpich namespaces
 	prefix=$$(scripts/conda-prefix libfabric=2.6.0) && \
 	FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 \
 	cargo test --workspace --all-features --no-fail-fast --exclude fabric-bench

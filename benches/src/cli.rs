@@ -27,6 +27,17 @@ pub(crate) enum Command {
     Rate(Options),
     /// The same as rate, with large operations by default
     Bandwidth(Options),
+    /// All-reduce on this host, beside MPICH's
+    Allreduce(crate::allreduce::Options),
+    /// One rank of an all-reduce
+    #[command(hide = true)]
+    AllreduceRank(crate::allreduce::rank::Work),
+    /// A halo step between two ranks, beside a bare write with immediate data each way
+    Halo(crate::one_sided::halo::Options),
+    /// Epochs of puts under each protocol, beside tagged messages
+    Epochs(crate::one_sided::epochs::Options),
+    /// Ping-pong and one-way rate through rings
+    Ringpong(crate::one_sided::ringpong::Options),
     /// One side of one run
     #[command(hide = true)]
     Worker { job: String },
@@ -155,7 +166,7 @@ fn default_iters(mode: Mode, size: usize) -> u64 {
     }
 }
 
-fn provider(text: &str) -> Result<String> {
+pub(crate) fn provider(text: &str) -> Result<String> {
     let name = text.trim().to_ascii_lowercase();
     ensure!(!name.is_empty(), "expected a name such as tcp or shm");
     Ok(name)

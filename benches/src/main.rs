@@ -3,10 +3,12 @@
 //! The process that the user starts only coordinates. Each run is made by a fresh pair of
 //! [`worker`] processes, an initiator and a target, which run one of the [`paths`].
 
+mod allreduce;
 mod case;
 mod cli;
 mod control;
 mod meter;
+mod one_sided;
 mod paths;
 mod report;
 mod session;
@@ -32,6 +34,11 @@ fn main() -> ExitCode {
         Command::Latency(options) => benchmark(Mode::Latency, &options),
         Command::Rate(options) => benchmark(Mode::Rate, &options),
         Command::Bandwidth(options) => benchmark(Mode::Bandwidth, &options),
+        Command::Allreduce(options) => allreduce::main(&options),
+        Command::AllreduceRank(work) => allreduce::rank::main(&work),
+        Command::Halo(options) => one_sided::halo::main(&options),
+        Command::Epochs(options) => one_sided::epochs::main(&options),
+        Command::Ringpong(options) => one_sided::ringpong::main(&options),
         Command::Worker { job } => worker::main(&job),
     };
     match result {

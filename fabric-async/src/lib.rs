@@ -27,21 +27,24 @@
 //!
 //! | To | Use |
 //! |---|---|
+//! | move a Tokio service to the fabric | [`net`] |
 //! | accept and make connections | [`Listener`], [`Connection`] |
 //! | talk to many peers without connections | [`Endpoint`] |
 //! | read, write and update a peer's memory | [`Peer`], [`Region`], [`RemoteAtomic`] |
 //! | learn that a peer has written | [`Immediate`], [`Arrivals`], [`Counter`] |
+//! | run as one of several ranks, under `mpiexec` or another launcher | [`job`] |
 //! | choose a provider, or run tasks beside the reactor | [`Domain`], [`providers`] |
 //!
 //! Handles are `Clone`, `Send` and `Sync`. Futures are `Send`, work on any executor, and can be
 //! dropped at any time; each says what that means for it under *Cancel safety*.
 //!
-//! Each call here is one libfabric operation, or several where a limit forces that, and adds no byte
-//! to a message. So the other side can be a C program.
+//! Outside [`net`] and [`job`], each call is one libfabric operation, or several where a limit forces
+//! that, and adds no byte to a message. So the other side can be a C program.
 //!
 //! # Features
 //!
 //! - `serde`: serialises [`Address`] and [`RemoteRegion`].
+//! - `tonic`, `hyper`, `axum`: let those frameworks run on the streams of [`net`].
 
 #![deny(unsafe_code)]
 
@@ -50,6 +53,7 @@ mod background;
 mod connection;
 mod endpoint;
 mod host_port;
+pub mod job;
 mod listener;
 pub mod net;
 mod peer;

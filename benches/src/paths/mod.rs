@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use self::channel::Flush;
 use self::grpc::Over;
+pub(crate) use self::raw::halo::run as raw_halo;
 use crate::case::{Case, Op, Role, name};
 use crate::control::Control;
 use crate::meter::Samples;

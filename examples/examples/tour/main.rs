@@ -5,7 +5,9 @@
 mod connections;
 mod domains;
 mod endpoints;
+mod jobs;
 mod memory;
+mod one_sided;
 mod services;
 
 use std::process::ExitCode;
@@ -32,8 +34,10 @@ async fn tour() -> anyhow::Result<()> {
         connections::{echo, handshake, buffers, message_size, own_buffers, back_pressure, select},
         domains::{list_providers, choose_provider, tasks, local_tasks},
         endpoints::{connectionless, tags, cancel, datagrams},
+        jobs::{join, collectives, links, own_all_gather},
         memory::{regions, write_read, immediates, count_arrivals, batch, foreign, atomics, counters},
         services::{streams, transports, rolling_upgrade, channels, tonic, http, rustls, rma},
+        one_sided::{halos, epochs, prepared, rings},
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ mod echo;
 mod frameworks;
 mod gateway;
 mod grpc;
+mod jacobi;
 mod kv;
 mod memory;
 mod pingpong;

@@ -11,7 +11,7 @@ use crate::{
 /// The addresses of a stream, what carries it, and remote memory access to its peer.
 ///
 /// It is cheap to clone, and is what a tonic or axum handler finds in its request. It does not keep the
-/// stream open, and transfers fail once that has ended.
+/// stream open, and transfers can fail once that has ended.
 #[derive(Clone)]
 pub struct Link(Arc<Facts>);
 

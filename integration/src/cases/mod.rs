@@ -1,9 +1,11 @@
 //! The cases, by subject.
 
 mod connections;
+mod groups;
 mod matrix;
 mod memory;
 mod messages;
+mod one_sided;
 mod streams;
 
 use crate::harness::{Case, Role, Row};
@@ -18,7 +20,13 @@ pub(crate) fn on(row: Row) -> impl Iterator<Item = &'static Case> {
 }
 
 fn on_fabrics() -> impl Iterator<Item = &'static Case> {
-    let subjects = [connections::CASES, messages::CASES, memory::CASES];
+    let subjects = [
+        connections::CASES,
+        messages::CASES,
+        memory::CASES,
+        groups::CASES,
+        one_sided::CASES,
+    ];
     matrix::CASES
         .iter()
         .chain(subjects.into_iter().flatten().copied().flatten())
@@ -30,6 +38,8 @@ pub(crate) fn roles() -> impl Iterator<Item = &'static Role> {
         messages::ROLES,
         memory::ROLES,
         streams::ROLES,
+        groups::ROLES,
+        one_sided::ROLES,
     ];
     subjects.into_iter().flatten().copied().flatten()
 }

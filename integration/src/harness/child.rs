@@ -51,6 +51,11 @@ impl Child {
         words.push(env::current_exe()?.into());
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
+        Self::start_as(command, row, role)
+    }
+
+    /// Starts `command`, which must come to run this binary, perhaps under a launcher.
+    pub(crate) fn start_as(mut command: Command, row: Row, role: &str) -> anyhow::Result<Self> {
         command.env(ROLE_VARIABLE, format!("{row} {role}"));
         // libfabric's sockets are inherited, and a child would keep other cases' links and ports open.
         let keep_only_standard_streams = || {

@@ -1,0 +1,44 @@
+//! Jobs of several processes, on one host or many.
+//!
+//! ```
+//! # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+//! use fabric_async::job::{Group, Reduction};
+//!
+//! // Under `mpiexec -n 4` there are four ranks. With no launcher there is one.
+//! let group = Group::join().await?;
+//! let mut count = [1_u64];
+//! group.all_reduce(&mut count, Reduction::Sum).await?;
+//! assert_eq!(count, [group.size() as u64]);
+//! group.leave().await
+//! # }
+//! ```
+
+mod builder;
+mod card;
+mod collective;
+mod epoch;
+mod group;
+mod halo;
+mod health;
+mod joining;
+mod launch;
+mod lend;
+mod pairing;
+mod placement;
+mod rail;
+mod ring;
+mod setup;
+mod slots;
+mod tags;
+mod watch;
+mod wire;
+
+pub use self::builder::GroupBuilder;
+pub use self::collective::{Number, Reduction};
+pub use self::epoch::{
+    Close, Epoch, Exposure, Landing, Origin, OriginBuilder, PreparedPut, Protocol, Ready, Window,
+    WindowBuilder,
+};
+pub use self::group::Group;
+pub use self::halo::{Halo, HaloBuilder};
+pub use self::ring::{RingBuilder, RingReceiver, RingSender};
