@@ -27,11 +27,12 @@ roles![launched_rank, impatient_rank];
 /// Keeps the launcher's own traffic on loopback.
 const MPIEXEC: &str = "mpiexec.mpich -launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1";
 
-/// Starts this binary under a shell command, in which it is `$0`.
+/// Starts this binary under a shell command, in which it is `$0`. It gets no input, because `mpiexec`
+/// fails if that ends just as the ranks do.
 fn launch(row: Row, role: &str, script: &str) -> anyhow::Result<Child> {
     let mut command = Command::new("sh");
     command
-        .args(["-c", &format!("exec env {script}")])
+        .args(["-c", &format!("exec env {script} </dev/null")])
         .arg(std::env::current_exe()?);
     Child::start_as(command, row, role)
 }
