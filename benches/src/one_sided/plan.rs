@@ -68,7 +68,7 @@ impl Plan {
         );
         for &size in &self.sizes {
             ensure!(
-                size > 0 && size % size_of::<u32>() == 0,
+                size > 0 && size.is_multiple_of(size_of::<u32>()),
                 "a size is a multiple of 4 here, and {size} is not"
             );
             for buffers in self.exercises.iter().map(Exercise::buffers) {

@@ -71,9 +71,9 @@ impl Memory {
         for rail in rails {
             let memory = match views.first() {
                 None => RegionMemory::Zeroed(len),
-                // SAFETY: the first region keeps the pages mapped, and the rules of this module apply
-                // to the bytes whichever region reaches them.
                 Some(first) => {
+                    // SAFETY: the first region keeps the pages mapped, and the rules of this module
+                    // apply to the bytes whichever region reaches them.
                     unsafe { ForeignMemory::new(first.as_ptr(), len, first.clone()) }.into()
                 }
             };

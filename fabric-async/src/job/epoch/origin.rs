@@ -148,7 +148,7 @@ impl<T: Pod> Origin<T> {
     fn place(&self, bytes: usize, at: usize) -> Result<RemoteRegion> {
         let (size, room) = (size_of::<T>(), self.window_len());
         let len = bytes / size;
-        let cause = if len == 0 || bytes % size != 0 {
+        let cause = if len == 0 || !bytes.is_multiple_of(size) {
             format!("{bytes} bytes are not one or more elements of {size}")
         } else if at.saturating_add(len) > room {
             format!("{len} elements at {at} do not fit a window of {room}")
