@@ -42,9 +42,7 @@ pub(crate) fn run(
     // The last injected write may need progress to leave.
     side.control.barrier_with(|| drop(link.poll()))?;
     // SAFETY: every write of the peer's has been seen to land.
-    ensure!(
-        unsafe { buffers.hold(PAYLOAD) },
-        "the writes arrived without their data"
-    );
+    let arrived = unsafe { buffers.hold(PAYLOAD) };
+    ensure!(arrived, "the writes arrived without their data");
     Ok((link.endpoint.description.clone(), times))
 }

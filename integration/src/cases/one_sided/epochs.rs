@@ -98,9 +98,8 @@ async fn cancelled_and_forgotten_calls_lose_nothing(row: Row) -> Outcome {
             let mut exposure = window.post();
             while attempt(origin.start()).await.transpose()?.is_none() {}
             // Each start gives the same epoch, until one is completed.
-            let mut epoch = origin.start().await?;
-            epoch.put_slice(&data[1..], 1)?;
-            mem::forget(epoch);
+            origin.start().await?.put_slice(&data[1..], 1)?;
+            mem::forget(origin.start().await?.complete());
             origin.start().await?.put_slice(&data[..1], 0)?;
             while attempt(origin.start().await?.complete())
                 .await
