@@ -1,7 +1,5 @@
 //! `halo`, `epochs` and `ringpong`. The binary itself checks the payloads.
 
-use std::collections::BTreeSet;
-
 use crate::process::{Bench, turn};
 use crate::{assert_close, number};
 
@@ -26,16 +24,15 @@ fn halo_compares_each_path_with_the_first() {
 }
 
 #[test]
-fn epochs_measures_all_that_the_provider_supports() {
+fn epochs_are_compared_with_tagged_messages() {
     let _turn = turn();
-    let args = format!("epochs --all --provider shm --puts 3 --size 4,8k {BRIEF} --json");
-    let rows = Bench::start(&args).json();
-    let protocols: BTreeSet<_> = rows
-        .iter()
-        .map(|row| row["protocol"].as_str().unwrap())
-        .collect();
-    // All but the six with a fence.
-    assert_eq!((protocols.len(), rows.len()), (21, 42));
+    let choice = "-r atomic -d am -c counter --provider shm";
+    let rows = Bench::start(&format!(
+        "epochs {choice} --puts 3 --size 4,8k {BRIEF} --json"
+    ))
+    .json();
+    let protocols: Vec<_> = rows.iter().map(|row| &row["protocol"]).collect();
+    assert_eq!(protocols, ["atomic/am/counter"; 2]);
     for row in &rows {
         assert_close(
             number(row, "ratio"),

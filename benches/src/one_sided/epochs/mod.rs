@@ -228,3 +228,20 @@ impl table::Row for Row<'_> {
         ]
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use crate::cli::{Cli, Command};
+
+    #[test]
+    fn all_is_what_the_provider_supports() {
+        let cli = Cli::parse_from(["fabric-bench", "epochs", "--all", "--provider", "shm"]);
+        let Command::Epochs(options) = cli.command else {
+            panic!("it is another command");
+        };
+        // All but the six with a fence.
+        assert_eq!(options.choices().unwrap().len(), 21);
+    }
+}
