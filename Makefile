@@ -21,12 +21,15 @@ test-full-size:
 	FABRIC_TEST_FULL_SIZE=1 \
 	cargo test --workspace --all-features --no-fail-fast --test software --test layer -- ::sized_
 
-## Runs the provider matrix on libfabric 2.6, from conda-forge.
+## Runs the provider matrix on libfabric 2.6, from conda-forge. The tests are named, because leaving out
+## the benchmark's package would change the features, and so build everything again.
 test-libfabric-2:
 	@scripts/require rust curl mpich namespaces
+	cargo build --workspace --all-features --examples
 	prefix=$$(scripts/conda-prefix libfabric=2.6.0) && \
 	FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 \
-	cargo test --workspace --all-features --no-fail-fast --exclude fabric-bench
+	cargo test --workspace --all-features --no-fail-fast --lib \
+	    $(addprefix --test ,allocations layer links process programs software)
 
 ## Runs the provider matrix and the services on verbs, over Soft-RoCE in an emulated guest, with both versions.
 test-verbs:
@@ -37,7 +40,7 @@ lint:
 	@scripts/require rust
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --all-features -- -D warnings
-	cargo clippy --package fabric-integration --test verbs -- -D warnings
+	cargo clippy --workspace --all-features --test verbs -- -D warnings
 	for feature in '' axum hyper serde tonic; do \
 	    cargo clippy --package fabric-async --no-default-features --features "$$feature" -- -D warnings || exit; \
 	done
