@@ -117,7 +117,12 @@ async fn sized_idle_streams_take_under_256_kib_each(row: Row) -> Outcome {
     let mut streams = open(count, 256 * KIB).await?;
     let each = growth(before, memory(&child)?).map(|bytes| bytes / count / KIB);
     eprintln!("{row}: each of {count} idle streams takes {each:?} KiB");
-    ensure!(each.iter().all(|&kib| kib < 256), "each takes {each:?} KiB");
+    // As the book says: a queue pair of its own takes about 500 KiB, which is why rxm comes first.
+    let most = if row.provider == "verbs" { 1024 } else { 256 };
+    ensure!(
+        each.iter().all(|&kib| kib < most),
+        "each takes {each:?} KiB"
+    );
     let echoes = stream::iter(&mut streams).map(Ok);
     echoes
         .try_for_each_concurrent(64, |stream| expect_echo(stream, 10))
