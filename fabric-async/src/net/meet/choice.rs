@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 
 use tokio::sync::Mutex;
 
+use super::hub;
 use super::wire::{MOST_OFFERS, Offer};
 use crate::{Address, Capabilities, Domain, EndpointKind, Error, ErrorKind, Provider, Result};
 
@@ -53,6 +54,8 @@ pub(super) struct Site {
     pub(super) provider: String,
     pub(super) domain: Option<Domain>,
     pub(super) address: SocketAddr,
+    /// The largest frame, if the endpoint is shared.
+    pub(super) frame_size: usize,
     /// On shm, the one process that it talks to. An endpoint there completes its transfers in order,
     /// so a peer that stops taking them would hold up those to every other.
     pub(super) partner: Option<String>,
@@ -232,6 +235,7 @@ impl Candidate {
             provider: self.provider.name().to_owned(),
             domain: self.domain.clone(),
             address,
+            frame_size: hub::frame_size(&self.provider),
             partner: is_shm(&self.provider).then(|| partner.to_string()),
         }
     }

@@ -6,7 +6,7 @@ use tokio::net::TcpStream;
 use super::attached::{Attached, SOCKET_FRAME_SIZE};
 use super::choice::{self, Candidate, Ends};
 use super::gate;
-use super::hub::{FRAME_SIZE, Hub};
+use super::hub::{self, Hub};
 use super::wire::{self, PREAMBLE_LEN, Step};
 use crate::background::within;
 use crate::net::FabricStream;
@@ -171,7 +171,7 @@ impl Client {
             return Ok((self.settings.terms(frame_size.unwrap_or(0))?, None));
         }
         let (own, hub) = (
-            self.settings.terms(FRAME_SIZE)?,
+            self.settings.terms(hub::frame_size(&candidate.provider))?,
             Hub::at(&candidate.site(ends, address)).await?,
         );
         let attached = Attached::to_hub(&hub, address, &own, theirs)?;

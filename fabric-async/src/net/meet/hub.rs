@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use super::choice::{Site, is_shm};
 use crate::net::pipe::{Header, Pipe};
 use crate::{
-    Address, Dispatcher, Endpoint, Error, ErrorKind, Message, Peer, PeerId, Receives, Result,
+    Address, Dispatcher, Endpoint, Error, ErrorKind, Message, Peer, PeerId, Provider, Receives,
+    Result,
 };
 
 /// A write of 64 KiB fits one frame.
@@ -38,6 +39,17 @@ pub(super) struct Member {
 pub(super) struct Route {
     routes: Arc<Routes>,
     token: u64,
+}
+
+/// The largest frame on a shared endpoint of `provider`.
+pub(super) fn frame_size(provider: &Provider) -> usize {
+    match provider.is_hardware() {
+        // rxm cuts up anything larger, and 1.17 loops for ever if the sender dies between two pieces.
+        true if provider.name().ends_with("ofi_rxm") => 16 << 10,
+        // Buffers are pinned whole, in powers of two.
+        true => 64 << 10,
+        false => FRAME_SIZE,
+    }
 }
 
 impl Hub {
@@ -88,7 +100,7 @@ impl Hub {
             None => Endpoint::builder().provider(&site.provider),
         };
         // Unordered, so that a sender that dies in mid-frame holds up nobody else.
-        let builder = builder.receives(Receives::pooled(FRAME_SIZE, RECEIVES).unordered());
+        let builder = builder.receives(Receives::pooled(site.frame_size, RECEIVES).unordered());
         let endpoint = builder.bind(site.address).await?;
         let routes = Arc::new(Routes(Mutex::new(Some(HashMap::new()))));
         let forward = Arc::clone(&routes);

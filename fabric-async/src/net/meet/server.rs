@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use super::attached::{Attached, SOCKET_FRAME_SIZE};
 use super::choice::{self, Candidate, Ends, Site};
 use super::gate::{self, Gate};
-use super::hub::{FRAME_SIZE, Hub, lock};
+use super::hub::{self, Hub, lock};
 use super::wire::{self, MAGIC, Offer, PREAMBLE_LEN, Step};
 use crate::background::within;
 use crate::net::FabricStream;
@@ -228,7 +228,10 @@ impl Handshake<'_> {
                 gate.address.into(),
                 gate::receives(&candidate.provider).message_size(),
             ),
-            Station::Hub(hub) => (hub.endpoint.address().clone(), Some(FRAME_SIZE)),
+            Station::Hub(hub) => (
+                hub.endpoint.address().clone(),
+                Some(hub::frame_size(&candidate.provider)),
+            ),
         };
         let own = self.server.settings.terms(frame_size.unwrap_or(0))?;
         wire::send(
