@@ -109,10 +109,8 @@ pub(super) async fn enter(
 /// Under 200 KiB for each stream. Hardware needs a receive for each frame in flight, whereas in
 /// software the kernel's buffers stand behind them.
 pub(super) fn receives(provider: &Provider) -> Receives {
-    match (provider.is_hardware(), provider.name()) {
-        (true, _) => Receives::pooled(16 << 10, 12),
-        // It takes over 100 KiB for each connection by itself.
-        (false, "sockets") => Receives::pooled(16 << 10, 2),
-        (false, _) => Receives::pooled(FRAME_SIZE, 2),
+    match provider.is_hardware() {
+        true => Receives::pooled(16 << 10, 12),
+        false => Receives::pooled(FRAME_SIZE, 2),
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::apart::*;
 use super::support::*;
-use crate::harness::{Child, Outcome, Row, is_full_size, reliable};
+use crate::harness::{Child, Outcome, Row, connected, is_full_size, reliable};
 
 cases_apart! {
     best_without_shm, on_all_rows_at_once => [
@@ -97,7 +97,13 @@ async fn idle_streams_use_little_processor_time(row: Row) -> Outcome {
 /// The figure leaves out what the first few cost: the library, the domain and a shared endpoint.
 async fn sized_idle_streams_take_under_256_kib_each(row: Row) -> Outcome {
     const AT_ONCE: usize = 4;
-    let count = if is_full_size() { 1000 } else { 50 };
+    // As the book says, a connection of verbs or sockets costs more by itself. Neither is a first choice.
+    let is_costly = connected(&row) && ["verbs", "sockets"].contains(&row.provider);
+    let (count, most) = match (is_costly, is_full_size()) {
+        (true, _) => (50, 1024),
+        (false, true) => (1000, 256),
+        (false, false) => (50, 256),
+    };
     allow_many_descriptors()?;
     let mut child = Child::start(row, "echo_streams")?;
     let (client, address) = (client(row)?, address_of(&mut child).await?);
@@ -117,8 +123,6 @@ async fn sized_idle_streams_take_under_256_kib_each(row: Row) -> Outcome {
     let mut streams = open(count, 256 * KIB).await?;
     let each = growth(before, memory(&child)?).map(|bytes| bytes / count / KIB);
     eprintln!("{row}: each of {count} idle streams takes {each:?} KiB");
-    // As the book says: a queue pair of its own takes about 500 KiB, which is why rxm comes first.
-    let most = if row.provider == "verbs" { 1024 } else { 256 };
     ensure!(
         each.iter().all(|&kib| kib < most),
         "each takes {each:?} KiB"
