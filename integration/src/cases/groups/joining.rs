@@ -131,7 +131,8 @@ async fn a_rank_that_gives_up_while_joining_is_named(_: Row) -> Outcome {
     let first = tokio::spawn(join(0, 3, address, NEVER));
     let quitter = tokio::spawn(join(1, 3, relay.local_addr()?, NEVER));
     let (mut from_quitter, _) = relay.accept().await?;
-    from_quitter.readable().await?;
+    // Readiness alone would not show that it has introduced itself.
+    from_quitter.peek(&mut [0]).await?;
     quitter.abort();
     tokio::io::copy(&mut from_quitter, &mut connect(address).await).await?;
     for outcome in [join(2, 3, address, NEVER).await, first.await?] {
