@@ -263,7 +263,7 @@ impl Reactor {
                 .is_some_and(|own| own.is_wrecked(now))
         };
         if let Some(queue) = self.queues.all.iter().find(is_wrecked) {
-            let cause = "a peer died while it held this endpoint's lock; libfabric 2 has none";
+            let cause = "a peer died while it held this endpoint's lock";
             self.abort_queue(queue.id, &Error::new(ErrorKind::ConnectionLost, cause));
         }
     }

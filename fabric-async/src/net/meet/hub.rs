@@ -43,11 +43,12 @@ pub(super) struct Route {
 
 /// The largest frame on a shared endpoint of `provider`.
 pub(super) fn frame_size(provider: &Provider) -> usize {
-    match provider.is_hardware() {
-        // rxm cuts up anything larger, and 1.17 loops for ever if the sender dies between two pieces.
-        true if provider.name().ends_with("ofi_rxm") => 16 << 10,
-        // Buffers are pinned whole, in powers of two.
-        true => 64 << 10,
+    // rxm cuts up anything above 16 KiB, except over tcp on 1.17. If the link ends between two pieces, 1.17
+    // loops for ever and 2.6 crashes. Hardware also pins each buffer whole.
+    let cuts_messages =
+        provider.name().ends_with("ofi_rxm") && provider.library_version() >= (2, 0);
+    match provider.is_hardware() || cuts_messages {
+        true => 16 << 10,
         false => FRAME_SIZE,
     }
 }

@@ -66,6 +66,13 @@ async fn first_host(row: Row) -> Outcome {
         }
     }
 
+    // The carrier comes up a little later, and until then libfabric does not list the interface.
+    for host in &hosts {
+        let wait =
+            r#"until [ $(ip link show | grep -c "eth.*state UP") = 2 ]; do sleep 0.02; done"#;
+        shell(host, wait).await?;
+    }
+
     let start = async |interfaces: &str, expected: [&str; 4]| {
         let mut ranks = Vec::new();
         for rank in 0..4 {

@@ -37,6 +37,8 @@ fn script(get: &str, interface: &str, host: u8) -> String {
         ip address add {ip}/24 dev {interface}
         ip link set {interface} up
         ip link set lo up
+        # libfabric lists an interface only once its carrier is up, which takes both ends and a moment.
+        [ {interface} = near ] || until ip link show far | grep -q "state UP"; do sleep 0.02; done
         for provider in TCP NET SOCKETS UDP; do export FI_${{provider}}_IFACE={interface}; done
         {variable}={ip} exec "$0""#
     )
