@@ -13,6 +13,9 @@ use crate::{
 /// A write of 64 KiB fits one frame.
 pub(super) const FRAME_SIZE: usize = Header::PADDED_LEN + (64 << 10);
 const RECEIVES: usize = 64;
+/// rxm can crash on a cut-up message that is too large for its receive, so none is. At this size, frames
+/// are also copied out rather than keep their buffers.
+const RXM_RECEIVE_SIZE: usize = 256 << 10;
 /// shm has room for 256 peers and never forgets one, so later streams move to a new endpoint. The
 /// rest of the room is for handshakes under way.
 const SHM_PEERS: usize = 100;
@@ -100,8 +103,12 @@ impl Hub {
             Some(domain) => Endpoint::builder().domain(domain),
             None => Endpoint::builder().provider(&site.provider),
         };
+        let receives = match site.frame_size < FRAME_SIZE && site.provider.ends_with("ofi_rxm") {
+            true => Receives::pooled(RXM_RECEIVE_SIZE, RECEIVES / 2),
+            false => Receives::pooled(site.frame_size, RECEIVES),
+        };
         // Unordered, so that a sender that dies in mid-frame holds up nobody else.
-        let builder = builder.receives(Receives::pooled(site.frame_size, RECEIVES).unordered());
+        let builder = builder.receives(receives.unordered());
         let endpoint = builder.bind(site.address).await?;
         let routes = Arc::new(Routes(Mutex::new(Some(HashMap::new()))));
         let forward = Arc::clone(&routes);
