@@ -29,15 +29,15 @@ async fn a_small_write_is_injected_from_a_slice(row: Row) -> Outcome {
     assert_fails(inject(b"abc", remote.slice(..2)?, None), InvalidInput);
     assert!(!inject(&pattern(0, most + 1), remote, Some(1))?);
 
-    // It is refused while the provider is still connecting.
+    // It is refused while the provider is still connecting, or waits for its peer's credits.
     a.peer.write("\0", remote).await?;
-    assert!(inject(&pattern(1, most), remote, Some(2))?);
+    until(|| inject(&pattern(1, most), remote, Some(2)).expect("it is in range")).await;
     assert_eq!(b.domain().arrivals().recv().await?, 2);
     assert_same(
         &region.to_vec()[..=most],
         &[pattern(1, most), vec![0]].concat(),
     );
-    assert!(inject(b"plain", remote, None)?);
+    until(|| inject(b"plain", remote, None).expect("it is in range")).await;
     until(|| region.to_vec().starts_with(b"plain")).await;
     Ok(())
 }

@@ -38,11 +38,12 @@ async fn a_stream_delivers_when_it_is_dropped(row: Row) -> Outcome {
     Ok(())
 }
 
-/// Shuts one stream down, and only drops another. What the kernel has not taken of a socket ends with
-/// the process, so there both are shut down.
+/// Shuts one stream down and drops another. Only tcp and shm show an ending process that its last sends
+/// have arrived, so elsewhere both are shut down, as the book advises.
 async fn write_and_end(row: Row) -> Outcome {
     let (client, address) = (client(row)?, Child::hear().await?);
-    for shuts_down in [true, socket(&row)] {
+    let proves_delivery = row.provider.starts_with("tcp") || shm(&row);
+    for shuts_down in [true, !proves_delivery] {
         let mut stream = client.connect(&address).await?;
         stream.write_all(&pattern(1, WINDOW)).await?;
         if shuts_down {
