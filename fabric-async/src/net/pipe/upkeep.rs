@@ -145,13 +145,18 @@ impl Pipe {
         let failure = state.machine.failure().cloned();
         drop(state);
         drop(loans);
-        match (failure, carrier) {
-            (Some(error), _) if error.kind() == ErrorKind::InvalidData => {
+        let kind = failure.as_ref().map(Error::kind);
+        match (failure, kind) {
+            (Some(error), Some(ErrorKind::InvalidData)) => {
                 tracing::warn!(%error, "closed a stream")
             }
             (Some(error), _) => tracing::debug!(%error, "a stream failed"),
-            (None, Some(carrier)) => carrier.detach(),
-            (None, None) => {}
+            (None, _) => {}
+        }
+        // A peer that is still there must get the last frame, which may be queued and tell it why.
+        let is_peer_gone = matches!(kind, Some(ErrorKind::TimedOut | ErrorKind::ConnectionLost));
+        if let Some(carrier) = carrier.filter(|_| !is_peer_gone) {
+            carrier.detach();
         }
         // The halves may keep the socket itself for a long time yet.
         let socket = match &self.medium {
