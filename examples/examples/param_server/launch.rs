@@ -1,0 +1,187 @@
+//! How the processes start, meet and end: as the ranks of a launcher's job, or as our own children.
+//!
+//! A [`Group`] fails on every rank when one dies, which suits a launcher. Our own children outlive each
+//! other, so they use plain endpoints.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use fabric_async::job::{Group, Reduction};
+use fabric_async::{Capabilities, Domain, Endpoint, EndpointKind};
+use fabric_examples::one_line;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::children::{Children, Line};
+use crate::messages::MAX_WORKERS;
+use crate::options::Options;
+
+const NEEDS: Capabilities = Capabilities::RMA
+    .union(Capabilities::ATOMIC)
+    .union(Capabilities::TAGGED);
+
+pub(crate) enum Launch {
+    Job(Group),
+    Parent(Children),
+    Child { rank: usize, parent: Line },
+}
+
+impl Launch {
+    pub(crate) async fn start(options: &Options) -> Result<Self> {
+        if let Some(rank) = options.child {
+            let parent = Line::to_parent()?;
+            return Ok(Self::Child { rank, parent });
+        }
+        let mut builder = Group::builder().timeout(Duration::from_secs(options.timeout.into()));
+        if let Some(name) = &options.place.provider {
+            builder = builder.provider(name);
+        }
+        let builder = builder.join_timeout(Duration::from_secs(60));
+        let group = builder.interfaces(&options.place.domain).join().await?;
+        if group.size() > 1 {
+            return Ok(Self::Job(group));
+        }
+        // With no launcher, the group is of one.
+        group.leave().await?;
+        group.domain().shutdown().await;
+        let size = options.servers.unwrap_or(2) + options.workers.unwrap_or(2);
+        Ok(Self::Parent(Children::start(usize::from(size) - 1)?))
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        match self {
+            Self::Job(group) => group.rank(),
+            Self::Parent(_) => 0,
+            Self::Child { rank, .. } => *rank,
+        }
+    }
+
+    /// The rank among the processes of this host.
+    pub(crate) fn local_rank(&self) -> usize {
+        match self {
+            Self::Job(group) => group.local_rank(),
+            _ => self.rank(),
+        }
+    }
+
+    /// The numbers of servers and of workers.
+    pub(crate) fn roles(&self, options: &Options) -> Result<(usize, usize)> {
+        let [servers, workers] = [options.servers, options.workers].map(|n| n.map(usize::from));
+        let Self::Job(group) = self else {
+            return Ok((servers.unwrap_or(2), workers.unwrap_or(2)));
+        };
+        let size = group.size();
+        let servers = (servers.or(workers.map(|workers| size.saturating_sub(workers))))
+            .unwrap_or(if size < 4 { 1 } else { 2 });
+        let workers = workers.unwrap_or(size.saturating_sub(servers));
+        ensure!(
+            servers > 0 && (1..=MAX_WORKERS).contains(&workers) && servers + workers == size,
+            "--servers and --workers must share the job's {size} ranks, with 1 to {MAX_WORKERS} workers"
+        );
+        Ok((servers, workers))
+    }
+
+    pub(crate) async fn open_endpoint(&self, options: &Options) -> Result<Endpoint> {
+        let Self::Job(group) = self else {
+            // This prefers tcp to shm, where a process that is killed can take a server's endpoint along.
+            return Ok(options.place.open(NEEDS).await?);
+        };
+        let provider = group.domain().provider();
+        if provider.capabilities().contains(NEEDS) {
+            return Ok(group.endpoint().clone());
+        }
+        // Plain tcp has no atomics; rxm adds them, on the same interface.
+        let mut builder = Domain::builder()
+            .endpoint_kind(EndpointKind::Reliable)
+            .capabilities(NEEDS)
+            .domain_name(provider.domain_name());
+        if let Some(address) = provider.address() {
+            builder = builder.address(address);
+        }
+        Ok(Endpoint::builder().domain(&builder.build()?).open().await?)
+    }
+
+    /// Gives every rank's value. If any rank has an error, so has the run.
+    pub(crate) async fn gather<T>(&mut self, own: Result<T, &anyhow::Error>) -> Result<Vec<T>>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let own = serde_json::to_string(&own.map_err(one_line))?;
+        match self {
+            Self::Job(group) => {
+                // An all-gather takes equal shares, and JSON allows spaces.
+                let mut longest = [own.len()];
+                group.all_reduce(&mut longest, Reduction::Max).await?;
+                let mut share = own.into_bytes();
+                share.resize(longest[0], b' ');
+                let shares = group.all_gather(&share).await?;
+                shares.chunks(share.len()).map(decode).collect()
+            }
+            Self::Parent(children) => {
+                let mut values = vec![decode(own.as_bytes())?];
+                for line in &mut children.lines {
+                    let text = line.hear().await;
+                    let text = text.with_context(|| format!("rank {} died", values.len()))?;
+                    values.push(decode(text.as_bytes())?);
+                }
+                let all = serde_json::to_string(&values)?;
+                for line in &mut children.lines {
+                    line.say(&all).await;
+                }
+                Ok(values)
+            }
+            Self::Child { parent, .. } => {
+                parent.say(&own).await;
+                match parent.hear().await {
+                    Some(all) => Ok(serde_json::from_str(&all)?),
+                    // The parent has the error, and prints it once.
+                    None => std::process::exit(1),
+                }
+            }
+        }
+    }
+
+    /// On rank 0, gives a rank that has died and the cause, or fails if that ends the run.
+    pub(crate) async fn next_death(&mut self) -> Result<(usize, String)> {
+        match self {
+            Self::Job(group) => Err(group.failed().await.into()),
+            Self::Parent(children) => children.next_death().await,
+            Self::Child { .. } => std::future::pending().await,
+        }
+    }
+
+    /// On rank 0, brings about a death, or fails if the run would not survive it.
+    pub(crate) fn kill(&mut self, rank: usize, reason: String) -> Result<()> {
+        let Self::Parent(children) = self else {
+            bail!(reason);
+        };
+        children.kill(rank, reason);
+        Ok(())
+    }
+
+    /// On rank 0, ends the run. On the others, waits until it does.
+    pub(crate) async fn end(&mut self) -> Result<()> {
+        match self {
+            Self::Job(group) => {
+                group.barrier().await?;
+                group.leave().await?;
+            }
+            Self::Parent(children) => children.dismiss().await,
+            Self::Child { parent, .. } => _ = parent.hear().await,
+        }
+        Ok(())
+    }
+
+    /// Ends the run after an error.
+    pub(crate) async fn abort(&mut self, error: &anyhow::Error) {
+        match self {
+            Self::Job(group) => group.abort(one_line(error)),
+            Self::Parent(children) => children.dismiss().await,
+            Self::Child { .. } => {}
+        }
+    }
+}
+
+fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    serde_json::from_slice::<Result<T, String>>(json)?.map_err(|error| anyhow!(error))
+}
