@@ -1,12 +1,13 @@
 //! Training in one process: what the servers and workers compute, with nothing in between.
 
 use anyhow::Result;
+use fabric_example_model::cpu;
 use futures::FutureExt;
 
 use crate::data::{self, Sequence};
 use crate::options::Options;
 use crate::progress::{Interruptions, Progress};
-use crate::{cpu, roles};
+use crate::roles;
 
 pub(crate) async fn train(options: &Options) -> Result<()> {
     let training_set = data::training_set(&options.data)?;
@@ -19,7 +20,7 @@ pub(crate) async fn train(options: &Options) -> Result<()> {
     while state.step < options.steps.into() && interruptions.next().now_or_never().is_none() {
         let images = sequence.at(state.step * batch..(state.step + 1) * batch);
         let (loss, gradient) = cpu::gradient(progress.shape, &state.weights, &images);
-        progress.add_loss(loss.is_finite().then_some(loss), images.len())?;
+        progress.add_loss(loss.is_finite().then_some(loss), images.count())?;
         optimizer.update(&mut state, &gradient);
         progress.reach(state.step);
         if progress.is_checkpoint_due(state.step) {

@@ -7,10 +7,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::{cast_slice, cast_slice_mut};
+use fabric_example_model::{Shape, State};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-
-use crate::model::{Shape, State};
 
 const PROGRAM: &str = "fabric-async param_server";
 const FORMAT_VERSION: u64 = 1;

@@ -5,12 +5,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytemuck::cast_slice_mut;
 use fabric_async::{Endpoint, Peer};
+use fabric_example_model::State;
 use futures::future::try_join_all;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use crate::launch::Launch;
 use crate::messages::{Card, Mailbox, Order, Plan, Report, send};
-use crate::model::State;
 use crate::options::Options;
 use crate::progress::{Interruptions, Progress};
 use crate::schedule::{Mode, Schedule, Task, Update, Version};

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use fabric_example_model::{CLASSES, Images, MAX_EXTENT};
 
 use crate::idx::Idx;
-use crate::model::{CLASSES, Images, MAX_EXTENT};
 
 /// An endless sequence of the training images: one epoch after another, each in an order of its own.
 ///
@@ -72,7 +72,7 @@ impl Sequence {
     }
 
     pub(crate) fn at(&mut self, positions: Range<u64>) -> Images {
-        let (count, inputs) = (self.images.len() as u64, self.images.inputs());
+        let (count, inputs) = (self.images.count() as u64, self.images.inputs());
         let mut batch = Images::default();
         for position in positions {
             self.turn_to(position / count);
@@ -86,7 +86,7 @@ impl Sequence {
 
     fn turn_to(&mut self, epoch: u64) {
         if self.epoch.replace(epoch) != Some(epoch) {
-            self.order = (0..self.images.len()).collect();
+            self.order = (0..self.images.count()).collect();
             fastrand::Rng::with_seed(self.seed.rotate_left(32) ^ epoch).shuffle(&mut self.order);
         }
     }

@@ -5,9 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 use fabric_async::{Access, Endpoint, Region, Source, Target};
-
-use crate::cpu;
-use crate::model::{Images, Shape};
+use fabric_example_model::{Images, Shape, cpu};
 
 /// Keeps a copy of the weights and a gradient where transfers can reach them, and computes the one
 /// from the other.

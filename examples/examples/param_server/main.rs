@@ -7,18 +7,17 @@
 //!
 //! The first ranks are servers, and the rest are workers. Rank 0 is also the coordinator. Start to
 //! read at [`shard`], which has the one-sided transfers, and at [`schedule`], which keeps them apart.
+//! The network itself is in `examples/model`.
 
 mod alone;
 mod checkpoint;
 mod children;
 mod coordinator;
-mod cpu;
 mod data;
 mod idx;
 mod launch;
 mod learner;
 mod messages;
-mod model;
 mod options;
 mod progress;
 mod roles;

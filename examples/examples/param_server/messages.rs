@@ -4,10 +4,10 @@ use std::marker::PhantomData;
 
 use anyhow::{Context, Result};
 use fabric_async::{Address, Endpoint, Filter, Peer, Receive, RemoteRegion};
+use fabric_example_model::{Optimizer, Shape};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Optimizer, Shape};
 use crate::schedule::{Task, Update};
 
 /// It holds an update that names every one of [`MAX_WORKERS`].

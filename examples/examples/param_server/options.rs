@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum, value_parser};
+use fabric_example_model::MAX_EXTENT;
 use fabric_examples::Place;
 
-use crate::model::MAX_EXTENT;
 use crate::schedule::Mode;
 
 /// Trains a network on Fashion-MNIST. It starts its own processes, unless mpiexec or srun has.

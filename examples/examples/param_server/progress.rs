@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use fabric_example_model::{Images, Shape, State, cpu};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use crate::model::{Images, Shape, State};
 use crate::options::Options;
 use crate::status::{self, Status};
-use crate::{checkpoint, cpu, data};
+use crate::{checkpoint, data};
 
 const DIVERGED: &str = "training has diverged; try a lower --rate";
 
@@ -56,7 +56,7 @@ impl Progress {
         });
         let address = status::serve(options.status, watcher).await?;
 
-        let (directory, count) = (options.data.display(), training_set.len());
+        let (directory, count) = (options.data.display(), training_set.count());
         println!("data: {count} images from {directory}");
         println!("network: {} parameters", shape.parameters());
         println!("status: http://{address}/");

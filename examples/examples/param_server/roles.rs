@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use fabric_async::{Endpoint, RemoteRegion};
+use fabric_example_model::{Optimizer, State};
 use fabric_examples::one_line;
 
 use crate::coordinator::Coordinator;
@@ -9,7 +10,6 @@ use crate::data::{self, Sequence};
 use crate::launch::Launch;
 use crate::learner::{CpuLearner, Learner};
 use crate::messages::{Card, Plan};
-use crate::model::{Optimizer, State};
 use crate::options::{DeviceChoice, Options};
 use crate::progress::Progress;
 use crate::schedule::Mode;

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 
 use anyhow::Result;
 use fabric_async::{Endpoint, Peer};
+use fabric_example_model::{State, accumulate};
 
 use crate::messages::{Mailbox, Order, Plan, Report, send};
-use crate::model::State;
 use crate::schedule::{Update, Version};
 use crate::shard::{LocalShard, velocity_slot};
 
@@ -71,9 +71,7 @@ impl Server {
         self.shard.copy_gradient(update.workers[0], sum)?;
         for &worker in &update.workers[1..] {
             self.shard.copy_gradient(worker, term)?;
-            for index in 0..sum.len() {
-                sum[index] += term[index];
-            }
+            accumulate(sum, term);
         }
         self.plan.optimizer.update(&mut self.state, sum);
         self.shard.publish(update.result, &self.state.weights)

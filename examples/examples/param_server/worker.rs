@@ -43,7 +43,7 @@ impl<L: Learner> Worker<L> {
 
             let images = self.sequence.at(positions);
             let loss = self.learner.learn(&images).await?;
-            let (sum, images) = (loss.is_finite().then_some(loss), images.len());
+            let (sum, images) = (loss.is_finite().then_some(loss), images.count());
             send(coordinator, &Report::Loss { sum, images }).await?;
 
             try_join_all(self.shards.iter().map(async |shard| {

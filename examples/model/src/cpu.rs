@@ -2,7 +2,7 @@
 
 use ndarray::{Array2, ArrayView2, Axis, aview1};
 
-use super::model::{CLASSES, Images, Shape};
+use crate::{CLASSES, Images, Shape};
 
 /// What the forward pass leaves, with a row for each image.
 struct Activations {
@@ -12,7 +12,7 @@ struct Activations {
 }
 
 /// The sums over `images` of the cross-entropy, and of its gradient.
-pub(crate) fn gradient(shape: Shape, weights: &[f32], images: &Images) -> (f32, Vec<f32>) {
+pub fn gradient(shape: Shape, weights: &[f32], images: &Images) -> (f32, Vec<f32>) {
     let Activations {
         inputs,
         hidden,
@@ -54,7 +54,7 @@ pub(crate) fn gradient(shape: Shape, weights: &[f32], images: &Images) -> (f32, 
 }
 
 /// The share of `images` whose own class gets the highest score.
-pub(crate) fn accuracy(shape: Shape, weights: &[f32], images: &Images) -> f64 {
+pub fn accuracy(shape: Shape, weights: &[f32], images: &Images) -> f64 {
     const AT_ONCE: usize = 500;
     let mut right = 0;
     let pixels = images.pixels.chunks(AT_ONCE * shape.inputs);
@@ -65,7 +65,7 @@ pub(crate) fn accuracy(shape: Shape, weights: &[f32], images: &Images) -> f64 {
             right += usize::from(best == Some(label.into()));
         }
     }
-    right as f64 / images.len() as f64
+    right as f64 / images.count() as f64
 }
 
 fn forward(shape: Shape, weights: &[f32], pixels: &[u8]) -> Activations {
