@@ -3,7 +3,7 @@
 # rustup's own directory, in case scripts/require has only just installed it.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-full-size test-libfabric-2 test-verbs lint book
+.PHONY: demo test test-full-size test-kernels test-libfabric-2 test-verbs lint book
 
 ## Runs an echo server and its clients on loopback.
 demo:
@@ -12,7 +12,7 @@ demo:
 
 ## Runs the tests on the system's libfabric.
 test:
-	@scripts/require rust libfabric libfabric-tools curl mpich namespaces
+	@scripts/require rust libfabric libfabric-tools curl mpich namespaces fashion-mnist
 	cargo test --workspace --all-features --no-fail-fast
 
 ## Runs the cases whose names begin with `sized_` at their full size: 1 GiB each way, and 1,000 streams.
@@ -21,10 +21,17 @@ test-full-size:
 	FABRIC_TEST_FULL_SIZE=1 \
 	cargo test --workspace --all-features --no-fail-fast --test software --test layer -- ::sized_
 
+## Compiles the CUDA kernels with NVRTC, from NVIDIA's package on PyPI. It needs no GPU.
+test-kernels:
+	@scripts/require rust
+	nvrtc=$$(scripts/nvrtc-directory) && \
+	LD_LIBRARY_PATH=$$nvrtc$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
+	cargo test --workspace --all-features --test programs -- --ignored ::nvrtc_
+
 ## Runs the provider matrix on libfabric 2.6, from conda-forge. The tests are named, because leaving out
 ## the benchmark's package would change the features, and so build everything again.
 test-libfabric-2:
-	@scripts/require rust curl mpich namespaces
+	@scripts/require rust curl mpich namespaces fashion-mnist
 	cargo build --workspace --all-features --examples
 	prefix=$$(scripts/conda-prefix libfabric=2.6.0) && \
 	FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 \

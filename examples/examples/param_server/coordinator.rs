@@ -85,11 +85,15 @@ impl<'a> Coordinator<'a> {
         seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         self.preload(&state).await?;
         self.progress.start_clock();
+        let mut verified = 0_u64;
         loop {
             while let Some(update) = self.schedule.next_update() {
                 self.apply(update).await?;
             }
             if self.schedule.is_over() {
+                if self.plan.verify {
+                    println!("pulls that matched their checksums: {verified}");
+                }
                 return self.collect().await;
             }
             ensure!(self.schedule.survivors() > 0, "no worker is left");
@@ -100,6 +104,8 @@ impl<'a> Coordinator<'a> {
                 report = self.reports.next() => match report? {
                     Report::Landed { worker } => self.schedule.landed(worker),
                     Report::Loss { sum, images } => self.progress.add_loss(sum, images)?,
+                    Report::Verified { is_whole: true } => verified += 1,
+                    Report::Verified { is_whole: false } => bail!("a worker pulled torn weights"),
                 },
                 death = launch.next_death() => self.bury(death?)?,
                 _ = seconds.tick() => self.count_second(launch)?,
@@ -195,7 +201,7 @@ impl<'a> Coordinator<'a> {
     fn count_second(&mut self, launch: &mut Launch) -> Result<()> {
         let limit = u32::from(self.options.timeout);
         for (worker, waited) in self.waited.iter_mut().enumerate() {
-            *waited += u32::from(self.schedule.is_busy(worker));
+            *waited += u32::from(self.schedule.owes_gradient(worker));
             if *waited > limit {
                 *waited = 0;
                 let cause = format!("no gradient within {limit} s");

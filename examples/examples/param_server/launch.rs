@@ -3,11 +3,12 @@
 //! A [`Group`] fails on every rank when one dies, which suits a launcher. Our own children outlive each
 //! other, so they use plain endpoints.
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fabric_async::job::{Group, Reduction};
-use fabric_async::{Capabilities, Domain, Endpoint, EndpointKind};
+use fabric_async::{Capabilities, Domain, Endpoint, EndpointKind, Policy};
 use fabric_examples::one_line;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -81,22 +82,32 @@ impl Launch {
         Ok((servers, workers))
     }
 
+    /// Opens this process's endpoint, on a domain of its own.
     pub(crate) async fn open_endpoint(&self, options: &Options) -> Result<Endpoint> {
-        let Self::Job(group) = self else {
-            // This prefers tcp to shm, where a process that is killed can take a server's endpoint along.
-            return Ok(options.place.open(NEEDS).await?);
-        };
-        let provider = group.domain().provider();
-        if provider.capabilities().contains(NEEDS) {
-            return Ok(group.endpoint().clone());
-        }
-        // Plain tcp has no atomics; rxm adds them, on the same interface.
         let mut builder = Domain::builder()
             .endpoint_kind(EndpointKind::Reliable)
             .capabilities(NEEDS)
-            .domain_name(provider.domain_name());
-        if let Some(address) = provider.address() {
-            builder = builder.address(address);
+            // Spinning would take the cores from the arithmetic.
+            .policy(Policy::Sleeping);
+        if let Self::Job(group) = self {
+            // Where the group went, the ranks reach each other. But plain tcp has no atomics.
+            let provider = group.domain().provider();
+            builder = builder.domain_name(provider.domain_name());
+            if provider.capabilities().contains(NEEDS) {
+                builder = builder.provider(provider.name());
+            }
+            if let Some(address) = provider.address() {
+                builder = builder.address(address);
+            }
+        } else {
+            // This prefers tcp to shm, where a process that is killed can take a server's endpoint along.
+            builder = match &options.place.domain {
+                Some(name) => builder.domain_name(name),
+                None => builder.address(Ipv4Addr::LOCALHOST),
+            };
+            if let Some(name) = &options.place.provider {
+                builder = builder.provider(name);
+            }
         }
         Ok(Endpoint::builder().domain(&builder.build()?).open().await?)
     }

@@ -56,6 +56,8 @@ pub(crate) enum Report {
     Landed { worker: usize },
     /// A worker's loss, summed over its images; `None` if that is not finite.
     Loss { sum: Option<f32>, images: usize },
+    /// A worker has compared the weights that it pulled with the servers' checksums.
+    Verified { is_whole: bool },
 }
 
 /// Each kind has a tag, because rank 0 has two roles on one endpoint.

@@ -11,7 +11,7 @@ use crate::schedule::Mode;
 
 /// Trains a network on Fashion-MNIST. It starts its own processes, unless mpiexec or srun has.
 #[derive(Parser)]
-#[command(name = "param_server")]
+#[command(name = "param_server", args_override_self = true)]
 pub(crate) struct Options {
     /// Processes that each hold a share of the weights [default: 2, or 1 in a job of under 4 ranks]
     #[arg(long, value_parser = value_parser!(u16).range(1..=256))]

@@ -92,8 +92,8 @@ impl Schedule {
         self.latest.step >= self.last_step
     }
 
-    pub(crate) fn is_busy(&self, worker: usize) -> bool {
-        matches!(self.workers[worker], Worker::Busy { .. })
+    pub(crate) fn owes_gradient(&self, worker: usize) -> bool {
+        matches!(self.workers[worker], Worker::Busy { landings, .. } if landings < self.servers)
     }
 
     pub(crate) fn survivors(&self) -> usize {

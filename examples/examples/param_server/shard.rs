@@ -9,7 +9,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bytemuck::{cast_slice, cast_slice_mut};
 use fabric_async::{Access, Endpoint, Peer, Region, RemoteRegion, Source, Target};
 
@@ -170,17 +170,12 @@ impl RemoteShard {
         Ok(())
     }
 
-    /// Fails unless this shard's part of `all` is exactly what the server published as `version`.
-    pub(crate) async fn verify(&self, version: Version, all: &[f32]) -> Result<()> {
+    /// Whether this shard's part of `all` is exactly what the server published as `version`.
+    pub(crate) async fn verify(&self, version: Version, all: &[f32]) -> Result<bool> {
         let label = self.layout.label(version.slot);
         let found = crc32fast::hash(cast_slice(&all[self.parameters()]));
         let (checksum, stamp) = (self.load(label + CHECKSUM).await?, self.load(label).await?);
-        ensure!(
-            (checksum, stamp) == (found.into(), version.step + 1),
-            "the weights of step {} were torn",
-            version.step
-        );
-        Ok(())
+        Ok((checksum, stamp) == (found.into(), version.step + 1))
     }
 
     async fn load(&self, offset: usize) -> Result<u64> {

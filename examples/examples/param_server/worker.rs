@@ -37,8 +37,9 @@ impl<L: Learner> Worker<L> {
             .await?;
             if self.plan.verify {
                 let pulled = self.learner.copy_weights().await?;
-                try_join_all((self.shards.iter()).map(|shard| shard.verify(weights, &pulled)))
-                    .await?;
+                let checks = (self.shards.iter()).map(|shard| shard.verify(weights, &pulled));
+                let is_whole = !try_join_all(checks).await?.contains(&false);
+                send(coordinator, &Report::Verified { is_whole }).await?;
             }
 
             let images = self.sequence.at(positions);

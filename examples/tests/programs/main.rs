@@ -7,6 +7,7 @@ mod grpc;
 mod jacobi;
 mod kv;
 mod memory;
+mod param_server;
 mod pingpong;
 mod process;
 mod tour;

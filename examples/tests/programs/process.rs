@@ -16,7 +16,7 @@ pub(crate) struct Process {
 }
 
 /// A process that is killed leaves its shm endpoints behind, as files named after its id.
-struct ShmFiles(u32);
+pub(crate) struct ShmFiles(pub(crate) u32);
 
 impl Drop for ShmFiles {
     fn drop(&mut self) {
@@ -90,6 +90,23 @@ impl Process {
         in_time(self.stdout.read_line(&mut line)).await.unwrap();
         let address = line.strip_prefix("listening on ");
         address.expect(&line).trim_end().parse().unwrap()
+    }
+
+    /// Skips to the next line of the standard output that begins with `prefix`, and gives its rest.
+    pub(crate) async fn line_after(&mut self, prefix: &str) -> String {
+        let mut lines = (&mut self.stdout).lines();
+        let search = async {
+            while let Some(line) = lines.next_line().await.unwrap() {
+                if let Some(rest) = line.strip_prefix(prefix) {
+                    return Ok(rest.to_owned());
+                }
+            }
+            let (stderr, mut log) = (self.child.stderr.as_mut().unwrap(), String::new());
+            stderr.read_to_string(&mut log).await.unwrap();
+            Err(log)
+        };
+        let found = in_time(search).await;
+        found.unwrap_or_else(|log| panic!("it ended without `{prefix}`: {log}"))
     }
 
     /// Waits until the standard error holds `text`.
