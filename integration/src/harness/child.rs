@@ -37,6 +37,7 @@ pub(crate) use roles;
 pub(crate) struct Child {
     process: tokio::process::Child,
     pid: Pid,
+    is_on_shm: bool,
     output: Lines<BufReader<ChildStdout>>,
 }
 
@@ -79,6 +80,7 @@ impl Child {
         Ok(Self {
             process,
             pid,
+            is_on_shm: row.provider == "shm",
             output,
         })
     }
@@ -110,6 +112,48 @@ impl Child {
         rustix::process::kill_process(self.pid, Signal::STOP)?;
         rustix::process::waitid(WaitId::Pid(self.pid), WaitIdOptions::STOPPED)?;
         Ok(())
+    }
+
+    /// Stops an idle process between its calls to the provider. On shm, one that is stopped inside a call
+    /// may hold a lock, and then nothing can be posted to it.
+    pub(crate) fn freeze_at_rest(&self) -> Outcome {
+        loop {
+            self.freeze()?;
+            if !self.is_on_shm || self.is_asleep()? {
+                return Ok(());
+            }
+            self.thaw()?;
+            while !self.is_asleep()? {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    /// Whether every thread is in a system call that waits.
+    fn is_asleep(&self) -> anyhow::Result<bool> {
+        const WAITS: &[libc::c_long] = &[
+            libc::SYS_futex,
+            libc::SYS_ppoll,
+            libc::SYS_read,
+            libc::SYS_restart_syscall,
+            libc::SYS_epoll_pwait,
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_epoll_wait,
+        ];
+        for thread in std::fs::read_dir(format!("/proc/{}/task", self.id()))? {
+            let call = match std::fs::read_to_string(thread?.path().join("syscall")) {
+                Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                    return Err(error).context("cannot see what the child is doing");
+                }
+                // A thread that has just ended is gone at the next look.
+                call => call.unwrap_or_default(),
+            };
+            let number = call.split(' ').next().and_then(|word| word.parse().ok());
+            if !number.is_some_and(|number| WAITS.contains(&number)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub(crate) fn thaw(&self) -> Outcome {

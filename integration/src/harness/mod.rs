@@ -6,10 +6,11 @@ mod link;
 mod log;
 mod row;
 
+use std::cell::Cell;
 use std::process::ExitCode;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, panic, thread};
 
 use fabric_async::{Capabilities, EndpointKind};
 use futures::future::LocalBoxFuture;
@@ -53,6 +54,10 @@ macro_rules! cases {
 
 pub(crate) use cases;
 
+thread_local! {
+    static LAST_PANIC: Cell<String> = const { Cell::new(String::new()) };
+}
+
 /// The `main` of a test binary, and of the processes that its cases start.
 pub fn main(suite: Suite) -> ExitCode {
     let role = child::requested_role();
@@ -63,6 +68,13 @@ pub fn main(suite: Suite) -> ExitCode {
     if let Some(role) = role {
         return child::play(suite, &role);
     }
+
+    // Cases run side by side, and some panic on purpose, so each failure must carry its own message.
+    let print = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        let _ = LAST_PANIC.try_with(|last| last.set(info.to_string()));
+        print(info);
+    }));
 
     let mut trials = Vec::new();
     for row in Row::all_with_socket(suite) {
@@ -101,11 +113,13 @@ fn run_with_deadline(case: &'static Case, row: Row) -> Outcome {
     let is_slow = row.suite == Suite::Verbs || is_full_size();
     let limit = Duration::from_secs(if is_slow { 240 } else { 60 });
     let (sender, receiver) = mpsc::channel();
-    thread::spawn(move || sender.send(block_on(|| (case.run)(row))));
+    thread::spawn(move || {
+        let outcome = panic::catch_unwind(|| block_on(|| (case.run)(row)));
+        sender.send(outcome.unwrap_or_else(|_| Err(anyhow::anyhow!(LAST_PANIC.take()))))
+    });
     match receiver.recv_timeout(limit) {
         Ok(outcome) => outcome,
-        Err(RecvTimeoutError::Timeout) => anyhow::bail!("not done after {limit:?}"),
-        Err(RecvTimeoutError::Disconnected) => anyhow::bail!("it panicked; see above"),
+        Err(_) => anyhow::bail!("not done after {limit:?}"),
     }
 }
 

@@ -69,7 +69,7 @@ async fn stopped_target(row: Row, link: Link) -> anyhow::Result<(Child, End, Rem
     listener.accept().await?.0.read_to_string(&mut json).await?;
     let remote = serde_json::from_str(&json)?;
     assert_same(&read_all(&end, remote).await?, &pattern(0, LEN));
-    child.freeze()?;
+    child.freeze_at_rest()?;
     Ok((child, end, remote))
 }
 
@@ -157,7 +157,7 @@ async fn a_read_that_fails_never_writes_to_what_it_hands_back(row: Row) -> Outco
     assert_same(&read_all(&end, remote).await?, &pattern(0, SIZE));
 
     // Closing the endpoint ends a read too, and may or may not prove that it is over.
-    child.freeze()?;
+    child.freeze_at_rest()?;
     let mut cut_off = pin!(read().timeout(PATIENT));
     assert!(futures::poll!(&mut cut_off).is_pending());
     assert_fails(end.shutdown().await, ErrorKind::TimedOut);

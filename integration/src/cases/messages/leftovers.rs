@@ -84,7 +84,7 @@ async fn start_large_sender(row: Row) -> anyhow::Result<(End, Child)> {
 async fn a_dropped_receive_that_is_stuck_holds_up_no_other_tag(row: Row) -> Outcome {
     let (end, child) = start_large_sender(row).await?;
     peek_until_found(&end, Filter::tag(1)).await?;
-    child.freeze()?;
+    child.freeze_at_rest()?;
     drop(post(&end, MIB, Filter::tag(1)));
     let (retry, other) = (
         post(&end, MIB, Filter::tag(1)),
