@@ -1,5 +1,7 @@
 //! The one table of ways in which providers differ without saying so (rule 9).
 
+use std::ffi::CStr;
+
 use fabric_sys::version;
 
 use super::{Capabilities, EndpointKind};
@@ -70,6 +72,8 @@ pub(crate) struct Quirks {
     pub(crate) registration_flags: u64,
     /// Its completion queues overflow fatally, so each takes endpoints only up to this many entries.
     pub(crate) queue_capacity: Option<usize>,
+    /// A setting that it needs, and takes only from the environment.
+    pub(crate) variable: Option<&'static CStr>,
     /// What to tell a user when enabling an endpoint gives `EINVAL`.
     pub(crate) enable_hint: Option<&'static str>,
 }
@@ -131,6 +135,7 @@ impl Quirks {
         mistakes_floats: false,
         registration_flags: 0,
         queue_capacity: None,
+        variable: None,
         enable_hint: None,
     };
 
@@ -236,6 +241,11 @@ impl Quirks {
         // buffer back while a message is still arriving in it.
         if !layer.is_empty() || matches!(core, "net" | "shm" | "sm2" | "efa") {
             quirks.broken |= Capabilities::MULTI_RECV;
+        }
+        if layer == "ofi_rxm" {
+            // It would cut messages of 16 to 128 KiB into pieces. The receiver crashes or loops for ever
+            // if the link ends between two of them, or if they overflow the receive.
+            quirks.variable = Some(c"FI_OFI_RXM_SAR_LIMIT=0");
         }
         if layer == "ofi_rxd" {
             quirks.wait_fd = false;

@@ -124,6 +124,9 @@ impl Reactor {
         info: &Info,
         held_back_limit: usize,
     ) -> Result<Self> {
+        if let Some(variable) = provider.quirks.variable {
+            sys::set_default_variable(variable);
+        }
         let none = ptr::null_mut();
         // SAFETY: `info` came from the library, and both calls write an object that we then own.
         let (fabric, domain) = unsafe {

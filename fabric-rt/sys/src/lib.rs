@@ -21,11 +21,13 @@
 mod bindings;
 mod cache;
 mod calls;
+mod environment;
 mod library;
 mod signals;
 
 pub use bindings::*;
 pub use calls::*;
+pub use environment::set_default_variable;
 pub use library::{LIBRARY_VARIABLE, Library, LoadError, load};
 pub use signals::preserving_signal_handlers;
 

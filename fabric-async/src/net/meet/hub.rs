@@ -13,9 +13,6 @@ use crate::{
 /// A write of 64 KiB fits one frame.
 pub(super) const FRAME_SIZE: usize = Header::PADDED_LEN + (64 << 10);
 const RECEIVES: usize = 64;
-/// rxm can crash on a cut-up message that is too large for its receive, so none is. At this size, frames
-/// are also copied out rather than keep their buffers.
-const RXM_RECEIVE_SIZE: usize = 256 << 10;
 /// shm has room for 256 peers and never forgets one, so later streams move to a new endpoint. The
 /// rest of the room is for handshakes under way.
 const SHM_PEERS: usize = 100;
@@ -46,11 +43,9 @@ pub(super) struct Route {
 
 /// The largest frame on a shared endpoint of `provider`.
 pub(super) fn frame_size(provider: &Provider) -> usize {
-    // rxm cuts up anything above 16 KiB, except over tcp on 1.17. If the link ends between two pieces, 1.17
-    // loops for ever and 2.6 crashes. Hardware also pins each buffer whole.
-    let cuts_messages =
-        provider.name().ends_with("ofi_rxm") && provider.library_version() >= (2, 0);
-    match provider.is_hardware() || cuts_messages {
+    // rxm fetches anything larger from its sender, and crashes if that one has died. Hardware pins each
+    // buffer whole.
+    match provider.is_hardware() || provider.name().ends_with("ofi_rxm") {
         true => 16 << 10,
         false => FRAME_SIZE,
     }
@@ -103,10 +98,7 @@ impl Hub {
             Some(domain) => Endpoint::builder().domain(domain),
             None => Endpoint::builder().provider(&site.provider),
         };
-        let receives = match site.frame_size < FRAME_SIZE && site.provider.ends_with("ofi_rxm") {
-            true => Receives::pooled(RXM_RECEIVE_SIZE, RECEIVES / 2),
-            false => Receives::pooled(site.frame_size, RECEIVES),
-        };
+        let receives = Receives::pooled(site.frame_size, RECEIVES);
         // Unordered, so that a sender that dies in mid-frame holds up nobody else.
         let builder = builder.receives(receives.unordered());
         let endpoint = builder.bind(site.address).await?;

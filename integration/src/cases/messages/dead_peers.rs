@@ -18,7 +18,11 @@ use crate::harness::{
 cases! {
     every_row => [a_send_to_a_killed_peer_gives_what_the_book_says],
     connectionless => [a_send_to_a_peer_that_never_was_gives_what_the_book_says],
-    reliable_and_connectionless => [a_send_to_a_neighbour_that_has_closed_ends, a_sender_killed_within_a_message_holds_up_no_other],
+    reliable_and_connectionless => [
+        a_send_to_a_neighbour_that_has_closed_ends,
+        a_sender_killed_within_a_large_message_holds_up_no_other,
+        a_sender_killed_within_a_middling_message_holds_up_no_other,
+    ],
     reliable => [a_send_to_a_frozen_peer_times_out, sends_left_pending_go_whole, sends_pending_at_a_kill_end],
     shm => [a_peer_frozen_at_any_instant_blocks_no_call],
     shm_with_spinlocks => [a_peer_killed_at_any_instant_hangs_nothing],
@@ -151,7 +155,7 @@ async fn a_send_to_a_neighbour_that_has_closed_ends(row: Row) -> Outcome {
 
 async fn a_send_to_a_frozen_peer_times_out(row: Row) -> Outcome {
     let (end, child) = start_echo(row).await?;
-    child.freeze()?;
+    child.freeze_at_rest()?;
     // Hardware delivers without the program's help, for as long as it has receives.
     let mut delivered = 0;
     let failure = loop {
@@ -175,7 +179,7 @@ async fn a_send_to_a_frozen_peer_times_out(row: Row) -> Outcome {
 
 async fn sends_left_pending_go_whole(row: Row) -> Outcome {
     let (end, child) = start_echo(row).await?;
-    child.freeze()?;
+    child.freeze_at_rest()?;
     // More than the peer has receives for, so that at least the last are pending on any provider.
     let send = |number| {
         end.peer
@@ -200,7 +204,7 @@ async fn sends_left_pending_go_whole(row: Row) -> Outcome {
 
 async fn sends_pending_at_a_kill_end(row: Row) -> Outcome {
     let (end, child) = start_echo(row).await?;
-    child.freeze()?;
+    child.freeze_at_rest()?;
     let bytes = Bytes::from(vec![1; LARGE]);
     let send = |_| {
         let send = end
@@ -236,37 +240,55 @@ async fn sends_pending_at_a_kill_end(row: Row) -> Outcome {
     Ok(())
 }
 
-async fn a_sender_killed_within_a_message_holds_up_no_other(row: Row) -> Outcome {
-    let endpoint = roomy_link(row)?.endpoint().await?;
+async fn a_sender_killed_within_a_large_message_holds_up_no_other(row: Row) -> Outcome {
+    kill_within_a_message(row, LARGE, 2).await
+}
+
+/// Left to itself, rxm sends this size in pieces.
+async fn a_sender_killed_within_a_middling_message_holds_up_no_other(row: Row) -> Outcome {
+    kill_within_a_message(row, 120 * KIB, 100).await
+}
+
+async fn kill_within_a_message(row: Row, len: usize, count: usize) -> Outcome {
+    let mut link = Link::on(row.domain()?);
+    // The book says that on rxm each must have a receive.
+    link.receives = Receives::pooled(len, count + 2);
+    let endpoint = link.endpoint().await?;
     let mut child = Child::start(row, "stop_within_a_message")?;
     child.write_line(endpoint.address()).await?;
+    child.write_line(len).await?;
+    child.write_line(count).await?;
     assert_eq!(child.read_line().await?, "sending");
     child.kill().await?;
 
     let other = Link::on(row.domain()?).endpoint().await?;
     let sender = End::of_endpoint(&other, endpoint.address())?;
     // More than the pool is deep. What the dead peer began either comes whole or not at all.
-    for number in 0..10 {
+    for number in 0..count + 8 {
         let sent = sender.peer.send(numbered(number, 8)).await?;
         loop {
             let message = endpoint.recv().await?.expect("it is open");
             match message.len() {
                 0 => {}
-                LARGE => assert_same(&message, &numbered(9, LARGE)),
-                _ => break assert_same(&message, &sent),
+                8 => break assert_same(&message, &sent),
+                _ => assert_same(&message, &numbered(9, len)),
             }
         }
     }
-    Ok(())
+    // rxm walks what is left of the dead peer's link.
+    Ok(endpoint.shutdown().await?)
 }
 
-/// Starts more large sends than a socket takes, from a task that then blocks the domain's thread.
+/// Starts more sends than a socket takes, from a task that then blocks the domain's thread.
 async fn stop_within_a_message(row: Row) -> Outcome {
     let endpoint = Link::on(row.domain()?).endpoint().await?;
     let peer = endpoint.insert(&Child::hear().await?.parse()?)?;
+    let len: usize = Child::hear().await?.parse()?;
+    let count: usize = Child::hear().await?.parse()?;
     peer.send("").await?;
     let sending = async move {
-        let _sends = [(); 2].map(|()| peer.send(numbered(9, LARGE)).start());
+        let send = |_| peer.send(numbered(9, len)).start();
+        let _sends: Vec<_> = (0..count).map(send).collect();
         println!("sending");
         loop {
             std::thread::park();

@@ -10,12 +10,14 @@ use crate::harness::{End, Outcome, Row, cases, every_row, reliable};
 
 cases! {
     every_row => [a_small_pool_reports_it, a_small_buffer_reports_it],
-    reliable => [a_large_pool_reports_it, a_large_buffer_reports_it],
+    reliable => [a_middling_pool_reports_it, a_large_pool_reports_it, a_large_buffer_reports_it],
     tagged => [a_tagged_receive_reports_it_also_if_it_came_first],
     multi_receive => [a_shared_buffer_reports_it],
 }
 
 const SMALL: usize = 50;
+/// Left to itself, rxm sends this and twice as much in pieces.
+const MIDDLING: usize = 24 * KIB;
 const LARGE: usize = 512 * KIB;
 
 fn survives(row: Row) -> bool {
@@ -30,6 +32,10 @@ fn excesses(row: Row, room: usize) -> impl Iterator<Item = usize> {
 
 async fn a_small_pool_reports_it(row: Row) -> Outcome {
     pooled(row, Receives::pooled(SMALL, 4), SMALL).await
+}
+
+async fn a_middling_pool_reports_it(row: Row) -> Outcome {
+    pooled(row, Receives::pooled(MIDDLING, 2), MIDDLING).await
 }
 
 async fn a_large_pool_reports_it(row: Row) -> Outcome {
@@ -52,7 +58,7 @@ async fn a_large_buffer_reports_it(row: Row) -> Outcome {
 
 async fn a_tagged_receive_reports_it_also_if_it_came_first(row: Row) -> Outcome {
     let (a, b) = row.pair().await?;
-    for room in [SMALL, LARGE] {
+    for room in [SMALL, MIDDLING, LARGE] {
         posted(row, (&a, &b), Some(1), room).await?;
 
         let send = send_as(&a, Some(1), vec![1; 2 * room]).start();

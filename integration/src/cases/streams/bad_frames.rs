@@ -119,12 +119,7 @@ async fn an_oversized_frame_harms_no_other_stream(row: Row) -> Outcome {
         // The link may end before the send does.
         let _ = mock.send(&data(0, 100 * KIB)).await;
     }
-    // Where rxm would cut the frame up, the receives are large enough to take it.
-    let is_received = stream.transport().provider().is_some_and(|provider| {
-        provider.name().ends_with("ofi_rxm")
-            && (provider.is_hardware() || provider.library_version() >= (2, 0))
-    });
-    if socket(&row) || connected(&row) || is_received {
+    if socket(&row) || connected(&row) {
         assert_fails(read_to_end(&mut stream).await, ErrorKind::InvalidData, &[]);
     } else {
         // A shared endpoint cannot tell whose it was, so the stream merely lacks a frame.
