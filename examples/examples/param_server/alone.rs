@@ -7,13 +7,12 @@ use futures::FutureExt;
 use crate::data::{self, Sequence};
 use crate::options::Options;
 use crate::progress::{Interruptions, Progress};
-use crate::roles;
 
 pub(crate) async fn train(options: &Options) -> Result<()> {
     let training_set = data::training_set(&options.data)?;
     let (mut progress, mut state) = Progress::start(options, &training_set).await?;
     let mut sequence = Sequence::new(training_set, options.seed);
-    let (optimizer, batch) = (roles::optimizer(options, 1), u64::from(options.batch));
+    let (optimizer, batch) = (options.optimizer(1), u64::from(options.batch));
     let mut interruptions = Interruptions::catch()?;
     println!("alone: device cpu, no transfers");
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum, value_parser};
-use fabric_example_model::MAX_EXTENT;
+use fabric_example_model::{MAX_EXTENT, Optimizer};
 use fabric_examples::Place;
 
 use crate::schedule::Mode;
@@ -37,7 +37,7 @@ pub(crate) struct Options {
     )]
     pub(crate) data: PathBuf,
     /// The step at which to end; each updates the weights with one batch
-    #[arg(long, default_value_t = 2500)]
+    #[arg(long, default_value_t = 5000)]
     pub(crate) steps: u32,
     /// Images in a batch
     #[arg(long, default_value_t = 128, value_parser = value_parser!(u16).range(1..=MAX_EXTENT as i64))]
@@ -45,9 +45,9 @@ pub(crate) struct Options {
     /// Units in the hidden layer
     #[arg(long, default_value_t = 128, value_parser = value_parser!(u16).range(1..=MAX_EXTENT as i64))]
     pub(crate) hidden: u16,
-    /// The learning rate at the first step
-    #[arg(long, default_value_t = 0.1, value_parser = positive)]
-    pub(crate) rate: f32,
+    /// The learning rate at the first step [default: 0.1, or 0.3 with --mode async]
+    #[arg(long, value_parser = positive)]
+    rate: Option<f32>,
     /// Decides the first weights, and the order of the images
     #[arg(long, default_value_t = 1)]
     pub(crate) seed: u64,
@@ -56,10 +56,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "FILE")]
     pub(crate) checkpoint: Option<PathBuf>,
     /// Steps between checkpoints
-    #[arg(long, value_name = "STEPS", default_value_t = 500, value_parser = value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "STEPS", default_value_t = 1000, value_parser = value_parser!(u64).range(1..))]
     pub(crate) checkpoint_every: u64,
     /// Steps between lines of progress
-    #[arg(long, value_name = "STEPS", default_value_t = 250, value_parser = value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "STEPS", default_value_t = 500, value_parser = value_parser!(u64).range(1..))]
     pub(crate) report_every: u64,
     /// Where to serve the status, as JSON over HTTP
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:0")]
@@ -84,6 +84,21 @@ pub(crate) enum DeviceChoice {
     Auto,
     Cpu,
     Cuda,
+}
+
+impl Options {
+    pub(crate) fn optimizer(&self, workers: usize) -> Optimizer {
+        let (rate, momentum) = match self.mode {
+            Mode::Sync => (0.1, 0.9),
+            // Stale gradients act as momentum of their own, the more so the more workers there are.
+            Mode::Async => (0.3, 0.8 / workers.max(2) as f32),
+        };
+        Optimizer {
+            rate: self.rate.unwrap_or(rate),
+            momentum,
+            batch: self.batch,
+        }
+    }
 }
 
 fn positive(text: &str) -> Result<f32, &'static str> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use fabric_async::{Endpoint, RemoteRegion};
-use fabric_example_model::{Optimizer, State};
+use fabric_example_model::State;
 use fabric_examples::one_line;
 
 use crate::coordinator::Coordinator;
@@ -12,7 +12,6 @@ use crate::learner::{CpuLearner, Learner};
 use crate::messages::{Card, Plan};
 use crate::options::{DeviceChoice, Options};
 use crate::progress::Progress;
-use crate::schedule::Mode;
 use crate::server::Server;
 use crate::shard::RemoteShard;
 use crate::worker::Worker;
@@ -52,19 +51,6 @@ pub(crate) async fn follow(launch: &mut Launch, options: &Options) -> Result<()>
     }
 }
 
-pub(crate) fn optimizer(options: &Options, workers: usize) -> Optimizer {
-    // Stale gradients act as momentum of their own, so leave room for that.
-    let stale_share = match options.mode {
-        Mode::Sync => 0.0,
-        Mode::Async => 1.0 - 1.0 / workers as f32,
-    };
-    Optimizer {
-        rate: options.rate,
-        momentum: (0.9 - stale_share).max(0.0),
-        batch: options.batch,
-    }
-}
-
 async fn prepare(launch: &Launch, options: &Options) -> Result<(Plan, Progress, State)> {
     let (servers, workers) = launch.roles(options)?;
     let training_set = data::training_set(&options.data)?;
@@ -78,7 +64,7 @@ async fn prepare(launch: &Launch, options: &Options) -> Result<(Plan, Progress, 
         servers,
         workers,
         shape: progress.shape,
-        optimizer: optimizer(options, workers),
+        optimizer: options.optimizer(workers),
         seed: options.seed,
         data_fingerprint: data::fingerprint(&training_set),
         verify: options.verify,

@@ -70,7 +70,7 @@ pub fn accuracy(shape: Shape, weights: &[f32], images: &Images) -> f64 {
 
 fn forward(shape: Shape, weights: &[f32], pixels: &[u8]) -> Activations {
     let [hidden_weights, hidden_bias, output_weights, output_bias] = split(shape, weights);
-    let inputs = pixels.iter().map(|&pixel| pixel as f32 / 255.0).collect();
+    let inputs = pixels.iter().map(|&pixel| input(pixel)).collect();
     let inputs = Array2::from_shape_vec((pixels.len() / shape.inputs, shape.inputs), inputs);
     let inputs = inputs.expect("the images are whole");
     let mut hidden = inputs.dot(&matrix(hidden_weights, shape.inputs).t()) + aview1(hidden_bias);
@@ -81,6 +81,11 @@ fn forward(shape: Shape, weights: &[f32], pixels: &[u8]) -> Activations {
         hidden,
         scores,
     }
+}
+
+/// Centres a pixel on Fashion-MNIST's mean. Without that, stale gradients make training unsteady.
+fn input(pixel: u8) -> f32 {
+    (f32::from(pixel) - 73.0) / 255.0
 }
 
 fn split(shape: Shape, weights: &[f32]) -> [&[f32]; 4] {

@@ -9,6 +9,7 @@
 #endif
 
 #define CLASSES 10
+#define INPUT(image, i) ((pixels[(image) * inputs + (i)] - 73.0f) / 255.0f)
 
 // Every pass takes the same arguments. The arrays have a row for each image, except the first and last.
 #define PASS(name)                                                                               \
@@ -25,8 +26,8 @@ PASS(hidden_layer) {
     int image = THREAD / hidden, unit = THREAD % hidden;
     if (image >= images) return;
     float sum = 0.0f;
-    for (int i = 0; i < inputs; i++) sum += weights[unit * inputs + i] * pixels[image * inputs + i];
-    activations[THREAD] = fmaxf(sum / 255.0f + weights[HIDDEN_BIAS + unit], 0.0f);
+    for (int i = 0; i < inputs; i++) sum += weights[unit * inputs + i] * INPUT(image, i);
+    activations[THREAD] = fmaxf(sum + weights[HIDDEN_BIAS + unit], 0.0f);
 }
 
 PASS(output_layer) {
@@ -62,8 +63,7 @@ PASS(sum_over_images) {
     float sum = 0.0f;
     if (THREAD < HIDDEN_BIAS) {
         int unit = THREAD / inputs, input = THREAD % inputs;
-        for (int i = 0; i < images; i++) sum += hidden_errors[i * hidden + unit] * pixels[i * inputs + input];
-        sum /= 255.0f;
+        for (int i = 0; i < images; i++) sum += hidden_errors[i * hidden + unit] * INPUT(i, input);
     } else if (THREAD < OUTPUT_WEIGHTS) {
         for (int i = 0; i < images; i++) sum += hidden_errors[i * hidden + (THREAD - HIDDEN_BIAS)];
     } else if (THREAD < OUTPUT_BIAS) {
