@@ -30,7 +30,8 @@ type Pass = unsafe extern "C" fn(
 );
 
 fn problem() -> (Vec<f32>, Images) {
-    let mut random = fastrand::Rng::with_seed(3);
+    // With this seed no rectifier is at its kink, where a difference is not the slope.
+    let mut random = fastrand::Rng::with_seed(4);
     let mut weights = State::initial(SHAPE, 3).weights;
     // The biases start at zero, which would hide their mistakes.
     (weights.iter_mut()).for_each(|weight| *weight += 0.2 * random.f32() - 0.1);
