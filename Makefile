@@ -41,7 +41,7 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --all-features -- -D warnings
 	cargo clippy --workspace --all-features --test verbs -- -D warnings
-	for feature in '' axum hyper serde tonic; do \
+	for feature in '' axum cuda hyper serde tonic; do \
 	    cargo clippy --package fabric-async --no-default-features --features "$$feature" -- -D warnings || exit; \
 	done
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --all-features --no-deps

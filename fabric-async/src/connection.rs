@@ -8,7 +8,7 @@ use std::time::Duration;
 use fabric_rt::driver::{Annotate, Port};
 use fabric_rt::{
     Access, Domain, EndpointKind, Envelope, Error, ErrorKind, Filter, Message, Messages, Receive,
-    Receives, Region, RegionMemory, Result, Source, Target, Transfer, TransferError,
+    Receives, Registrable, Result, Source, Target, Transfer, TransferError,
 };
 
 use crate::host_port::{self, HostPort};
@@ -175,12 +175,12 @@ impl Connection {
     /// # Cancel safety
     ///
     /// Dropping the future drops the memory.
-    pub async fn register(
+    pub async fn register<M: Registrable>(
         &self,
-        memory: impl Into<RegionMemory>,
+        memory: M,
         access: Access,
-    ) -> Result<Region> {
-        self.port().register(memory.into(), access).await
+    ) -> Result<M::Registered> {
+        self.port().register(memory, access).await
     }
 
     /// Ends the connection in both directions, once all that was sent has been delivered.

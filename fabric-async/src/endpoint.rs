@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fabric_rt::driver::{Annotate, Port};
 use fabric_rt::{
     Access, Address, Domain, EndpointKind, Envelope, Filter, Message, Messages, PeerId, Receive,
-    Region, RegionMemory, Result, Target,
+    Registrable, Result, Target,
 };
 
 use crate::host_port::{self, HostPort};
@@ -161,12 +161,12 @@ impl Endpoint {
     /// # Cancel safety
     ///
     /// Dropping the future drops the memory.
-    pub async fn register(
+    pub async fn register<M: Registrable>(
         &self,
-        memory: impl Into<RegionMemory>,
+        memory: M,
         access: Access,
-    ) -> Result<Region> {
-        self.port.register(memory.into(), access).await
+    ) -> Result<M::Registered> {
+        self.port.register(memory, access).await
     }
 
     /// Closes the endpoint once all that was sent has left. New transfers fail at once, and receives

@@ -32,6 +32,7 @@
 //! | talk to many peers without connections | [`Endpoint`] |
 //! | read, write and update a peer's memory | [`Peer`], [`Region`], [`RemoteAtomic`] |
 //! | learn that a peer has written | [`Immediate`], [`Arrivals`], [`Counter`] |
+//! | move memory that is on a GPU | [`device`] |
 //! | run as one of several ranks, under `mpiexec` or another launcher | [`job`] |
 //! | choose a provider, or run tasks beside the reactor | [`Domain`], [`providers`] |
 //!
@@ -43,6 +44,7 @@
 //!
 //! # Features
 //!
+//! - `cuda`: the module `cuda`, for the memory of NVIDIA GPUs. It needs no CUDA to build.
 //! - `serde`: serialises [`Address`] and [`RemoteRegion`].
 //! - `tonic`, `hyper`, `axum`: let those frameworks run on the streams of [`net`].
 
@@ -60,13 +62,17 @@ mod peer;
 pub mod raw;
 mod setup;
 
+#[cfg(feature = "cuda")]
+pub use fabric_rt::cuda;
+pub use fabric_rt::device;
 pub use fabric_rt::driver::Batch;
 pub use fabric_rt::{
     Access, Address, Arrivals, Assist, Buffer, Cancelled, Capabilities, CompletionLevel, Counter,
     CounterEvents, Dispatcher, Domain, DomainBuilder, EndpointKind, Envelope, Error, ErrorKind,
     Filter, ForeignMemory, Immediate, JoinError, JoinHandle, Message, Messages, Ordering, PeerId,
-    Policy, Provider, Receive, Received, Receives, Region, RegionMemory, RemoteRegion, Result,
-    Source, Target, TrafficClass, Transfer, TransferError, TransferResult, providers, spawn_local,
+    Policy, Provider, Receive, Received, Receives, Region, RegionMemory, Registrable, RemoteRegion,
+    Result, Source, Target, TrafficClass, Transfer, TransferError, TransferResult, providers,
+    spawn_local,
 };
 
 pub use crate::atomic::{AtomicCall, AtomicOp, CompareOp, Element, RemoteAtomic};

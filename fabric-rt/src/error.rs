@@ -34,6 +34,8 @@ pub enum ErrorKind {
     NoLibrary,
     /// No provider matches what was asked for.
     NoProvider,
+    /// There is no such GPU, or no driver for it.
+    NoDevice,
     /// The provider cannot do this, or is known to do it wrongly.
     Unsupported,
     /// An argument is malformed or out of range. Nothing was posted.
@@ -231,7 +233,7 @@ impl std::error::Error for Error {}
 impl From<ErrorKind> for io::ErrorKind {
     fn from(kind: ErrorKind) -> Self {
         match kind {
-            ErrorKind::NoLibrary | ErrorKind::NoProvider => Self::NotFound,
+            ErrorKind::NoLibrary | ErrorKind::NoProvider | ErrorKind::NoDevice => Self::NotFound,
             ErrorKind::Unsupported => Self::Unsupported,
             ErrorKind::InvalidInput | ErrorKind::MessageTooLarge => Self::InvalidInput,
             ErrorKind::InvalidData => Self::InvalidData,

@@ -1,7 +1,7 @@
 //! The runtime under [`fabric-async`](https://docs.rs/fabric-async): domains, the reactor,
 //! operations in flight, registered memory and the executor.
 //!
-//! Depend on `fabric-async`, which re-exports what is at the root of this crate. The [`driver`]
+//! Depend on `fabric-async`, which re-exports all else that is public here. The [`driver`]
 //! module exists for that crate alone and is not a stable interface.
 //!
 //! # Rules of memory and order
@@ -30,6 +30,9 @@
 
 mod address;
 mod counter;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+pub mod device;
 mod discovery;
 mod dispatch;
 mod domain;
@@ -57,7 +60,7 @@ pub use error::{Error, ErrorKind, Result, TransferError, TransferResult};
 pub use executor::{JoinError, JoinHandle, spawn_local};
 pub use immediate::{Arrivals, Immediate};
 pub use memory::{
-    Access, Buffer, ForeignMemory, Region, RegionMemory, RemoteRegion, Source, Target,
+    Access, Buffer, ForeignMemory, Region, RegionMemory, Registrable, RemoteRegion, Source, Target,
 };
 pub use message::{Envelope, Filter, Message, PeerId};
 pub use reactor::Receives;

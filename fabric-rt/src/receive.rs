@@ -7,13 +7,14 @@ use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
 
+use crate::device::Landing;
 use crate::discovery::Capabilities;
 use crate::dispatch::Dispatcher;
 use crate::domain::Locked;
 use crate::drive::{Pace, Wait, Waiter};
 use crate::driver::Port;
 use crate::error::{Error, ErrorKind, Result, TransferError};
-use crate::memory::{Buffer, Direction, Pool, Staging, Target};
+use crate::memory::{Buffer, Direction, Place, Pool, Staging, Target};
 use crate::message::{Body, Envelope, Filter, Message};
 use crate::reactor::{Delivery, Match, Outcome, Reactor};
 
@@ -40,6 +41,8 @@ pub struct Receive<B: Target> {
     staging: Staging,
     buffer: Option<B>,
     pending: Pending,
+    /// For a buffer that is on a device.
+    landing: Option<Box<Landing>>,
 }
 
 /// A message in the caller's buffer.
@@ -93,11 +96,15 @@ impl Port {
     /// Posts a receive.
     #[inline]
     pub fn recv_into<B: Target>(&self, mut buffer: B, filter: Filter) -> Receive<B> {
-        let mut staging = Staging::default();
+        let (mut staging, mut landing) = (Staging::default(), None);
         let mut post = || {
             self.check_filter(&filter)?;
             let (shared, id) = (self.shared(), self.id());
-            let room = buffer.room()?.truncated(shared.provider.max_message_size());
+            let mut room = buffer.room()?;
+            if room.place() == Place::Device {
+                room = landing.insert(Landing::for_buffer(&mut buffer)?).room()?;
+            }
+            let room = room.truncated(shared.provider.max_message_size());
             // SAFETY: the buffer and the staging leave the handle only once the reactor says
             // `Finished`, or for the reactor itself. Forgetting the handle leaks them (rule 1).
             unsafe {
@@ -113,6 +120,7 @@ impl Port {
             staging,
             buffer: Some(buffer),
             pending,
+            landing,
         }
     }
 
@@ -330,7 +338,11 @@ impl<B: Target> Receive<B> {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<std::result::Result<Cancelled<B>, TransferError<B>>> {
-        let result = match ready!(self.pending.poll(cx)) {
+        let outcome = match self.landing.is_some() {
+            true => ready!(self.poll_landing(cx)),
+            false => ready!(self.pending.poll(cx)),
+        };
+        let result = match outcome {
             Outcome::Finished(result) => result,
             Outcome::Stuck(error) => {
                 self.abandon();
@@ -358,6 +370,22 @@ impl<B: Target> Receive<B> {
                 buffer,
             )),
         })
+    }
+
+    /// The message stays in the reactor until it is on the device, so that dropping loses nothing (rule 3).
+    #[cold]
+    fn poll_landing(&mut self, cx: &mut Context<'_>) -> Poll<Outcome<Match>> {
+        let Pending { port, state, wait } = &mut self.pending;
+        if let (Ok(id), Some(landing)) = (state, &mut self.landing) {
+            let peek = |reactor: &mut Reactor, ticket| reactor.peek_at_receive(*id, ticket);
+            if let Some(size) = ready!(wait.poll(port.shared(), cx, Pace::Eager, peek))
+                && let Err(error) = ready!(landing.poll(cx, size))
+            {
+                return Poll::Ready(Outcome::Stuck(error));
+            }
+        }
+        self.landing = None;
+        self.pending.poll(cx)
     }
 
     #[inline]
@@ -400,7 +428,7 @@ impl<B> Received<B> {
         self.envelope
     }
 
-    /// The buffer. Its length is the message's, except that a [`Region`](crate::Region) keeps its own.
+    /// The buffer. Its length is the message's, except that a region keeps its own.
     pub fn buffer(&self) -> &B {
         &self.buffer
     }

@@ -4,9 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::{
-    Access, Connection, Endpoint, Error, ErrorKind, Peer, Provider, Region, RegionMemory, Result,
-};
+use crate::{Access, Connection, Endpoint, Error, ErrorKind, Peer, Provider, Registrable, Result};
 
 /// The addresses of a stream, what carries it, and remote memory access to its peer.
 ///
@@ -86,19 +84,11 @@ impl Link {
     /// # Cancel safety
     ///
     /// Dropping the future drops the memory.
-    pub async fn register(
+    pub async fn register<M: Registrable>(
         &self,
-        memory: impl Into<RegionMemory>,
+        memory: M,
         access: Access,
-    ) -> Result<Region> {
-        self.register_memory(memory.into(), access).await
-    }
-
-    pub(super) async fn register_memory(
-        &self,
-        memory: RegionMemory,
-        access: Access,
-    ) -> Result<Region> {
+    ) -> Result<M::Registered> {
         match self.reach()? {
             Reach::Own(connection) => connection.register(memory, access).await,
             Reach::Shared(endpoint, _) => endpoint.register(memory, access).await,

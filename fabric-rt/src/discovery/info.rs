@@ -7,6 +7,7 @@ use std::{iter, mem, slice};
 
 use fabric_sys::{self as sys, Library};
 
+use super::PciAddress;
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result, check};
 
@@ -123,6 +124,20 @@ impl Info {
     pub(super) fn general_mut(&mut self) -> &mut sys::fi_info {
         // SAFETY: `self` owns the structure.
         unsafe { self.raw.as_mut() }
+    }
+
+    pub(super) fn pci_address(&self) -> Option<PciAddress> {
+        // SAFETY: each pointer is null or to a structure that `self` owns, and the type names the field.
+        let pci = unsafe {
+            let bus = self.general().nic.as_ref()?.bus_attr.as_ref()?;
+            (bus.bus_type == sys::FI_BUS_PCI).then_some(bus.attr.pci)?
+        };
+        Some(PciAddress::new(
+            pci.domain_id.into(),
+            pci.bus_id,
+            pci.device_id,
+            pci.function_id,
+        ))
     }
 
     attributes! {

@@ -1,11 +1,13 @@
 //! Finds providers, describes them, and chooses one.
 
 mod info;
+mod pci;
 mod provider;
 mod quirks;
 mod selection;
 
 pub(crate) use info::{Info, hold_off_discovery};
+pub use pci::PciAddress;
 pub(crate) use provider::MAX_PARTS;
 pub use provider::{Capabilities, EndpointKind, Ordering, Provider, TrafficClass};
 pub(crate) use quirks::{Injects, Quirks, Truncation};

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use fabric_sys as sys;
 
-use super::{Info, Quirks};
+use super::{Info, PciAddress, Quirks};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The most buffers in one operation. Few providers take more.
@@ -45,6 +45,9 @@ bitflags::bitflags! {
         const SOURCE = sys::FI_SOURCE;
         /// A receive can ask for one sender.
         const DIRECTED_RECV = sys::FI_DIRECTED_RECV;
+        /// It may be able to reach a device's memory. A domain has it only if it is named, or the domain
+        /// is built [for a device](crate::DomainBuilder::for_device).
+        const HMEM = sys::FI_HMEM;
     }
 
     /// Which transfers to one peer take effect in the order in which they were started.
@@ -104,6 +107,7 @@ pub struct Provider {
     pub(crate) key_size: usize,
     pub(crate) address_format: u32,
     pub(crate) immediates_use_receives: bool,
+    pub(super) pci_address: Option<PciAddress>,
     mr_mode: u32,
     pub(crate) quirks: Quirks,
 }
@@ -143,6 +147,7 @@ impl Provider {
             key_size: domain.key_size,
             address_format: general.addr_format,
             immediates_use_receives: (general.mode | receive.mode) & sys::FI_RX_CQ_DATA != 0,
+            pci_address: info.pci_address(),
             mr_mode: domain.mr_mode,
             quirks,
         }

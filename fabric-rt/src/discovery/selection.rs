@@ -5,7 +5,9 @@ use std::net::IpAddr;
 
 use fabric_sys as sys;
 
-use super::{Capabilities, EndpointKind, Info, Injects, Ordering, Provider, TrafficClass};
+use super::{
+    Capabilities, EndpointKind, Info, Injects, Ordering, PciAddress, Provider, TrafficClass,
+};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Every mode that the runtime can meet.
@@ -31,6 +33,9 @@ pub(crate) struct Selection {
     pub(crate) kind: Option<EndpointKind>,
     pub(crate) capabilities: Option<Capabilities>,
     pub(crate) traffic_class: Option<TrafficClass>,
+    /// Of providers that are otherwise alike, the one whose card is nearest to this comes first.
+    pub(crate) near: Option<PciAddress>,
+    pub(crate) wants_hmem: bool,
 }
 
 /// One entry of the library's list.
@@ -66,7 +71,10 @@ impl Selection {
             }
         }
         offers.retain(|offer| self.accepts(&offer.provider, &interface_addresses));
-        offers.sort_by_key(|offer| rank(&offer.provider, name.as_deref()));
+        offers.sort_by_cached_key(|Offer { provider, .. }| {
+            let distance = self.near.map(|device| device.distance_to(provider));
+            (rank(provider, name.as_deref()), distance)
+        });
         let mut seen = BTreeSet::new();
         offers.retain(|offer| seen.insert(offer.provider.to_string()));
         Ok(offers)
@@ -95,6 +103,8 @@ impl Selection {
             Some(_) => Capabilities::empty(),
             None => Capabilities::all(),
         };
+        // It slows host memory down: shm, for one, stops copying straight between processes.
+        optional.set(Capabilities::HMEM, self.wants_hmem);
         if provider.quirks.injects == Injects::FlushedByEmptyWrite {
             optional |= Capabilities::RMA;
         }

@@ -1,5 +1,6 @@
 //! Chooses a provider, and opens a domain on it.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -7,10 +8,11 @@ use std::time::Duration;
 
 use super::shared::Signals;
 use super::{Domain, Shared, exit};
+use crate::device::{Device, DeviceRegion};
 use crate::discovery::{Capabilities, EndpointKind, Offer, Provider, Selection, TrafficClass};
-use crate::error::{Annotate, Result};
+use crate::error::{Annotate, Error, Result};
 use crate::executor::{self, Tasks, ThreadSettings};
-use crate::memory::Pool;
+use crate::memory::{Access, Pool, page_size};
 use crate::reactor::Reactor;
 
 /// How a domain trades processor time for latency.
@@ -39,7 +41,12 @@ pub struct DomainBuilder {
     spin_window: Duration,
     pool_limit: usize,
     held_back_limit: usize,
+    device: Option<Probe>,
 }
+
+/// A device, with which to try whether a provider's `FI_HMEM` is of any use.
+#[derive(Clone)]
+struct Probe(Arc<dyn Device>);
 
 impl Default for DomainBuilder {
     fn default() -> Self {
@@ -50,6 +57,7 @@ impl Default for DomainBuilder {
             spin_window: Duration::from_micros(100),
             pool_limit: 1 << 30,
             held_back_limit: 1 << 40,
+            device: None,
         }
     }
 }
@@ -96,6 +104,15 @@ impl DomainBuilder {
     /// asks for all that its provider has, which can cost some speed or [ordering](Provider::ordering).
     pub fn capabilities(mut self, capabilities: Capabilities) -> Self {
         self.selection.capabilities = Some(capabilities);
+        self
+    }
+
+    /// Takes the network card that is nearest to `device` on the PCI tree, and asks for what the
+    /// [direct path](crate::device::Path::Direct) needs if libfabric can reach that device.
+    pub fn for_device(mut self, device: impl Device) -> Self {
+        self.selection.near = device.pci_address();
+        self.selection.wants_hmem = device.interface().is_some();
+        self.device = Some(Probe(Arc::new(device)));
         self
     }
 
@@ -166,7 +183,20 @@ impl DomainBuilder {
     /// [`NoLibrary`](crate::ErrorKind::NoLibrary), [`NoProvider`](crate::ErrorKind::NoProvider) with
     /// a list of what there is, or [`InvalidInput`](crate::ErrorKind::InvalidInput) for a setting.
     pub fn build(&self) -> Result<Domain> {
-        self.open(self.selection.choose().during("open a domain")?)
+        let open = |selection: &Selection| self.open(selection.choose().during("open a domain")?);
+        let domain = open(&self.selection)?;
+        let Some(reason) = self
+            .device
+            .as_ref()
+            .and_then(|probe| probe.refusal(&domain))
+        else {
+            return Ok(domain);
+        };
+        tracing::debug!(%reason, "libfabric cannot reach the device");
+        open(&Selection {
+            wants_hmem: false,
+            ..self.selection.clone()
+        })
     }
 
     pub(super) fn open(&self, Offer { provider, info }: Offer) -> Result<Domain> {
@@ -193,5 +223,25 @@ impl DomainBuilder {
         let domain = start().during("open a domain").on(&provider)?;
         tracing::debug!(?provider, policy = ?self.policy, "opened a domain");
         Ok(domain)
+    }
+}
+
+impl Probe {
+    /// Why the domain cannot register the device's memory though it has `FI_HMEM`, if that can be told.
+    fn refusal(&self, domain: &Domain) -> Option<Error> {
+        let provider = domain.provider();
+        if !provider.capabilities().contains(Capabilities::HMEM)
+            || provider.demands(fabric_sys::FI_MR_ENDPOINT)
+        {
+            return None;
+        }
+        let memory = self.0.allocate(page_size()).ok()?;
+        DeviceRegion::register_direct(domain.shared(), None, &memory, Access::empty()).err()
+    }
+}
+
+impl fmt::Debug for Probe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.interface().fmt(f)
     }
 }

@@ -19,7 +19,7 @@ use crate::drive::{Assist, Pace};
 use crate::error::{Annotate, Result};
 use crate::executor::JoinHandle;
 use crate::immediate::{Arrivals, Immediate};
-use crate::memory::{Access, Buffer, Pool, Region, RegionMemory};
+use crate::memory::{Access, Buffer, Pool, Registrable, Site};
 
 /// One provider on one interface, with a thread that keeps it going and runs tasks.
 ///
@@ -135,7 +135,7 @@ impl Domain {
             .on(self.provider())
     }
 
-    /// Registers new zeroed memory, given a length, or [`ForeignMemory`](crate::ForeignMemory). Peers
+    /// Registers new zeroed memory, given a length, or [other memory](Registrable). Peers
     /// on any of the domain's endpoints get `access` to it, which may be empty. Large regions are
     /// faulted in and pinned on another thread.
     ///
@@ -149,12 +149,19 @@ impl Domain {
     /// # Cancel safety
     ///
     /// Dropping the future drops the memory.
-    pub async fn register(
+    pub async fn register<M: Registrable>(
         &self,
-        memory: impl Into<RegionMemory>,
+        memory: M,
         access: Access,
-    ) -> Result<Region> {
-        Region::create(self, None, memory.into(), access).await
+    ) -> Result<M::Registered> {
+        let (domain, endpoint) = (self, None);
+        memory
+            .register(Site {
+                domain,
+                endpoint,
+                access,
+            })
+            .await
     }
 
     /// Opens a counter, to be given to an endpoint's builder.

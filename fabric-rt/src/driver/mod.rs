@@ -20,3 +20,9 @@ pub use crate::reactor::{AtomicForm, AtomicKind};
 pub fn len_of(source: &impl crate::Source) -> usize {
     source.contents().len()
 }
+
+/// Keeps a staged write from being cut into chunks, each of which a counter would count.
+#[inline]
+pub fn unchunked<B: Send>(transfer: crate::Transfer<B>) -> crate::Transfer<B> {
+    transfer.unchunked()
+}

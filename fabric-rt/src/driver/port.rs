@@ -12,7 +12,7 @@ use crate::discovery::{EndpointKind, Info};
 use crate::domain::{Domain, Shared};
 use crate::drive::Pace;
 use crate::error::{Annotate, Error, ErrorKind, Result};
-use crate::memory::{Access, Pool, Region, RegionMemory};
+use crate::memory::{Access, Pool, Region, Registrable, Site};
 use crate::message::PeerId;
 use crate::reactor::{EndpointId, EndpointSetup, Opening, Receives};
 
@@ -228,8 +228,19 @@ impl Port {
     }
 
     /// Registers memory, for this endpoint if the provider wants one named.
-    pub async fn register(&self, memory: RegionMemory, access: Access) -> Result<Region> {
-        Region::create(self.domain(), Some(self), memory, access).await
+    pub async fn register<M: Registrable>(
+        &self,
+        memory: M,
+        access: Access,
+    ) -> Result<M::Registered> {
+        let (domain, endpoint) = (self.domain(), Some(self));
+        memory
+            .register(Site {
+                domain,
+                endpoint,
+                access,
+            })
+            .await
     }
 
     /// Whether this endpoint's peers can reach `region`.

@@ -7,6 +7,7 @@ use std::{hint, ptr};
 use bytes::{Bytes, BytesMut};
 
 use super::{Binding, Buffer};
+use crate::device::{DeviceRegion, Work};
 use crate::error::{Error, Result};
 use crate::message::{Body, Message};
 
@@ -46,6 +47,16 @@ pub unsafe trait Part: Send + Sync + Unpin + 'static {
     /// Sets the length within the capacity, zeroing bytes that were never initialised.
     fn set_length(&mut self, _len: usize) {}
 
+    /// For memory that is [`Place::Device`]: its range, and the kernels that must end first.
+    /// `has_condition` says that the user has named something to wait for.
+    fn device_range(
+        &mut self,
+        _direction: Direction,
+        _has_condition: bool,
+    ) -> Option<(DeviceRegion, Option<Work>)> {
+        None
+    }
+
     /// Sets the length after a receive.
     ///
     /// # Safety
@@ -62,8 +73,28 @@ pub struct Memory {
     start: *mut u8,
     len: usize,
     binding: Option<Binding>,
+    place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Host,
     /// The bytes are inside the value, so they must be copied before the call returns.
-    moves_with_value: bool,
+    InValue,
+    /// It has only a length. [`Part::device_range`] leads to one of the next two.
+    Device,
+    /// It is on the host, but is filled and emptied later, so no copy can stand in for it.
+    Mirror,
+    /// It has a device's addresses, which only the provider may follow.
+    Direct,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// The provider reads the memory.
+    Outgoing,
+    /// The provider writes the memory.
+    Incoming,
 }
 
 /// A range as a provider takes it. The descriptor is null where there is none.
@@ -86,7 +117,7 @@ impl Memory {
             start,
             len,
             binding: None,
-            moves_with_value: false,
+            place: Place::Host,
         }
     }
 
@@ -112,8 +143,26 @@ impl Memory {
     }
 
     #[inline]
-    pub(crate) fn moves_with_value(&self) -> bool {
-        self.moves_with_value
+    pub(crate) fn place(&self) -> Place {
+        self.place
+    }
+
+    pub(crate) fn on_device(len: usize) -> Self {
+        let place = Place::Device;
+        Self {
+            place,
+            ..Self::new(ptr::null_mut(), len)
+        }
+    }
+
+    pub(crate) fn mirrored(self) -> Self {
+        let place = Place::Mirror;
+        Self { place, ..self }
+    }
+
+    pub(crate) fn direct(self) -> Self {
+        let place = Place::Direct;
+        Self { place, ..self }
     }
 
     /// The range without its descriptor.
@@ -273,7 +322,7 @@ unsafe impl Part for Message {
             Body::Registered(buffer) => buffer.contents(),
             Body::Heap(bytes) => bytes.contents(),
             Body::Inline(_) => Memory {
-                moves_with_value: true,
+                place: Place::InValue,
                 ..Memory::of(self)
             },
         }

@@ -109,7 +109,7 @@ pub(crate) fn overflow_area() -> Option<&'static Mapping> {
 }
 
 /// From libc, because rustix's way of finding it crashes under Valgrind.
-fn page_size() -> usize {
+pub(crate) fn page_size() -> usize {
     // SAFETY: it only reads a constant.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

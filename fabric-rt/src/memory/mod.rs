@@ -2,21 +2,27 @@
 
 mod buffer;
 mod held_back;
+mod hmem;
 mod lend;
 mod mapping;
 mod pool;
 mod region;
+mod registrable;
 mod registration;
 mod remote;
 mod staging;
 
 pub use buffer::Buffer;
 pub(crate) use held_back::{Backing, HeldBack};
-pub(crate) use lend::{Memory, Part, Span};
+pub(crate) use hmem::Hmem;
+pub(crate) use lend::{Direction, Memory, Part, Place, Span};
 pub use lend::{Source, Target};
-pub(crate) use mapping::{Mapping, overflow_area};
+pub(crate) use mapping::{Mapping, overflow_area, page_size};
 pub(crate) use pool::Pool;
 pub use region::{ForeignMemory, Region, RegionMemory};
+pub use registrable::Registrable;
+pub(crate) use registrable::Site;
 pub(crate) use registration::{Binding, Registration};
+pub(crate) use remote::within;
 pub use remote::{Access, RemoteRegion};
-pub(crate) use staging::{Direction, Staging};
+pub(crate) use staging::Staging;

@@ -218,7 +218,7 @@ impl Slab {
         let span = Span::new(mapping.start(), mapping.len());
         let register = || {
             // SAFETY: the slab drops its registration before its mapping.
-            unsafe { Registration::new(shared, span, Registration::AS_EITHER, None) }
+            unsafe { Registration::new(shared, (span, None), Registration::AS_EITHER, None) }
         };
         let needed = shared.provider.registers_buffers_once();
         Ok(Self {

@@ -7,9 +7,8 @@ use std::{fmt, slice};
 
 use fabric_sys as sys;
 
-use super::remote::within;
 use super::{Access, Backing, Mapping, Memory, Part, Registration, RemoteRegion};
-use super::{Source, Span, Target};
+use super::{Hmem, Source, Span, Target, within};
 use crate::domain::{Domain, Shared};
 use crate::drive::Pace;
 use crate::driver::{Port, PortIdentity};
@@ -35,6 +34,7 @@ pub struct Region {
 pub struct ForeignMemory {
     span: Span,
     writable: bool,
+    hmem: Option<Hmem>,
     owner: Box<dyn Send + Sync>,
 }
 
@@ -61,6 +61,8 @@ struct Whole {
     backing: Option<Backing>,
     /// A protocol's acknowledgement has shown that no peer is touching the memory.
     is_released: AtomicBool,
+    /// A dma-buf stays open for as long as it is registered.
+    _hmem: Option<Hmem>,
 }
 
 impl ForeignMemory {
@@ -77,6 +79,7 @@ impl ForeignMemory {
         Self {
             span: Span::new(start, len),
             writable: true,
+            hmem: None,
             owner: Box::new(Mutex::new(owner)),
         }
     }
@@ -91,6 +94,23 @@ impl ForeignMemory {
             writable: false,
             // SAFETY: passed on from the caller; `writable` keeps every write away.
             ..unsafe { Self::new(start.cast_mut(), len, owner) }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`new`](Self::new), on the device. Nothing but the provider may follow the region.
+    pub(crate) unsafe fn on_device(
+        address: u64,
+        len: usize,
+        hmem: Hmem,
+        owner: impl Send + 'static,
+    ) -> Self {
+        let start = std::ptr::with_exposed_provenance_mut(address as usize);
+        Self {
+            hmem: Some(hmem),
+            // SAFETY: passed on from the caller.
+            ..unsafe { Self::new(start, len, owner) }
         }
     }
 }
@@ -155,12 +175,16 @@ impl Region {
         region.during("register").on(domain.provider())
     }
 
-    fn register(
+    pub(crate) fn register(
         shared: &Arc<Shared>,
         endpoint: Option<&Port>,
-        memory: RegionMemory,
+        mut memory: RegionMemory,
         access: Access,
     ) -> Result<Self> {
+        let hmem = match &mut memory {
+            RegionMemory::Foreign(foreign) => foreign.hmem.take(),
+            RegionMemory::Zeroed(_) => None,
+        };
         let (span, writable, backing) = memory.obtain()?;
         if access.contains(Access::WRITE) && !writable {
             return Err(read_only());
@@ -168,13 +192,15 @@ impl Region {
         let register = |flags| {
             // SAFETY: `backing` outlives the registrations, here and in `Whole`, whose `drop` holds
             // it back (rule 2). Until this call succeeds, no peer has the key.
-            unsafe { Registration::new(shared, span, flags, endpoint.map(Port::id)) }
+            unsafe {
+                Registration::new(shared, (span, hmem.as_ref()), flags, endpoint.map(Port::id))
+            }
         };
         let local_flags = match writable {
             true => Registration::AS_EITHER,
             false => Registration::AS_SOURCE,
         };
-        let local = shared.provider.registers_buffers_once();
+        let local = shared.provider.registers_buffers_once() || hmem.is_some();
         let local = local.then(|| register(local_flags)).transpose()?;
 
         let flag_for = |right, flag| if access.contains(right) { flag } else { 0 };
@@ -199,6 +225,7 @@ impl Region {
             tied_to: tied_to.map(Port::identity),
             backing: Some(backing),
             is_released: AtomicBool::new(false),
+            _hmem: hmem,
         };
         Ok(Self {
             whole: Arc::new(whole),
@@ -358,10 +385,13 @@ impl Region {
     }
 
     pub(crate) fn is_exposed_at(&self, endpoint: &Port) -> bool {
+        self.is_registered_at(endpoint) && self.whole.exposure().is_some()
+    }
+
+    pub(crate) fn is_registered_at(&self, endpoint: &Port) -> bool {
         let whole = &*self.whole;
         Arc::ptr_eq(&whole.shared, endpoint.shared())
             && whole.tied_to.as_ref().is_none_or(|own| endpoint.is(own))
-            && whole.exposure().is_some()
     }
 
     fn span(&self) -> Span {

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::{Arc, Weak};
 
-use super::{Span, mapping};
+use super::{Hmem, Span, mapping};
 use crate::discovery::Provider;
 use crate::domain::Shared;
 use crate::error::Result;
@@ -40,16 +40,16 @@ impl Registration {
     /// The span must stay mapped until this value is dropped, and for remote access as rule 2 says.
     pub(crate) unsafe fn new(
         shared: &Arc<Shared>,
-        span: Span,
+        (span, hmem): (Span, Option<&Hmem>),
         access: u64,
         endpoint: Option<EndpointId>,
     ) -> Result<Self> {
-        if shared.provider.demands(fabric_sys::FI_MR_ALLOCATED) {
+        if shared.provider.demands(fabric_sys::FI_MR_ALLOCATED) && hmem.is_none() {
             let writable = access & (fabric_sys::FI_RECV | fabric_sys::FI_REMOTE_WRITE) != 0;
             mapping::fault_in(span.start, span.len, writable);
         }
         // SAFETY: passed on from the caller.
-        let registered = unsafe { shared.lock().register(span, access, endpoint)? };
+        let registered = unsafe { shared.lock().register((span, hmem), access, endpoint)? };
         Ok(Self {
             shared: Arc::downgrade(shared),
             id: registered.id,

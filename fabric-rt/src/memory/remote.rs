@@ -185,7 +185,7 @@ impl RemoteRegion {
 
 /// Resolves `range` against something of `len` bytes.
 #[inline]
-pub(super) fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+pub(crate) fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
     let start = match range.start_bound() {
         Bound::Included(&start) => start,
         Bound::Excluded(&start) => start.saturating_add(1),

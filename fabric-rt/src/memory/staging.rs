@@ -4,21 +4,13 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Buffer, Memory, Pool, Registration, Span};
+use super::{Buffer, Direction, Memory, Place, Pool, Registration, Span};
 use crate::domain::Shared;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::reactor::EndpointId;
 
 /// Above this size, registering a buffer in place costs less than copying it.
 const COPY_LIMIT: usize = 1 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
-    /// The provider reads the memory.
-    Outgoing,
-    /// The provider writes the memory.
-    Incoming,
-}
 
 /// The copies and registrations that one operation made, kept for as long as its buffers (rule 1).
 #[derive(Default)]
@@ -53,12 +45,19 @@ impl Staging {
         memory: Memory,
         direction: Direction,
     ) -> Result<Span> {
-        if !memory.moves_with_value() {
+        if memory.place() == Place::Direct {
+            return Ok(memory.on_own_domain());
+        }
+        if memory.place() != Place::InValue {
             if !shared.provider.demands(fabric_sys::FI_MR_LOCAL) || memory.len() == 0 {
                 return Ok(memory.bare());
             }
             if let Some(registered) = memory.on_domain(shared.id) {
                 return Ok(registered);
+            }
+            if memory.place() == Place::Mirror {
+                // SAFETY: passed on from the caller.
+                return unsafe { self.register(shared, endpoint, memory.bare(), direction) };
             }
             // A device cannot pin everything, read-only pages for one; a copy always works.
             if memory.len() > COPY_LIMIT
@@ -89,6 +88,7 @@ impl Staging {
         prefix: usize,
         parts: &[Memory],
     ) -> Result<Span> {
+        parts.iter().try_for_each(can_copy)?;
         let len = parts
             .iter()
             .map(Memory::len)
@@ -115,6 +115,7 @@ impl Staging {
         prefix: usize,
         home: Memory,
     ) -> Result<Span> {
+        can_copy(&home)?;
         self.add_stand_in(shared, endpoint, prefix + home.len(), Some(home.bare()))
     }
 
@@ -167,7 +168,8 @@ impl Staging {
             Direction::Incoming => Registration::AS_EITHER,
         };
         // SAFETY: the caller keeps the span valid until `self` is dropped.
-        let registration = unsafe { Registration::new(shared, span, access, Some(endpoint))? };
+        let registration =
+            unsafe { Registration::new(shared, (span, None), access, Some(endpoint))? };
         let descriptor = registration.binding().descriptor;
         self.0
             .get_or_insert_default()
@@ -175,4 +177,14 @@ impl Staging {
             .push(registration);
         Ok(Span { descriptor, ..span })
     }
+}
+
+/// The host cannot reach a device, and a mirror has yet to be filled.
+fn can_copy(memory: &Memory) -> Result<()> {
+    if matches!(memory.place(), Place::Host | Place::InValue) {
+        return Ok(());
+    }
+    let cause = "the provider needs this message copied into one buffer, which device memory cannot \
+                 be; use fewer parts, and a reliable endpoint";
+    Err(Error::new(ErrorKind::Unsupported, cause))
 }

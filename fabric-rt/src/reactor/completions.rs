@@ -362,9 +362,13 @@ impl Reactor {
         completion: &Completion,
     ) {
         match purpose {
-            Purpose::Step { transfer, places } => {
+            Purpose::Step {
+                transfer,
+                step,
+                places,
+            } => {
                 self.release_context(endpoint, context);
-                self.step_completed(transfer, places, completion);
+                self.step_completed((transfer, step), places, completion);
             }
             Purpose::Inject { lane, places } => {
                 self.release_context(endpoint, context);

@@ -14,7 +14,11 @@ const FIRST_CHUNK: usize = 512;
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Purpose {
     /// A step of a transfer, holding this many places in its lane's window.
-    Step { transfer: usize, places: u32 },
+    Step {
+        transfer: usize,
+        step: usize,
+        places: u32,
+    },
     /// An injected transfer that nobody awaits.
     Inject { lane: usize, places: u32 },
     /// A buffer of the endpoint's own pool.

@@ -47,7 +47,7 @@ pub(super) struct Lane {
 
 /// Why a lane stopped posting.
 enum Halt {
-    /// A completion will let it go on.
+    /// A completion, or a hold that is released, will let it go on.
     UntilCompletion,
     /// The provider refused, and will not say when to try again.
     UntilRetry,
@@ -191,6 +191,10 @@ impl Reactor {
             let Some(step) = transfer.plan.steps.get(transfer.next_step) else {
                 return Ok(None);
             };
+            if (transfer.plan.hold.as_ref()).is_some_and(|hold| hold.released <= transfer.next_step)
+            {
+                return Ok(Some(Halt::UntilCompletion));
+            }
             let (endpoint_id, lane_id) = (transfer.endpoint, transfer.lane);
             let endpoint = &mut self.endpoints[endpoint_id.0];
             let (raw, is_connection) = (endpoint.raw()?, endpoint.is_connection());
@@ -223,6 +227,7 @@ impl Reactor {
                         endpoint_id,
                         Purpose::Step {
                             transfer: id,
+                            step: transfer.next_step,
                             places,
                         },
                     );

@@ -131,6 +131,21 @@ impl Reactor {
         }
     }
 
+    /// Like [`check_receive`](Self::check_receive), but leaves the outcome where it is. Gives the size
+    /// of the message, if there is one.
+    pub(crate) fn peek_at_receive(
+        &mut self,
+        id: usize,
+        ticket: Option<Ticket>,
+    ) -> Option<Option<usize>> {
+        let receive = &mut self.receives[id];
+        match &receive.phase {
+            Phase::Queued | Phase::Posted(_) => self.waiters.enlist(&mut receive.waiting, ticket),
+            Phase::Done(Ok(Match::Message(envelope))) => Some(Some(envelope.size)),
+            Phase::Done(_) | Phase::Stranded(_) => Some(None),
+        }
+    }
+
     /// Asks for the receive to end. It still completes, with a message if one got there first.
     pub(crate) fn withdraw_receive(&mut self, id: usize) -> Result<()> {
         self.lease.replan();

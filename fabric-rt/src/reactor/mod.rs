@@ -12,6 +12,7 @@ mod contexts;
 mod counters;
 mod endpoint;
 mod events;
+mod holds;
 mod inbox;
 mod lane;
 mod listen;
@@ -40,6 +41,7 @@ use slab::Slab;
 
 pub use self::atomics::{AtomicForm, AtomicKind};
 pub(crate) use self::endpoint::{EndpointId, EndpointSetup, Opening};
+pub(crate) use self::holds::{Hold, HoldId};
 pub(crate) use self::inbox::Delivery;
 pub(crate) use self::lane::Destination;
 pub(crate) use self::matching::Match;

@@ -7,6 +7,7 @@ use std::{array, ptr};
 use fabric_sys as sys;
 use smallvec::SmallVec;
 
+use super::Hold;
 use super::atomics::{self, AtomicKind};
 use crate::discovery::{Injects, MAX_PARTS, Provider, Truncation};
 use crate::error::{Error, Result};
@@ -18,6 +19,7 @@ use crate::message::Filter;
 pub(crate) struct Plan {
     pub(crate) steps: SmallVec<[Step; 1]>,
     pub(crate) spans: SmallVec<[Span; 1]>,
+    pub(crate) hold: Option<Box<Hold>>,
 }
 
 /// One libfabric operation.

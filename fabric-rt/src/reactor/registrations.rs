@@ -10,7 +10,7 @@ use slab::Slab;
 use super::{EndpointId, Reactor};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fid::Fid;
-use crate::memory::Span;
+use crate::memory::{Hmem, Span};
 
 #[derive(Default)]
 pub(super) struct Registrations {
@@ -57,7 +57,7 @@ impl Reactor {
     /// The span must stay mapped until it is deregistered, and for remote access as rule 2 says.
     pub(crate) unsafe fn register(
         &mut self,
-        span: Span,
+        (span, hmem): (Span, Option<&Hmem>),
         access: u64,
         endpoint: Option<EndpointId>,
     ) -> Result<Registered> {
@@ -81,8 +81,11 @@ impl Reactor {
             let (start, none) = (span.start.cast_const().cast(), ptr::null_mut());
             // SAFETY: the lock, and the caller's promise; the call writes a region that we then own.
             unsafe {
-                Fid::open("fi_mr_reg", |out| {
-                    sys::fi_mr_reg(domain, start, span.len, access, 0, key, flags, out, none)
+                Fid::open("fi_mr_reg", |out| match hmem {
+                    Some(hmem) => hmem.register(domain, span, (access, key, flags), out),
+                    None => {
+                        sys::fi_mr_reg(domain, start, span.len, access, 0, key, flags, out, none)
+                    }
                 })
             }
         };

@@ -6,7 +6,7 @@ use fabric_sys as sys;
 
 use super::completions::Completion;
 use super::endpoint::Status;
-use super::{Deadline, Destination, EndpointId, Plan, Reactor, Step, Ticket, Verb, WaitList};
+use super::{Deadline, Destination, EndpointId, Hold, Plan, Reactor, Step, Ticket, Verb, WaitList};
 use crate::discovery::Injects;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -44,6 +44,23 @@ pub(crate) enum Outcome<T> {
     Finished(Result<T>),
     /// It failed, but the provider is not done, so the future must abandon it.
     Stuck(Error),
+}
+
+impl Transfer {
+    #[inline]
+    pub(super) fn is_done_with_provider(&self) -> bool {
+        !self.is_queued && self.in_flight == 0
+    }
+
+    /// Whether it has failed or was withdrawn.
+    pub(super) fn is_given_up(&self) -> bool {
+        self.failure.is_some() || !self.is_queued && self.next_step < self.plan.steps.len()
+    }
+
+    #[inline]
+    fn is_over(&self) -> bool {
+        self.is_done_with_provider() && self.plan.hold.is_none()
+    }
 }
 
 impl Reactor {
@@ -85,7 +102,7 @@ impl Reactor {
         ticket: Option<Ticket>,
     ) -> Option<Outcome<()>> {
         let transfer = &mut self.transfers[id];
-        if !transfer.is_queued && transfer.in_flight == 0 {
+        if transfer.is_over() {
             let failure = self.transfers.remove(id).failure;
             return Some(Outcome::Finished(failure.map_or(Ok(()), Err)));
         }
@@ -113,7 +130,7 @@ impl Reactor {
         let transfer = &mut self.transfers[id];
         if transfer.stuck == Some(Stuck::ForEver) {
             self.leak_transfer(id, memory);
-        } else if transfer.is_queued || transfer.in_flight > 0 {
+        } else if !transfer.is_over() {
             transfer.owner = Owner::Reactor(memory);
         } else {
             self.transfers.remove(id);
@@ -139,10 +156,18 @@ impl Reactor {
     }
 
     #[inline]
-    pub(super) fn step_completed(&mut self, id: usize, places: u32, completion: &Completion) {
+    pub(super) fn step_completed(
+        &mut self,
+        (id, step): (usize, usize),
+        places: u32,
+        completion: &Completion,
+    ) {
         let transfer = &mut self.transfers[id];
         let (endpoint, lane) = (transfer.endpoint, transfer.lane);
         transfer.in_flight -= 1;
+        if let Some(hold) = &mut transfer.plan.hold {
+            hold.landed.push(step);
+        }
         self.endpoints[endpoint.0].lanes[lane].taken -= places;
         if completion.code != 0 {
             let verb = transfer.plan.steps[0].verb;
@@ -162,6 +187,9 @@ impl Reactor {
         };
         let reason = self.endpoints[transfer.endpoint.0].reason_for_loss();
         transfer.failure.get_or_insert(reason);
+        if let Some(hold) = &mut transfer.plan.hold {
+            self.waiters.wake_all(&mut hold.waiting);
+        }
         // It must never look at its endpoint again, which may be removed.
         (transfer.stuck, transfer.deadline, transfer.is_counted) =
             (Some(Stuck::ForEver), Deadline::Never, false);
@@ -196,7 +224,11 @@ impl Reactor {
         for (id, limit) in expired {
             let transfer = &mut self.transfers[id];
             lanes.push((transfer.endpoint, transfer.lane));
+            let is_held = |hold: &Hold| hold.released <= transfer.next_step;
             let cause = match transfer.next_step {
+                _ if transfer.plan.hold.as_deref().is_some_and(is_held) => format!(
+                    "the condition, kernel or copy that it waits for did not end within {limit:?}"
+                ),
                 0 => format!(
                     "it could not be posted within {limit:?}; the peer is gone or not receiving"
                 ),
@@ -264,7 +296,10 @@ impl Reactor {
     #[inline]
     pub(super) fn conclude(&mut self, id: usize) {
         let transfer = &mut self.transfers[id];
-        let is_over = !transfer.is_queued && transfer.in_flight == 0;
+        if let Some(hold) = &mut transfer.plan.hold {
+            self.waiters.wake_all(&mut hold.waiting);
+        }
+        let is_over = transfer.is_over();
         if !is_over && transfer.stuck.is_none() {
             return;
         }

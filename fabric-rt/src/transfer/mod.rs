@@ -1,18 +1,22 @@
 //! The future of an outgoing transfer.
 
+mod escort;
+mod options;
 mod plan;
 
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Mutex;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-pub(crate) use self::plan::Action;
-use self::plan::{Options, Planner};
+pub(crate) use self::options::Action;
+use self::options::Options;
+use self::plan::Planner;
 use crate::drive::{Pace, Wait, budget};
 use crate::driver::Route;
 use crate::error::{Annotate, Error, ErrorKind, Result, TransferError, TransferResult};
-use crate::memory::{Part, Staging};
+use crate::memory::{Part, Place, Staging};
 use crate::reactor::Outcome;
 
 /// What it means for a send or a write to have completed.
@@ -134,6 +138,22 @@ impl<B: Send + 'static> Transfer<B> {
         self
     }
 
+    /// Holds the transfer until `condition` has ended, and fails it if that does. The transfer has its
+    /// place in the order meanwhile, so later ones to the same peer wait too, and its time limit runs.
+    ///
+    /// The condition is polled on the domain's thread. It may be a kernel's end, or a
+    /// [word](crate::Region::wait_u64) that a kernel sets. A second call replaces the first.
+    pub fn after(mut self, condition: impl Future<Output = Result<()>> + Send + 'static) -> Self {
+        self.options.condition = Some(Box::new(Mutex::new(Box::pin(condition))));
+        self
+    }
+
+    /// Keeps a staged write from being cut into chunks, each of which a counter would count.
+    pub(crate) fn unchunked(mut self) -> Self {
+        self.options.is_unchunked = true;
+        self
+    }
+
     /// Starts the transfer now, rather than at its first poll. Settings made later have no effect.
     #[inline]
     pub fn start(mut self) -> Self {
@@ -237,18 +257,20 @@ impl<B: Send + 'static> Transfer<B> {
         };
         self.options.check(&self.action, &shared.provider)?;
         if (self.part)(buffers, 1).is_none()
-            && let Some(span) = (self.part)(buffers, 0).map(|only| only.contents().bare())
-            && let Some(step) = self.options.injection(&self.action, span.len, &shared.provider)
+            && let Some(only) = (self.part)(buffers, 0).map(|only| only.contents())
+            && only.place() != Place::Device
+            && let Some(step) = self.options.injection(&self.action, only.len(), &shared.provider)
             // SAFETY: we own the buffer, and it stays in place during the call.
-            && unsafe { shared.lock().try_inject(to, &step, span)? }
+            && unsafe { shared.lock().try_inject(to, &step, only.bare())? }
         {
             return Ok(State::Over(Ok(())));
         }
 
-        let mut planner = Planner::new(shared, to.endpoint, &self.options, &mut self.staging);
+        let mut planner = Planner::new(self.route.port(), &mut self.options, &mut self.staging);
         // SAFETY: the buffers stay ours, untouched, for as long as the staging does.
         unsafe { planner.lay_out(&self.action, buffers, self.part)? };
         let is_patient = matches!(self.action, Action::Send) && self.route.is_connection();
+        let (plan, errands) = planner.finish();
         let limit = self
             .options
             .limit
@@ -262,9 +284,14 @@ impl<B: Send + 'static> Transfer<B> {
         }
         // SAFETY: the buffers and the staging leave `self` only once the reactor says `Finished`, or
         // for the reactor itself. Forgetting `self` leaks them (rule 1).
-        Ok(State::InFlight(unsafe {
-            reactor.submit(to, planner.finish(), limit)?
-        }))
+        let id = unsafe { reactor.submit(to, plan, limit)? };
+        if let Some(errands) = errands
+            && let Some(hold) = reactor.hold_of(id)
+        {
+            drop(reactor);
+            errands.start(&self.route, hold);
+        }
+        Ok(State::InFlight(id))
     }
 
     fn take_memory(&mut self) -> Box<dyn Send> {

@@ -1,156 +1,33 @@
-//! Turns what a user asked for into libfabric operations, refusing what cannot work.
+//! Turns what a user asked for into libfabric operations.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, PoisonError};
 
 use fabric_sys as sys;
 use smallvec::SmallVec;
 
-use super::{CompletionLevel, PartAt};
-use crate::discovery::{Capabilities, EndpointKind, Ordering, Provider};
+use super::escort::Errands;
+use super::{Action, Options, PartAt};
+use crate::device::DeviceRegion;
+use crate::discovery::Ordering;
 use crate::domain::Shared;
+use crate::driver::Port;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Access, Direction, Memory, Part, RemoteRegion, Span, Staging};
-use crate::reactor::{AtomicForm, AtomicKind, EndpointId, Plan, Step, Verb};
+use crate::memory::{Access, Direction, Memory, Part, Place, RemoteRegion, Span, Staging};
+use crate::reactor::{AtomicForm, AtomicKind, EndpointId, Hold, Plan, Step, Verb};
 
-pub(crate) enum Action {
-    /// One message, made of all the buffers.
-    Send,
-    /// The buffers one after another, from or to the start of the range.
-    Rma(Direction, RemoteRegion),
-    /// Each buffer with a range of its own.
-    Batch(Vec<(Direction, RemoteRegion)>),
-    /// One buffer, laid out as `Verb::Atomic` says.
-    Atomic(AtomicKind, RemoteRegion),
-}
-
-#[derive(Default)]
-pub(super) struct Options {
-    pub(super) tag: Option<u64>,
-    pub(super) immediate: Option<u64>,
-    pub(super) level: Option<CompletionLevel>,
-    pub(super) is_fenced: bool,
-    pub(super) limit: Option<Duration>,
-}
-
-impl Action {
-    pub(super) fn name(&self) -> &'static str {
-        match self {
-            Self::Send => "send",
-            Self::Rma(Direction::Outgoing, _) => "write",
-            Self::Rma(Direction::Incoming, _) => "read",
-            Self::Batch(_) => "batch",
-            Self::Atomic(..) => "atomic",
-        }
-    }
-}
-
-impl Options {
-    #[inline]
-    pub(super) fn check(&self, action: &Action, provider: &Provider) -> Result<()> {
-        match (action, self.tag) {
-            (Action::Send, None) => {}
-            (Action::Send, Some(_)) => provider.require(Capabilities::TAGGED)?,
-            (_, Some(_)) => return Err(Error::invalid("only a send can have a tag")),
-            (Action::Atomic(..), None) => provider.require(Capabilities::ATOMIC)?,
-            (Action::Rma(..) | Action::Batch(_), None) => provider.require(Capabilities::RMA)?,
-        }
-        if self.is_fenced {
-            provider.require(Capabilities::FENCE)?;
-        }
-        if self.level == Some(CompletionLevel::Delivered)
-            && provider.endpoint_kind() == EndpointKind::Datagram
-        {
-            let cause = "nothing tells that a datagram was delivered; use a reliable endpoint";
-            return Err(Error::new(ErrorKind::Unsupported, cause));
-        }
-        let Some(value) = self.immediate else {
-            return Ok(());
-        };
-        let can_carry_it = match action {
-            Action::Send => true,
-            Action::Rma(direction, _) => *direction == Direction::Outgoing,
-            Action::Batch(ranges) => matches!(ranges.last(), Some((Direction::Outgoing, _))),
-            Action::Atomic(..) => false,
-        };
-        if !can_carry_it {
-            return Err(Error::invalid(
-                "immediate data needs a send, a write, or a batch that ends in one",
-            ));
-        }
-        provider.check_immediate(value)
-    }
-
-    /// The step that injects a lone buffer of `len` bytes, if that is all that it takes.
-    #[inline]
-    pub(super) fn injection(
-        &self,
-        action: &Action,
-        len: usize,
-        provider: &Provider,
-    ) -> Option<Step> {
-        let verb = match action {
-            Action::Send => Verb::Send { tag: self.tag },
-            Action::Rma(Direction::Outgoing, remote)
-                if remote.admit(len, Access::WRITE).is_ok() =>
-            {
-                Verb::Write {
-                    address: remote.address(),
-                    key: remote.key(),
-                }
-            }
-            _ => return None,
-        };
-        let mut step = self.step(verb, 0);
-        self.mark_first(&mut step);
-        self.mark_last(&mut step);
-        step.can_inject(len, provider).then_some(step)
-    }
-
-    #[inline]
-    fn step(&self, verb: Verb, first_span: usize) -> Step {
-        let level = match verb {
-            Verb::Send { .. } => Some(self.level.unwrap_or(CompletionLevel::Injected)),
-            Verb::Atomic { kind, .. } if kind.form != AtomicForm::Plain => None,
-            Verb::Read { .. } => None,
-            _ => Some(self.level.unwrap_or(CompletionLevel::Delivered)),
-        };
-        let flags = level.map_or(0, |level| match level {
-            CompletionLevel::Injected => sys::FI_INJECT_COMPLETE,
-            CompletionLevel::Transmitted => sys::FI_TRANSMIT_COMPLETE,
-            CompletionLevel::Delivered => sys::FI_DELIVERY_COMPLETE,
-        });
-        Step {
-            verb,
-            spans: first_span..first_span,
-            flags,
-            data: 0,
-            after_the_rest: false,
-        }
-    }
-
-    #[inline]
-    fn mark_first(&self, step: &mut Step) {
-        if self.is_fenced {
-            step.flags |= sys::FI_FENCE;
-        }
-    }
-
-    #[inline]
-    fn mark_last(&self, step: &mut Step) {
-        if let Some(value) = self.immediate {
-            step.flags |= sys::FI_REMOTE_CQ_DATA;
-            step.data = value;
-        }
-    }
-}
+/// A staged transfer takes as long as its slower leg, and one chunk of the other.
+const CHUNKS: usize = 16;
+/// Below the lower size, a copy costs more to start than to do.
+const CHUNK_SIZES: (usize, usize) = (256 << 10, 4 << 20);
 
 pub(super) struct Planner<'a> {
+    port: &'a Port,
     shared: &'a Arc<Shared>,
     endpoint: EndpointId,
-    options: &'a Options,
+    options: &'a mut Options,
     staging: &'a mut Staging,
     plan: Plan,
+    errands: Option<Box<Errands>>,
 }
 
 /// How far a read or a write has got within its remote range.
@@ -158,24 +35,21 @@ struct Cursor<'a> {
     direction: Direction,
     remote: &'a RemoteRegion,
     offset: usize,
-    /// The bytes in the plan's last step, if more may join it.
+    /// The bytes in this range's last step, if it has one. `usize::MAX` lets no more join it.
     open_step: Option<usize>,
 }
 
 impl<'a> Planner<'a> {
     #[inline]
-    pub(super) fn new(
-        shared: &'a Arc<Shared>,
-        endpoint: EndpointId,
-        options: &'a Options,
-        staging: &'a mut Staging,
-    ) -> Self {
+    pub(super) fn new(port: &'a Port, options: &'a mut Options, staging: &'a mut Staging) -> Self {
         Self {
-            shared,
-            endpoint,
+            port,
+            shared: port.shared(),
+            endpoint: port.id(),
             options,
             staging,
             plan: Plan::default(),
+            errands: None,
         }
     }
 
@@ -195,8 +69,17 @@ impl<'a> Planner<'a> {
             match action {
                 Action::Send => {
                     let mut parts = SmallVec::<[Memory; 4]>::new();
+                    let is_lone = part(buffers, 1).is_none();
                     while let Some(buffer) = part(buffers, position) {
-                        parts.extend(Some(buffer.contents()).filter(|memory| memory.len() > 0));
+                        let mut memory = buffer.contents();
+                        if memory.place() == Place::Device {
+                            let range;
+                            (memory, range) = self.locate(buffer, Direction::Outgoing, is_lone)?;
+                            if memory.place() == Place::Mirror {
+                                self.errands().add_copy(0, range, Direction::Outgoing);
+                            }
+                        }
+                        parts.extend(Some(memory).filter(|memory| memory.len() > 0));
                         position += 1;
                     }
                     self.message(&parts)
@@ -230,7 +113,14 @@ impl<'a> Planner<'a> {
     }
 
     #[inline]
-    pub(super) fn finish(mut self) -> Plan {
+    pub(super) fn finish(mut self) -> (Plan, Option<Box<Errands>>) {
+        if let Some(condition) = self.options.condition.take() {
+            let condition = condition
+                .into_inner()
+                .unwrap_or_else(PoisonError::into_inner);
+            self.errands().conditions.push(condition);
+        }
+        self.plan.hold = self.errands.is_some().then(Hold::new);
         let is_ordered = self.options.immediate.is_none() || self.lands_in_order();
         if let Some(first) = self.plan.steps.first_mut() {
             self.options.mark_first(first);
@@ -254,7 +144,7 @@ impl<'a> Planner<'a> {
                 }
             }
         }
-        self.plan
+        (self.plan, self.errands)
     }
 
     /// Whether the landing of the last step proves that of all the others. With several keys it does
@@ -310,9 +200,87 @@ impl<'a> Planner<'a> {
                         .lend(self.shared, self.endpoint, memory, Direction::Outgoing)?
                 };
                 self.add_span(span);
+                self.keep_from_injecting(memory);
             }
         }
         Ok(())
+    }
+
+    /// Finds what the provider is to be given for a buffer on a device, and notes its kernels. Only an
+    /// operation's `lone` buffer can go direct, since providers take all its parts to be in one place.
+    #[cold]
+    fn locate(
+        &mut self,
+        buffer: &mut dyn Part,
+        direction: Direction,
+        is_lone: bool,
+    ) -> Result<(Memory, DeviceRegion)> {
+        let found = buffer.device_range(direction, self.options.condition.is_some());
+        let (range, kernels) = found.ok_or_else(|| Error::invalid("it is on no device"))?;
+        if let Some(kernels) = kernels {
+            self.errands().conditions.push(kernels);
+        }
+        let memory = match range.direct_at(self.port).filter(|_| is_lone) {
+            Some(direct) => direct,
+            None => range.mirrored()?,
+        };
+        Ok((memory, range))
+    }
+
+    /// Adds `len` bytes on a device to a read or a write, in steps of their own.
+    #[cold]
+    unsafe fn extend_from_device(
+        &mut self,
+        cursor: &mut Cursor<'_>,
+        buffer: &mut dyn Part,
+        len: usize,
+    ) -> Result<()> {
+        let (memory, range) = self.locate(buffer, cursor.direction, true)?;
+        // SAFETY: passed on from `lay_out`; the buffer keeps its range alive on either path.
+        let span = unsafe {
+            self.staging.lend(
+                self.shared,
+                self.endpoint,
+                memory.truncated(len),
+                cursor.direction,
+            )?
+        };
+        let is_staged = memory.place() == Place::Mirror;
+        let mut chunk = self.shared.provider.max_message_size();
+        if is_staged && !self.options.is_unchunked {
+            chunk = chunk.min(
+                (len / CHUNKS)
+                    .next_power_of_two()
+                    .clamp(CHUNK_SIZES.0, CHUNK_SIZES.1),
+            );
+        }
+        for offset in (0..len).step_by(chunk) {
+            let piece = span.part(offset, chunk);
+            if is_staged {
+                let step = self.plan.steps.len();
+                (self.errands()).add_copy(step, range.part(offset, piece.len), cursor.direction);
+            }
+            self.begin_step(cursor.verb());
+            self.add_span(piece);
+            self.keep_from_injecting(memory);
+            cursor.offset += piece.len;
+            cursor.open_step = Some(usize::MAX);
+        }
+        Ok(())
+    }
+
+    /// An inject takes no descriptor, so the provider would read the device's address on the host.
+    #[inline]
+    fn keep_from_injecting(&mut self, memory: Memory) {
+        if memory.place() == Place::Direct
+            && let Some(step) = self.plan.steps.last_mut()
+        {
+            step.flags |= sys::FI_COMPLETION;
+        }
+    }
+
+    fn errands(&mut self) -> &mut Errands {
+        self.errands.get_or_insert_default()
     }
 
     /// Adds a buffer to a read or a write, splitting it where the provider's limits demand.
@@ -330,6 +298,10 @@ impl<'a> Planner<'a> {
         cursor
             .remote
             .admit(cursor.offset.saturating_add(memory.len()), cursor.access())?;
+        if memory.place() == Place::Device {
+            // SAFETY: passed on from `lay_out`.
+            return unsafe { self.extend_from_device(cursor, buffer, memory.len()) };
+        }
         // SAFETY: passed on from `lay_out`.
         let mut rest = unsafe {
             self.staging

@@ -24,8 +24,9 @@ async fn grants_what_the_book_says(row: Row) -> Outcome {
 }
 
 async fn refuses_what_the_book_denies(row: Row) -> Outcome {
-    // No call asks for SOURCE; without it, messages merely have none.
-    let denied = Capabilities::all() - row.capabilities() - Capabilities::SOURCE;
+    // No call asks for these. Without them, messages have no source and device memory is staged.
+    let never_refused = Capabilities::SOURCE | Capabilities::HMEM;
+    let denied = Capabilities::all() - row.capabilities() - never_refused;
     let (a, _b) = row.pair().await?;
     let remote = RemoteRegion::new(1, 0, 8, Access::READ_WRITE)?;
     for capability in denied {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use fabric_async::{
     Access, Connection, Counter, CounterEvents, Domain, Endpoint, Envelope, Filter, Listener,
-    Message, Messages, Peer, Receive, Receives, Region, RegionMemory, Result, Target,
+    Message, Messages, Peer, Receive, Receives, Registrable, Result, Target,
 };
 
 use super::{Row, connected};
@@ -164,11 +164,11 @@ impl End {
         on_either!(self, |own| own.peek(filter).await)
     }
 
-    pub(crate) async fn register(
+    pub(crate) async fn register<M: Registrable>(
         &self,
-        memory: impl Into<RegionMemory>,
+        memory: M,
         access: Access,
-    ) -> Result<Region> {
+    ) -> Result<M::Registered> {
         on_either!(self, |own| own.register(memory, access).await)
     }
 

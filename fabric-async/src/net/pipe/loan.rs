@@ -18,9 +18,7 @@ impl Loan {
     pub(crate) async fn expose(link: Link, bytes: Bytes) -> Result<Self> {
         // SAFETY: `Bytes` are initialised and immutable, and stay in place while any handle lives.
         let memory = unsafe { ForeignMemory::read_only(bytes.as_ptr(), bytes.len(), bytes) };
-        link.register_memory(memory.into(), Access::READ)
-            .await
-            .map(Self)
+        link.register(memory, Access::READ).await.map(Self)
     }
 
     pub(crate) fn remote(&self) -> RemoteRegion {

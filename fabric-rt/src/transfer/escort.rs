@@ -1,0 +1,158 @@
+//! The task that goes with a transfer which waits for a condition, or is staged.
+//!
+//! It runs on the domain's thread. Each chunk is posted once it has been copied from the device, and
+//! copied to the device once it has been read, so the copies and the network work at the same time.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
+
+use crate::device::{Copying, DeviceRegion, Work};
+use crate::drive::Pace;
+use crate::driver::Route;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Direction;
+use crate::reactor::HoldId;
+
+/// Enough to keep the device busy, and too few for its queue to make a call block.
+const COPIES_AHEAD: usize = 4;
+
+/// What must be done for a transfer, beside posting it.
+#[derive(Default)]
+pub(super) struct Errands {
+    /// Nothing is copied or posted before these have ended.
+    pub(super) conditions: Vec<Work>,
+    /// Copies that must precede a step, by step.
+    downloads: Vec<(usize, DeviceRegion)>,
+    /// Copies that must follow a step, by step. None has two.
+    uploads: Vec<(usize, DeviceRegion)>,
+}
+
+/// Ends the hold when it is dropped.
+struct Escort {
+    /// It keeps the endpoint's slot, and the domain.
+    route: Route,
+    hold: HoldId,
+    result: Option<Result<()>>,
+}
+
+/// Copies under way, oldest first.
+#[derive(Default)]
+struct Copies(VecDeque<Copying>);
+
+impl Errands {
+    pub(super) fn add_copy(&mut self, step: usize, range: DeviceRegion, direction: Direction) {
+        match direction {
+            Direction::Outgoing => self.downloads.push((step, range)),
+            Direction::Incoming => self.uploads.push((step, range)),
+        }
+    }
+
+    pub(super) fn start(self, route: &Route, hold: HoldId) {
+        let mut escort = Escort {
+            route: route.clone(),
+            hold,
+            result: None,
+        };
+        drop(route.shared().tasks.spawn(async move {
+            let mut copies = Copies::default();
+            let result = escort.run(self, &mut copies).await;
+            // The buffers go back to their owner only once the device has let go of them too.
+            escort.result = Some(result.and(copies.finish_all().await));
+            drop(escort);
+        }));
+    }
+}
+
+impl Escort {
+    async fn run(&self, errands: Errands, copies: &mut Copies) -> Result<()> {
+        if !self.await_conditions(errands.conditions).await? {
+            return Ok(());
+        }
+        let mut unstarted = errands.downloads.iter();
+        for (step, _) in &errands.downloads {
+            if !self.release(*step) {
+                return Ok(());
+            }
+            let more = unstarted.by_ref().take(COPIES_AHEAD - copies.0.len());
+            (copies.0).extend(more.map(|(_, range)| range.start_copy(Direction::Outgoing)));
+            copies.finish_oldest().await?;
+        }
+        if !self.release(usize::MAX) || errands.uploads.is_empty() {
+            return Ok(());
+        }
+        loop {
+            let landed = self.next_landed().await;
+            if landed.is_empty() {
+                return Ok(());
+            }
+            for step in landed {
+                if let Ok(at) = (errands.uploads).binary_search_by_key(&step, |(step, _)| *step) {
+                    if copies.0.len() == COPIES_AHEAD {
+                        copies.finish_oldest().await?;
+                    }
+                    let copy = errands.uploads[at].1.start_copy(Direction::Incoming);
+                    copies.0.push_back(copy);
+                }
+            }
+        }
+    }
+
+    /// `false` means that the transfer was given up meanwhile.
+    async fn await_conditions(&self, conditions: Vec<Work>) -> Result<bool> {
+        let mut met = pin!(async {
+            for condition in conditions {
+                condition.await?;
+            }
+            Ok(true)
+        });
+        let mut given_up = pin!(self.route.shared().until(Pace::Patient, |reactor, ticket| {
+            reactor.check_given_up(self.hold, ticket)
+        }));
+        poll_fn(|cx| match met.as_mut().poll(cx) {
+            Poll::Pending => given_up.as_mut().poll(cx).map(|()| Ok(false)),
+            polled => polled,
+        })
+        .await
+    }
+
+    async fn next_landed(&self) -> Vec<usize> {
+        let landed = self.route.shared().until(Pace::Polite, |reactor, ticket| {
+            reactor.check_hold(self.hold, ticket)
+        });
+        landed.await
+    }
+
+    fn release(&self, steps: usize) -> bool {
+        self.route.shared().lock().release_steps(self.hold, steps)
+    }
+}
+
+impl Drop for Escort {
+    fn drop(&mut self) {
+        let result = self.result.take().unwrap_or_else(|| {
+            let cause =
+                "the domain was shut down, or a condition panicked, before its data was ready";
+            Err(Error::new(ErrorKind::Closed, cause))
+        });
+        self.route.shared().lock().end_hold(self.hold, result);
+    }
+}
+
+impl Copies {
+    async fn finish_oldest(&mut self) -> Result<()> {
+        match self.0.pop_front() {
+            Some(copy) => copy.await,
+            None => Ok(()),
+        }
+    }
+
+    async fn finish_all(&mut self) -> Result<()> {
+        let mut result = Ok(());
+        while !self.0.is_empty() {
+            result = result.and(self.finish_oldest().await);
+        }
+        result
+    }
+}
