@@ -21,6 +21,7 @@ pub(crate) struct Domain {
     pub(crate) profile: &'static Profile,
     pub(crate) real: *mut fid_domain,
     pub(crate) api_version: u32,
+    pub(crate) has_hmem: bool,
     pub(crate) endpoints: HashMap<Id, Endpoint>,
     pub(crate) queues: BTreeMap<Id, Queue>,
     /// By descriptor, which is the region's id.
@@ -51,6 +52,7 @@ pub(crate) unsafe fn open(
             "fi_domain with an fi_info that {} did not offer",
             profile.name
         );
+        let has_hmem = info.parts().info.caps & FI_HMEM != 0;
         info.reveal(profile);
         let mut real = ptr::null_mut();
         let status = fi_domain(fabric, info.parts().info, &mut real, context);
@@ -59,6 +61,7 @@ pub(crate) unsafe fn open(
                 profile,
                 real,
                 api_version: (*fabric).api_version,
+                has_hmem,
                 endpoints: HashMap::new(),
                 queues: BTreeMap::new(),
                 regions: HashMap::new(),

@@ -87,6 +87,9 @@ impl Domain {
             ..
         } = request;
         request.check(self, endpoint);
+        for buffer in &mut request.buffers {
+            buffer.start = crate::region::on_host(buffer.start);
+        }
         let side = endpoint.side(kind.receives());
         let Some(queue) = side.queue else {
             return error(FI_ENOCQ) as isize;

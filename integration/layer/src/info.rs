@@ -21,6 +21,8 @@ pub(crate) unsafe fn offer(
 ) -> c_int {
     let mut offers = Vec::new();
     let mut failure = error(FI_ENODATA);
+    // SAFETY: the caller's contract.
+    let hmem = unsafe { hints.as_ref() }.map_or(0, |hints| hints.caps & FI_HMEM);
     let mut search = |hints: Info, profile: Option<&Profile>| {
         let mut next = ptr::null_mut();
         let status = ask(hints.0, &mut next);
@@ -36,6 +38,7 @@ pub(crate) unsafe fn offer(
                     continue;
                 }
                 info.disguise(profile);
+                info.parts().info.caps |= hmem;
             }
             offers.push(info);
         }
@@ -175,6 +178,7 @@ impl Info {
         if info.caps == 0 {
             info.caps = profile.caps;
         }
+        info.caps &= !FI_HMEM;
         ep.type_ = profile.endpoint;
         ep.protocol = profile.real_protocol;
         ep.msg_prefix_size = 0;

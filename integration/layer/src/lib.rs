@@ -9,6 +9,9 @@
 //! | `FABRIC_LAYER_REAL` | The real library's file | `libfabric.so.1` |
 //! | `FABRIC_LAYER_SEED` | Chooses which writes and completions are late | 0 |
 //!
+//! Their reliable endpoints grant `FI_HMEM` if asked. They reach CUDA and Level Zero memory, refuse
+//! ROCm's, and take a device's address to be a host's with bit 55 set, so that nothing else can follow it.
+//!
 //! The made-up providers have the calls that `fabric-sys` binds; other table entries are null.
 //!
 //! # Safety

@@ -42,7 +42,7 @@ const EFA: Profile = Profile {
     protocol: FI_PROTO_EFA,
     real_name: "tcp;ofi_rxm",
     real_protocol: FI_PROTO_RXM,
-    caps: MESSAGES | MATCHING | ONE_SIDED,
+    caps: MESSAGES | MATCHING | ONE_SIDED | FI_HMEM,
     mode: FI_CONTEXT2,
     mr_mode: FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY,
     mr_flags: EFA_MR_NO_CACHE,

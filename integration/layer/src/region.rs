@@ -22,6 +22,8 @@ use crate::{address, error};
 /// Enough for regions of a terabyte, which leaves 24 bits for a serial number.
 const ADDRESS_BITS: u32 = 40;
 const ADDRESS_MASK: u64 = (1 << ADDRESS_BITS) - 1;
+/// Set in the addresses of a device.
+const DEVICE_BIT: usize = 1 << 55;
 const REMOTE: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
 
 pub(crate) struct Region {
@@ -51,7 +53,7 @@ impl Region {
         unsafe {
             fi_mr_reg(
                 domain,
-                self.start,
+                on_host(self.start.cast_mut()),
                 self.len,
                 access,
                 0,
@@ -68,7 +70,9 @@ impl Domain {
     /// Demands the descriptor that `FI_MR_LOCAL` requires. One given unasked must be right too.
     pub(crate) fn check_descriptor(&self, buffer: &Buffer, access: u64) {
         let Buffer { start, len, desc } = *buffer;
-        if len == 0 || (desc.is_null() && !self.profile.has_mr_mode(FI_MR_LOCAL)) {
+        if len == 0
+            || (desc.is_null() && !self.profile.has_mr_mode(FI_MR_LOCAL) && !is_on_device(start))
+        {
             return;
         }
         let Some(region) = self.regions.get(&desc.addr()) else {
@@ -118,18 +122,51 @@ pub(crate) unsafe extern "C" fn regattr(
 ) -> c_int {
     // SAFETY: rules 1 and 2. Every version has these fields, and a dma-buf is not read as an iovec.
     unsafe {
-        if (*attr).iface != FI_HMEM_SYSTEM || flags & FI_MR_DMABUF != 0 {
+        let (iface, parts) = ((*attr).iface, (*attr).iov_count);
+        demand!(
+            parts == 1,
+            "a region has {parts} parts, and mr_iov_limit is 1"
+        );
+        let (has_hmem, api_version) = {
+            let parent = Object::<fid_domain>::of(domain).lock();
+            (parent.has_hmem, parent.api_version)
+        };
+        demand!(
+            has_hmem || iface == FI_HMEM_SYSTEM,
+            "device memory needs FI_HMEM"
+        );
+        if ![FI_HMEM_SYSTEM, FI_HMEM_CUDA, FI_HMEM_ZE].contains(&iface) {
             return error(FI_ENOSYS);
         }
+        let (start, len) = if flags & FI_MR_DMABUF == 0 {
+            let range = *(*attr).__bindgen_anon_1.mr_iov;
+            (range.iov_base, range.iov_len)
+        } else {
+            demand!(
+                api_version >= version(1, 20),
+                "FI_MR_DMABUF needs API version 1.20"
+            );
+            let exported = *(*attr).__bindgen_anon_1.dmabuf;
+            demand!(
+                libc::fcntl(exported.fd, libc::F_GETFD) >= 0,
+                "the dma-buf is not open"
+            );
+            let offset = exported.offset as usize;
+            (exported.base_addr.wrapping_byte_add(offset), exported.len)
+        };
         demand!(
-            (*attr).iov_count == 1,
-            "a region has {} parts, and mr_iov_limit is 1",
-            (*attr).iov_count
+            is_on_device(start) == (iface != FI_HMEM_SYSTEM),
+            "{start:p} is not memory of interface {iface}"
         );
-        let libc::iovec { iov_base, iov_len } = *(*attr).__bindgen_anon_1.mr_iov;
         let (access, offset, context) = ((*attr).access, (*attr).offset, (*attr).context);
-        reg(
-            domain, iov_base, iov_len, access, offset, 0, flags, out, context,
+        open(
+            domain,
+            (start, len),
+            access,
+            offset,
+            flags & !FI_MR_DMABUF,
+            out,
+            context,
         )
     }
 }
@@ -145,6 +182,33 @@ pub(crate) unsafe extern "C" fn reg(
     out: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
+    demand!(
+        !is_on_device(start.cast_mut()),
+        "fi_mr_reg takes no device memory"
+    );
+    // SAFETY: rules 1 and 2.
+    unsafe {
+        open(
+            domain,
+            (start.cast_mut(), len),
+            access,
+            offset,
+            flags,
+            out,
+            context,
+        )
+    }
+}
+
+unsafe fn open(
+    domain: *mut fid,
+    (start, len): (*mut c_void, usize),
+    access: u64,
+    offset: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
     // SAFETY: rule 2.
     let parent = unsafe { Object::<fid_domain>::of(domain) };
     let mut domain = parent.lock();
@@ -153,7 +217,7 @@ pub(crate) unsafe extern "C" fn reg(
     }
     demand!(offset == 0, "a region's offset is reserved and must be 0");
     demand!(
-        is_mapped(start, len),
+        is_mapped(on_host(start), len),
         "FI_MR_ALLOCATED: {len} bytes at {start:p} are not all mapped"
     );
 
@@ -197,6 +261,14 @@ pub(crate) unsafe extern "C" fn reg(
         *out = face;
     }
     0
+}
+
+pub(crate) fn is_on_device(address: *mut c_void) -> bool {
+    address.addr() & DEVICE_BIT != 0
+}
+
+pub(crate) fn on_host(address: *mut c_void) -> *mut c_void {
+    address.map_addr(|address| address & !DEVICE_BIT)
 }
 
 fn is_mapped(start: *const c_void, len: usize) -> bool {

@@ -7,6 +7,7 @@ use fabric_sys::*;
 
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
+use crate::region::is_on_device;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Kind {
@@ -120,6 +121,16 @@ impl Request {
             !self.has(FI_REMOTE_CQ_DATA) || data_size <= profile.cq_data_size,
             "{kind:?} with CQ data {:#x} exceeds cq_data_size",
             self.data
+        );
+
+        let on_device = self
+            .buffers
+            .iter()
+            .filter(|buffer| is_on_device(buffer.start))
+            .count();
+        demand!(
+            on_device == 0 || !inject && on_device == self.buffers.len(),
+            "{kind:?} injects device memory, or mixes it with the host's"
         );
 
         let ignored = (kind == Kind::Fetch && self.op == FI_ATOMIC_READ)

@@ -1,6 +1,7 @@
 //! The cases, by subject.
 
 mod connections;
+mod devices;
 mod groups;
 mod matrix;
 mod memory;
@@ -24,6 +25,7 @@ fn on_fabrics() -> impl Iterator<Item = &'static Case> {
         connections::CASES,
         messages::CASES,
         memory::CASES,
+        devices::CASES,
         groups::CASES,
         one_sided::CASES,
     ];

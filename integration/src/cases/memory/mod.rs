@@ -58,7 +58,7 @@ async fn exposed(row: Row, len: usize) -> anyhow::Result<(End, End, Region)> {
 }
 
 /// All of `remote`, whatever the link's own time limit.
-async fn read_all(end: &End, remote: RemoteRegion) -> fabric_async::Result<Vec<u8>> {
+pub(super) async fn read_all(end: &End, remote: RemoteRegion) -> fabric_async::Result<Vec<u8>> {
     let read = end.peer.read(Vec::with_capacity(remote.len()), remote);
     Ok(read.timeout(PATIENT).await?)
 }
@@ -69,21 +69,21 @@ fn beyond_one_message(end: &End) -> usize {
 }
 
 /// Waits for a change in memory, which no event announces.
-async fn until(mut has_changed: impl FnMut() -> bool) {
+pub(super) async fn until(mut has_changed: impl FnMut() -> bool) {
     while !has_changed() {
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
 }
 
 #[track_caller]
-fn assert_fails<T: Debug>(result: Result<T, impl Into<Error>>, kind: ErrorKind) {
+pub(super) fn assert_fails<T: Debug>(result: Result<T, impl Into<Error>>, kind: ErrorKind) {
     let error = result.map_err(Into::into).expect_err("it should fail");
     assert_eq!(error.kind(), kind, "{error}");
 }
 
 /// Like `assert_eq`, without printing megabytes.
 #[track_caller]
-fn assert_same(found: &[u8], expected: &[u8]) {
+pub(super) fn assert_same(found: &[u8], expected: &[u8]) {
     assert_eq!(found.len(), expected.len(), "the lengths differ");
     assert!(
         found == expected,
