@@ -1,6 +1,8 @@
 //! The cases, by subject.
 
 mod connections;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod devices;
 mod groups;
 mod matrix;
@@ -26,6 +28,8 @@ fn on_fabrics() -> impl Iterator<Item = &'static Case> {
         messages::CASES,
         memory::CASES,
         devices::CASES,
+        #[cfg(feature = "cuda")]
+        cuda::CASES,
         groups::CASES,
         one_sided::CASES,
     ];
@@ -39,6 +43,8 @@ pub(crate) fn roles() -> impl Iterator<Item = &'static Role> {
         connections::ROLES,
         messages::ROLES,
         memory::ROLES,
+        #[cfg(feature = "cuda")]
+        cuda::ROLES,
         streams::ROLES,
         groups::ROLES,
         one_sided::ROLES,
