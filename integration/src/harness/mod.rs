@@ -4,6 +4,7 @@ mod child;
 mod group;
 mod link;
 mod log;
+pub(crate) mod network;
 mod row;
 
 use std::process::ExitCode;
@@ -16,7 +17,7 @@ use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Trial};
 
 pub(crate) use self::child::{Child, Role, roles};
-pub(crate) use self::group::{join_all, on_each};
+pub(crate) use self::group::{BRIEF_LIMIT, NEVER, join_all, on_each, short_limit};
 pub(crate) use self::link::{End, Link};
 pub(crate) use self::log::has_warned;
 pub(crate) use self::row::Row;

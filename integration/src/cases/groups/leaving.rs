@@ -6,9 +6,9 @@ use fabric_async::job::Group;
 use fabric_async::{Access, ErrorKind};
 use futures::future::{join_all, try_join_all};
 
-use super::remote::{builder, group_with_remote};
-use super::{LARGE, NEVER, assert_fails, exercise, shm, short_limit};
-use crate::harness::{self, Outcome, Row, cases, grouped};
+use super::remote::group_with_remote;
+use super::{LARGE, NEVER, assert_fails, exercise, shm};
+use crate::harness::{Outcome, Row, cases, grouped};
 
 cases! {
     grouped => [
@@ -73,10 +73,9 @@ async fn the_circle_closes_over_ranks_that_are_gone(row: Row) -> Outcome {
 }
 
 async fn waiting_on_a_rank_that_has_left_ends_at_the_limit(row: Row) -> Outcome {
-    let builders = (0..2).map(|_| builder(row, short_limit(row)));
-    let mut ranks = harness::join_all(builders.collect::<anyhow::Result<_>>()?).await?;
-    ranks.pop();
-    let outcome = ranks[0].wait_on(1, pending::<()>()).await;
+    let [staying, leaving] = row.impatient_pair().await?;
+    drop(leaving);
+    let outcome = staying.wait_on(1, pending::<()>()).await;
     assert_fails(outcome, ErrorKind::ConnectionLost, "rank 1 has left");
-    Ok(ranks[0].check()?)
+    Ok(staying.check()?)
 }

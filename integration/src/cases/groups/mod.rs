@@ -13,13 +13,12 @@ mod traits;
 use std::fmt::Debug;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU16, Ordering};
-use std::time::Duration;
 
 use fabric_async::ErrorKind;
 use fabric_async::job::{Group, Reduction};
 
 use super::pattern;
-use crate::harness::{Case, Outcome, Role, Row, Suite, grouped};
+use crate::harness::{Case, NEVER, Outcome, Role, Row, grouped, short_limit};
 
 pub(super) const CASES: &[&[Case]] = &[
     cancellation::CASES,
@@ -32,19 +31,12 @@ pub(super) const CASES: &[&[Case]] = &[
 ];
 pub(super) const ROLES: &[&[Role]] = &[hosts::ROLES, launchers::ROLES, remote::ROLES];
 
-/// A time limit that no case reaches.
-const NEVER: Duration = Duration::from_secs(600);
 /// Elements of eight bytes that go round a ring.
 const LARGE: usize = 40_000;
 
 /// One row, for what does not depend on the provider.
 fn shm(row: &Row) -> bool {
     row.provider == "shm" && grouped(row)
-}
-
-/// A time limit that is meant to be reached, and that a running rank meets on a loaded machine.
-fn short_limit(row: Row) -> Duration {
-    Duration::from_secs(if row.suite == Suite::Verbs { 10 } else { 2 })
 }
 
 /// A loopback address that is this process's alone, with a port that it has not used, nor the next.

@@ -3,18 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use fabric_async::job::{Group, GroupBuilder};
+use fabric_async::job::Group;
 use futures::future::try_join_all;
 
-use super::{NEVER, exercise, meeting_place};
+use super::{exercise, meeting_place};
 use crate::harness::{Child, Outcome, Row, roles};
 
 roles![rank_in_another_process];
-
-pub(super) fn builder(row: Row, limit: Duration) -> anyhow::Result<GroupBuilder> {
-    let builder = Group::builder().domain(&row.domain()?);
-    Ok(builder.timeout(limit).join_timeout(NEVER))
-}
 
 /// A group with `remote` in another process. Gives the other ranks, in order.
 pub(super) async fn group_with_remote(
@@ -28,12 +23,11 @@ pub(super) async fn group_with_remote(
     child
         .write_line(format!("{remote} {size} {} {address}", limit.as_secs()))
         .await?;
-    let joins =
-        (0..size)
-            .filter(|&rank| rank != remote)
-            .map(|rank| async move {
-                anyhow::Ok(builder(row, limit)?.join_at(rank, size, address).await?)
-            });
+    let joins = (0..size)
+        .filter(|&rank| rank != remote)
+        .map(
+            |rank| async move { anyhow::Ok(row.rank(limit)?.join_at(rank, size, address).await?) },
+        );
     let ranks = try_join_all(joins).await?;
     expect(&mut child, "joined").await?;
     Ok((ranks, child))
@@ -71,7 +65,7 @@ async fn rank_in_another_process(row: Row) -> Outcome {
     let [rank, size, limit, address] = line.split(' ').collect::<Vec<_>>()[..] else {
         bail!("unknown order {line:?}");
     };
-    let builder = builder(row, Duration::from_secs(limit.parse()?))?;
+    let builder = row.rank(Duration::from_secs(limit.parse()?))?;
     let group = builder
         .join_at(rank.parse()?, size.parse()?, address)
         .await?;

@@ -7,8 +7,8 @@ use fabric_async::net::{FabricListener, FabricListenerBuilder, FabricStream, Fab
 use fabric_async::raw::sys::LIBRARY_VARIABLE;
 
 use super::apart::{address_of, alone, cases_apart, descriptors};
-use super::network::{on_the_near_host, start_far};
 use super::support::*;
+use crate::harness::network::{on_the_near_host, start_far};
 use crate::harness::{Child, Outcome, Row, Suite, cases, tcp};
 
 cases! {

@@ -11,8 +11,8 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::apart::{address_of, at_once, cases_apart, on_all_rows_at_once};
-use super::network::{cut_off, on_the_near_host, start_far};
 use super::support::*;
+use crate::harness::network::{cut_off, on_the_near_host, start_far};
 use crate::harness::{Child, Outcome, Row, Suite, reliable};
 
 cases_apart! {

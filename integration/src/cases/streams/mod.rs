@@ -14,7 +14,6 @@ mod executors;
 mod fallback;
 mod footprint;
 mod mock;
-mod network;
 mod plain;
 mod remote_memory;
 mod support;

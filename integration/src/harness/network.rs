@@ -1,0 +1,60 @@
+//! Two hosts on one machine: network namespaces that two pairs of virtual interfaces join.
+//!
+//! On `ethN`, for N of 0 and 1, the near host is 198.18.N.1 and the far one 198.18.N.2. A role's
+//! libfabric is confined to `eth0`.
+
+use anyhow::{Context, ensure};
+use tokio::process::Command;
+
+use super::{Child, Outcome, Row};
+
+/// Runs a role on the near host. The namespaces need no privilege, and end with their processes.
+pub(crate) async fn on_the_near_host(row: Row, role: &str) -> Outcome {
+    let script = script(1, "ip link add name eth$n type veth peer name far$n", ":");
+    let launcher = ["unshare", "--map-root-user", "--net", "sh", "-ec", &script];
+    let finished = Child::launch(row, role, &launcher)?.finish().await;
+    finished
+        .context("on a host that needs user namespaces, and ip from the Debian package iproute2")
+}
+
+/// Starts a role on the far host, from one on the near host. The links are up once the role runs.
+pub(crate) fn start_far(row: Row, role: &str) -> anyhow::Result<Child> {
+    let near = "nsenter --net --target $PPID";
+    let fetch = format!("{near} ip link set far$n netns $$; ip link set far$n name eth$n");
+    // libfabric lists an interface only once its carrier is up, which takes both ends and a moment.
+    let wait = format!(
+        r#"for host in "" "{near}"; do
+            until [ $($host ip link show | grep -c "eth.*state UP") = 2 ]; do sleep 0.02; done
+        done"#
+    );
+    let script = script(2, &fetch, &wait);
+    Child::launch(row, role, &["unshare", "--net", "sh", "-ec", &script])
+}
+
+/// From now on the far host drops all that it is sent, and says nothing.
+pub(crate) async fn cut_off(far: &Child) -> Outcome {
+    let mut command = Command::new("nsenter");
+    command.args(["--net", "--target", &far.id().to_string()]);
+    command.args(["ip", "address", "flush", "label", "eth*"]);
+    ensure!(command.status().await?.success(), "{command:?} failed");
+    Ok(())
+}
+
+/// Has `get` provide each `eth$n`, sets those up, runs `wait`, and then the test's binary.
+fn script(host: u8, get: &str, wait: &str) -> String {
+    let variable = Row::IP_VARIABLE;
+    format!(
+        r#"export PATH="$PATH:/usr/sbin:/sbin"
+        for n in 0 1; do
+            {get}
+            ip address add 198.18.$n.{host}/24 dev eth$n
+            ip link set eth$n up
+        done
+        ip link set lo up
+        # An answer may come back over the other link.
+        echo 2 >/proc/sys/net/ipv4/conf/all/rp_filter
+        {wait}
+        for provider in TCP NET SOCKETS UDP; do export FI_${{provider}}_IFACE=eth0; done
+        {variable}=198.18.0.{host} exec "$0""#
+    )
+}
