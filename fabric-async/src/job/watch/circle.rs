@@ -60,6 +60,8 @@ pub(super) struct Circle {
 struct Link {
     rank: usize,
     is_dialled: bool,
+    /// The other end is known to have the link, and so to say goodbye on it.
+    is_mutual: bool,
     silent_ticks: u32,
 }
 
@@ -95,9 +97,15 @@ impl Circle {
             } => self.add(link, rank, is_dialled),
             Event::Heard(id, notice) => {
                 if let Some(link) = self.links.get_mut(&id) {
-                    link.silent_ticks = 0;
+                    (link.silent_ticks, link.is_mutual) = (0, true);
                     self.spread(notice, Some(id));
                 }
+            }
+            // Its dialler may have left before the answer came. Had it died, it would be missed by the
+            // rank that dials it.
+            Event::Broke(id) if self.links.get(&id).is_some_and(|link| !link.is_mutual) => {
+                self.links.remove(&id);
+                self.actions.push(Action::Close(id));
             }
             Event::Broke(link) => self.lose(link, ErrorKind::ConnectionLost, "has died"),
             // Nobody can have left before all were linked.
@@ -125,6 +133,7 @@ impl Circle {
         let link = Link {
             rank,
             is_dialled,
+            is_mutual: is_dialled,
             silent_ticks: 0,
         };
         self.links.insert(id, link);
@@ -132,7 +141,8 @@ impl Circle {
         let failure = self.failure.clone().map(Notice::Failed);
         let departures =
             (self.departed.iter()).map(|(&rank, &entered)| Notice::Left { rank, entered });
-        let known = failure.into_iter().chain(departures);
+        let first_beat = is_dialled.then_some(Notice::Beat);
+        let known = failure.into_iter().chain(departures).chain(first_beat);
         (self.actions).extend(known.map(|notice| Action::Send(id, notice)));
     }
 
@@ -331,6 +341,28 @@ mod tests {
             let death = Some(format!("rank {} has died", staying[0]));
             assert_eq!(world.failures(), vec![death; staying.len() - 1]);
         }
+    }
+
+    #[test]
+    fn a_rank_that_leaves_while_it_dials_has_not_died() {
+        let mut world = World::new(5);
+        let goodbye = |rank| Event::Announce(Notice::Left { rank, entered: 0 });
+        // Rank 1 greets rank 3 in place of rank 2, and never reads the answer.
+        for rank in [2, 1] {
+            world.tell(rank, goodbye(rank));
+            world.end(rank);
+        }
+        let (link, rank, is_dialled) = (world.links.len() as LinkId, 1, false);
+        world.links.push([1, 3]);
+        let linked = Event::Linked {
+            link,
+            rank,
+            is_dialled,
+        };
+        world.tell(3, linked);
+        world.tell(3, Event::Broke(link));
+        world.settle();
+        assert_eq!(world.failures(), vec![None; 3]);
     }
 
     #[test]
