@@ -1,8 +1,8 @@
 //! The side that puts.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::marker::PhantomData;
+use std::{fmt, mem};
 
 use bytemuck::Pod;
 use fabric_rt::driver::{self, Annotate};
@@ -201,8 +201,8 @@ impl<T: Pod> Origin<T> {
             if self.close_waits {
                 self.pairing.finish(finish_all(&mut self.started)).await?;
             }
-            let close = self.close();
-            self.started.extend(close);
+            (self.started).extend(close(&self.caller, self.protocol, self.puts));
+            self.listener.expect(self.protocol.ready().into());
             self.stage = Stage::Closed;
         }
         self.pairing.finish(finish_all(&mut self.started)).await?;
@@ -271,18 +271,11 @@ impl<T: Pod> Epoch<'_, T> {
     }
 }
 
-impl<T> Origin<T> {
-    /// Starts the close, if there is one.
-    #[inline]
-    fn close(&mut self) -> Option<Started> {
-        let is_fenced = self.protocol.landing() == Landing::Fence;
-        let close = (self.protocol.close()).map(|close| {
-            self.caller
-                .signal(close.into(), self.puts as u64, is_fenced)
-        });
-        self.listener.expect(self.protocol.ready().into());
-        close
-    }
+/// Starts the close, if the protocol has one.
+#[inline]
+fn close(caller: &Caller, protocol: Protocol, puts: usize) -> Option<Started> {
+    let is_fenced = protocol.landing() == Landing::Fence;
+    Some(caller.signal(protocol.close()?.into(), puts as u64, is_fenced))
 }
 
 /// A transfer that fails stays at the front, so that the epoch can never be completed.
@@ -298,10 +291,16 @@ async fn finish_all(started: &mut VecDeque<Started>) -> Result<()> {
 impl<T> Drop for Origin<T> {
     fn drop(&mut self) {
         let is_full = self.stage != Stage::Idle && self.protocol.fixed_puts() == Some(self.puts);
-        let epochs = self.epochs + u64::from(is_full || self.stage == Stage::Closed);
-        let mut started = std::mem::take(&mut self.started);
-        (self.pairing)
-            .end_with(async move { finish_all(&mut started).await.ok().map(|()| epochs) });
+        let is_completed = matches!(self.stage, Stage::Completing | Stage::Closed);
+        let epochs = self.epochs + u64::from(is_full || is_completed);
+        let (mut started, protocol, puts) =
+            (mem::take(&mut self.started), self.protocol, self.puts);
+        let closer = (self.stage == Stage::Completing).then(|| self.caller.clone());
+        self.pairing.end_with(async move {
+            finish_all(&mut started).await.ok()?;
+            started.extend(closer.and_then(|caller| close(&caller, protocol, puts)));
+            finish_all(&mut started).await.ok().map(|()| epochs)
+        });
         self.listener.expect(self.protocol.ready().into());
         self.pairing.afterwards(self.listener.retire());
     }

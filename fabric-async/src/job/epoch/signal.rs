@@ -28,6 +28,7 @@ pub(super) enum Means {
 }
 
 /// The end that signals, and on an origin also puts.
+#[derive(Clone)]
 pub(super) struct Caller {
     pub(super) peer: Peer,
     pub(super) region: RemoteRegion,
