@@ -1,5 +1,7 @@
 //! The other end of a transfer.
 
+use std::time::Duration;
+
 use fabric_rt::driver::{Batch, Route};
 use fabric_rt::{
     Address, Domain, PeerId, Region, RemoteRegion, Result, Source, Target, Transfer, TransferError,
@@ -155,6 +157,14 @@ impl Peer {
     /// so as to register its memory once, rather than for each client.
     pub fn can_reach(&self, region: &Region) -> bool {
         self.route.port().exposes(region)
+    }
+
+    /// Gives the transfers and atomics of this handle, and of its clones, a time limit in place of the
+    /// endpoint's. Other handles to the same peer keep theirs.
+    #[must_use]
+    pub fn with_timeout(mut self, limit: Duration) -> Self {
+        self.route = self.route.with_time_limit(limit);
+        self
     }
 
     /// The id by which a connectionless endpoint knows this peer.

@@ -11,13 +11,15 @@ use fabric_rt::driver::Annotate;
 
 use super::builder::GroupBuilder;
 use super::collective::Collectives;
-use super::health::{Alarm, Awaited, Health};
+use super::health::{Alarm, Awaited, Health, is_missed};
 use super::watch::Watch;
 use super::{tags, wire};
 use crate::{Address, Domain, Endpoint, Error, ErrorKind, Peer, Result, background};
 
-/// How long a failed transfer waits to hear whose death is behind it.
-const VERDICT_LIMIT: Duration = Duration::from_secs(1);
+/// How long a failed transfer waits to hear whose death is behind it: the time limit, within these
+/// bounds. A dying process loses its memory and its queues before its sockets, which can take seconds.
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+const MOST_PATIENCE: Duration = Duration::from_secs(10);
 
 /// One rank of a job: its number, the job's size, and a link to every other rank.
 ///
@@ -214,8 +216,11 @@ impl Shared {
         if let Some(peer) = peer.get() {
             return Ok(peer);
         }
-        let inserted = self.endpoint.insert(address);
-        let inserted = inserted.map_err(|error| wire::about(format!("rank {rank}"), &error))?;
+        let inserted = match self.endpoint.insert(address) {
+            Ok(inserted) => inserted,
+            Err(_) if self.health.has_left(rank) => return Err(is_missed(rank)),
+            Err(error) => return Err(wire::about(format!("rank {rank}"), &error)),
+        };
         Ok(peer.get_or_init(|| Box::new(inserted)))
     }
 
@@ -225,13 +230,17 @@ impl Shared {
         self.health.fail(error)
     }
 
-    /// Fails the group because a transfer with `rank` did. That rank may only have given up because
-    /// another died, so the watch gets a moment to say so.
+    /// Fails the group because a transfer with `rank` did, unless that rank has left.
     pub(super) async fn blame(&self, rank: usize, error: Error) -> Error {
-        self.blame_in(rank, None, error).await
+        tokio::select! {
+            biased;
+            left = self.health.until_left(rank) => left.err().unwrap_or_else(|| is_missed(rank)),
+            failure = self.blame_in(rank, None, error) => failure,
+        }
     }
 
-    /// Like [`blame`](Self::blame), except that a collective which some rank left before fails alone.
+    /// Fails the group because a transfer with `rank` did. That rank may only have given up because
+    /// another died, so the watch gets time to say so. A collective that some rank left before fails alone.
     pub(super) async fn blame_in(
         &self,
         rank: usize,
@@ -246,7 +255,8 @@ impl Shared {
             },
         );
         let verdict = poll_fn(|cx| alarm.poll(&self.health, awaited, cx).map(Ok));
-        let verdict = background::within(VERDICT_LIMIT, "a verdict", verdict).await;
+        let patience = self.health.limit().clamp(LEAST_PATIENCE, MOST_PATIENCE);
+        let verdict = background::within(patience, "a verdict", verdict).await;
         verdict.unwrap_or_else(|_| {
             let cause = format!("rank {} lost touch with rank {rank}: {error}", self.rank);
             self.fail(Error::new(ErrorKind::ConnectionLost, cause))

@@ -11,6 +11,9 @@ use tokio::time::Sleep;
 
 use crate::{Error, ErrorKind, Result, background};
 
+/// The time limit of a transfer to a rank that may be computing. The watch tells if it is dead.
+pub(super) const NO_LIMIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
 #[derive(Debug)]
 pub(super) struct Health {
     failure: OnceLock<Error>,
@@ -157,7 +160,7 @@ impl Alarm {
     }
 }
 
-fn is_missed(rank: usize) -> Error {
+pub(super) fn is_missed(rank: usize) -> Error {
     let cause = format!("rank {rank} has left the group, and was still needed");
     Error::new(ErrorKind::ConnectionLost, cause)
 }

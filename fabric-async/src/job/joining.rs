@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::card::{Contact, Introduction};
-use super::collective::{Collectives, NO_LIMIT};
+use super::collective::Collectives;
 use super::group::{Member, Shared};
-use super::health::Health;
+use super::health::{Health, NO_LIMIT};
 use super::placement::{self, Situation};
 use super::watch::{self, Watch};
 use super::{Group, GroupBuilder, wire};
@@ -83,6 +83,7 @@ pub(super) async fn join(
     let roster = watch::Roster {
         group: everybody[0].nonce,
         rank,
+        join_limit: join_limit.max(limit),
         addresses: contacts.iter().map(|contact| contact.watch).collect(),
     };
     let group = Group::new(Shared {

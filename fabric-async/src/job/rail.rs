@@ -6,6 +6,7 @@ use tokio::sync::OnceCell;
 
 use super::Group;
 use super::epoch::Mailboxes;
+use super::health::NO_LIMIT;
 use super::pairing::Door;
 use crate::{
     Access, Capabilities, Domain, Endpoint, EndpointBuilder, Error, ErrorKind, Immediate, Peer,
@@ -73,13 +74,14 @@ impl Rail {
         }
     }
 
+    /// Its transfers have no time limit, since a rank that computes may take none of them in.
     pub(super) fn reach(&self, door: &Door) -> Result<Peer> {
         let (ours, theirs) = (self.provider_name(), &door.provider);
         if ours != theirs {
             let cause = format!("one end is on {ours} and the other on {theirs}");
             return Err(Error::new(ErrorKind::InvalidInput, cause));
         }
-        self.endpoint.insert(&door.address)
+        Ok(self.endpoint.insert(&door.address)?.with_timeout(NO_LIMIT))
     }
 
     /// Reserves consecutive values, so that a peer need only be told the first.

@@ -3,6 +3,7 @@
 use bytes::BufMut;
 
 use super::Group;
+use super::health::NO_LIMIT;
 use super::tags::Protocol;
 use super::wire;
 use crate::{Error, ErrorKind, Filter, Result};
@@ -29,10 +30,7 @@ impl Group {
         let key = key(self.rank(), purpose, id);
         let sent = async {
             let send = self.shared().peer(to)?.send([&key, message].concat());
-            // A rank that computes may take any time to accept it; the watch tells if it is dead.
-            send.tag(tag(&key))
-                .timeout(super::collective::NO_LIMIT)
-                .await?;
+            send.tag(tag(&key)).timeout(NO_LIMIT).await?;
             Ok(())
         };
         match self.wait_on(to, sent).await? {

@@ -22,6 +22,7 @@ use crate::transfer::{Action, Transfer};
 pub struct Route {
     port: Port,
     peer: PeerId,
+    time_limit: Duration,
 }
 
 /// Reads and writes that are to go to one peer as one [`Transfer`].
@@ -52,7 +53,14 @@ impl Route {
         Self {
             port: port.clone(),
             peer,
+            time_limit: port.time_limit(),
         }
+    }
+
+    /// The same route, with `limit` in place of the endpoint's time limit.
+    pub fn with_time_limit(mut self, limit: Duration) -> Self {
+        self.time_limit = limit;
+        self
     }
 
     /// The endpoint.
@@ -251,7 +259,7 @@ impl Route {
 
     #[inline]
     pub(crate) fn time_limit(&self) -> Duration {
-        self.port.time_limit()
+        self.time_limit
     }
 }
 

@@ -9,7 +9,6 @@ use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytemuck::Pod;
 use fabric_rt::driver::Annotate;
@@ -22,9 +21,6 @@ use self::run::Run;
 use super::Group;
 use super::group::Shared;
 use crate::{Error, ErrorKind, Result, background};
-
-/// The time limit of a send to a rank that may be computing. The watch tells if it is dead.
-pub(super) const NO_LIMIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// How many collectives run at a time. Each can leave a message unread at a rank that is behind, and
 /// tcp reads nothing past 64 of those.

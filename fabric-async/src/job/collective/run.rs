@@ -6,12 +6,12 @@ use std::task::{Context, Poll, ready};
 
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::Spares;
 use super::call::{Call, HEADER_LEN};
 use super::reduction::Combine;
 use super::schedule::{Leg, Merge, SMALL, Schedule};
-use super::{NO_LIMIT, Spares};
 use crate::job::group::Shared;
-use crate::job::health::{Alarm, Awaited};
+use crate::job::health::{Alarm, Awaited, NO_LIMIT};
 use crate::job::tags::Protocol;
 use crate::job::wire;
 use crate::{Error, ErrorKind, Filter, Receive, Result, Transfer};

@@ -7,7 +7,8 @@
 mod notice;
 mod opening;
 
-use std::future::poll_fn;
+use std::convert::Infallible;
+use std::future::{pending, poll_fn};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
@@ -18,7 +19,7 @@ use tokio::sync::SetOnce;
 use self::notice::Notice;
 pub(super) use self::notice::{Door, Offer, unexpected};
 pub(super) use self::opening::{Call, DEFAULT_LIMIT, Subject};
-use super::health::{Alarm, Awaited};
+use super::health::{Alarm, Awaited, NO_LIMIT};
 use super::setup::SETUP_LIMIT;
 use super::tags::Protocol;
 use super::{Group, wire};
@@ -73,7 +74,7 @@ impl Pairing {
             group: group.clone(),
             rank,
             subject,
-            peer: group.peer(rank)?,
+            peer: group.peer(rank)?.with_timeout(NO_LIMIT),
             tag: tag(group.rank(), is_caller),
             heard,
             hearing: Some(background::spawn(hearing)?),
@@ -111,10 +112,10 @@ impl Pairing {
         }
     }
 
-    /// Awaits transfers to the peer, unless the group fails.
+    /// Awaits transfers to the peer, unless nobody is there to take them.
     #[inline]
     pub(super) async fn finish<T>(&self, wait: impl Future<Output = Result<T>>) -> Result<T> {
-        match unless(wait, || self.group.failed()).await? {
+        match unless(wait, || self.deserted()).await? {
             Ok(value) => Ok(value),
             Err(error) => Err(Box::pin(self.explain(error)).await),
         }
@@ -126,10 +127,47 @@ impl Pairing {
             .wait_on(self.rank, self.heard.goodbye.wait())
             .await
         {
-            Ok(&Some(sent)) if number < sent => self.group.failed().await,
+            // A process that ends can take along what its provider had yet to send.
+            Ok(&Some(sent)) if number < sent => {
+                let Err(error) = self.group.wait_on(self.rank, pending::<Infallible>()).await;
+                error
+            }
             Ok(&sent) => self.dropped(sent),
             Err(error) => error,
         }
+    }
+
+    /// Waits until the peer has been gone for the time limit. It takes transfers in until this end is
+    /// dropped too, unless its domain went with it.
+    async fn deserted(&self) -> Error {
+        let limit = self.group.shared().health.limit();
+        let gone = async {
+            let &sent = self.heard.goodbye.wait().await;
+            background::enter(|| tokio::time::sleep(limit))?.await;
+            Err::<Infallible, _>(self.dropped(sent))
+        };
+        let (Ok(Err(error)) | Err(error)) = self.group.wait_on(self.rank, gone).await;
+        error
+    }
+
+    /// Runs `work` with nobody waiting, until it ends or the peer's rank is gone.
+    pub(super) fn detach(
+        &self,
+        work: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> Result<()> {
+        // The group itself is not taken along, since that would keep the rank from leaving.
+        let (health, subject) = (Arc::clone(&self.group.shared().health), self.subject);
+        let awaited = Awaited {
+            rank: Some(self.rank),
+            ..Awaited::default()
+        };
+        background::detach(async move {
+            let mut alarm = Alarm::default();
+            let in_vain = || poll_fn(move |cx| alarm.poll(&health, awaited, cx));
+            if let Err(error) = unless(work, in_vain).await.and_then(|ended| ended) {
+                tracing::debug!(%error, %subject, "a credit or a goodbye was cut short");
+            }
+        })
     }
 
     /// Has the goodbye wait for `sent`, and say what that gives.
@@ -204,15 +242,9 @@ impl Heard {
 
 impl Drop for Pairing {
     fn drop(&mut self) {
-        // The group itself is not taken along, since that would keep the rank from leaving.
-        let health = Arc::clone(&self.group.shared().health);
         let (peer, tag, is_panicking) = (self.peer.clone(), self.tag, std::thread::panicking());
         let (last_words, hearing) = (self.last_words.take(), self.hearing.take());
         let remains = std::mem::take(&mut self.remains);
-        let awaited = Awaited {
-            rank: Some(self.rank),
-            ..Awaited::default()
-        };
         let farewell = async move {
             if let Some(sent) = last_words {
                 let sent = sent.await.filter(|_| !is_panicking);
@@ -228,13 +260,7 @@ impl Drop for Pairing {
             Result::Ok(())
         };
         // Without the runtime, the pairing could not have been made.
-        _ = background::detach(async move {
-            let mut alarm = Alarm::default();
-            let in_vain = || poll_fn(move |cx| alarm.poll(&health, awaited, cx));
-            if let Err(error) = unless(farewell, in_vain).await.and_then(|ended| ended) {
-                tracing::debug!(%error, "a goodbye was cut short");
-            }
-        });
+        _ = self.detach(farewell);
     }
 }
 
@@ -259,4 +285,29 @@ pub(super) async fn unless<T, A: Future<Output = Error>>(
         alarm.as_mut().poll(cx).map(Err)
     })
     .await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn what_a_goodbye_announces_is_not_awaited_for_ever_from_a_rank_that_has_left() {
+        let waited = async {
+            let builder = Group::builder().provider("shm");
+            let builder = builder.join_timeout(Duration::from_secs(30));
+            let builder = builder.timeout(Duration::from_millis(10));
+            let group = builder.join_at(0, 1, "127.0.0.1:0").await?;
+            let (kind, id) = ("ring", 0);
+            let end = |is_caller| Pairing::new(&group, 0, Subject { kind, id }, 0, is_caller);
+            let (sender, receiver) = (end(true)?, end(false)?);
+            sender.tell(&Notice::Goodbye(Some(1))).await?;
+            receiver.heard.goodbye.wait().await;
+            group.leave().await?;
+            receiver.expect(0, pending::<Result<()>>()).await
+        };
+        let outcome = tokio::time::timeout(Duration::from_secs(30), waited).await;
+        let error = outcome.expect("it ends").unwrap_err();
+        assert!(error.to_string().contains("rank 0 has left"), "{error}");
+    }
 }

@@ -7,7 +7,7 @@ use crate::job::Group;
 use crate::job::lend::Incoming;
 use crate::job::pairing::{Call, Offer, Pairing};
 use crate::job::rail::Rail;
-use crate::{CompletionLevel, Peer, RemoteRegion, Result, background};
+use crate::{CompletionLevel, Peer, RemoteRegion, Result};
 
 pub(in crate::job) struct Inbound {
     pairing: Pairing,
@@ -71,7 +71,7 @@ impl Inbound {
             // What a sender wrote before it went can still be taken.
             && self.pairing.check().is_ok()
         {
-            creditor.send()?;
+            creditor.send(&self.pairing)?;
         }
         Ok(released)
     }
@@ -119,11 +119,11 @@ async fn prepare(
 
 impl Creditor {
     /// Sends one credit, whether or not the receiver is ever polled again.
-    fn send(&self) -> Result<()> {
+    fn send(&self, pairing: &Pairing) -> Result<()> {
         if !(self.peer).inject_write(&[], self.word, Some(self.immediate))? {
             let write = self.peer.write(b"", self.word).immediate(self.immediate);
             let queued = write.completion(CompletionLevel::Injected).start();
-            background::detach(async move { drop(queued.await) })?;
+            pairing.detach(async move { Ok(queued.await.map(drop)?) })?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::net::Shutdown;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
@@ -42,8 +43,8 @@ impl Drop for Outbox {
     }
 }
 
-/// Links to `rank`, and reads until the link ends.
-pub(super) async fn dial(post: Arc<Post>, rank: usize) {
+/// Links to `rank` within `limit`, and reads until the link ends.
+pub(super) async fn dial(post: Arc<Post>, rank: usize, limit: Duration) {
     let address = post.roster.addresses[rank];
     let greeting = async {
         let mut stream = TcpStream::connect(address).await?;
@@ -53,7 +54,7 @@ pub(super) async fn dial(post: Arc<Post>, rank: usize) {
         }
         Ok(split(stream, Vec::new())?)
     };
-    match background::within(post.health.limit(), "an answer", greeting).await {
+    match background::within(limit, "an answer", greeting).await {
         Ok((stream, outbox)) => read(&post, stream, outbox, rank, true).await,
         Err(error) if shows_absence(&error) => post.handle(Event::Refused),
         Err(error) => {
@@ -73,7 +74,7 @@ pub(super) async fn answer(post: Arc<Post>, mut stream: TcpStream) {
         // The answer waits in the outbox, so that no rank is answered and then not told of a goodbye.
         Ok((rank, split(stream, own_hello(&post))?))
     };
-    match background::within(post.health.limit(), "a greeting", greeting).await {
+    match background::within(post.roster.join_limit, "a greeting", greeting).await {
         Ok((rank, (stream, outbox))) => read(&post, stream, outbox, rank, false).await,
         Err(error) => tracing::debug!(%error, "dropped a stranger at the watch's port"),
     }

@@ -10,6 +10,7 @@ mod notice;
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, mpsc};
@@ -38,6 +39,8 @@ pub(super) struct Roster {
     /// Tells this group's links from any other's.
     pub(super) group: u64,
     pub(super) rank: usize,
+    /// The limit for a first link, whose other end may still be joining.
+    pub(super) join_limit: Duration,
     pub(super) addresses: Vec<SocketAddr>,
 }
 
@@ -125,7 +128,7 @@ impl Post {
         mut dials: mpsc::UnboundedReceiver<usize>,
     ) {
         let mut links = JoinSet::new();
-        links.spawn(link::dial(Arc::clone(&self), first));
+        links.spawn(link::dial(Arc::clone(&self), first, self.roster.join_limit));
         let mut ticks = tokio::time::interval(self.health.limit() / TICKS);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // After an error, such as having no descriptor, accepting rests until the next tick.
@@ -136,7 +139,9 @@ impl Post {
                     may_accept = true;
                     self.handle(Event::Tick);
                 }
-                Some(rank) = dials.recv() => drop(links.spawn(link::dial(Arc::clone(&self), rank))),
+                Some(rank) = dials.recv() => {
+                    links.spawn(link::dial(Arc::clone(&self), rank, self.health.limit()));
+                }
                 accepted = listener.accept(), if may_accept && links.len() < MOST_LINKS => match accepted {
                     Ok((stream, _)) => _ = links.spawn(link::answer(Arc::clone(&self), stream)),
                     Err(_) => may_accept = false,

@@ -8,9 +8,10 @@ use fabric_async::{Domain, ErrorKind, Result};
 use futures::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Mutex, mpsc};
 
 use super::{NEVER, assert_fails, exercise, meeting_place, shm, short_limit};
-use crate::harness::{self, Outcome, Row, cases};
+use crate::harness::{self, BRIEF_LIMIT, Outcome, Row, cases};
 
 cases! {
     shm => [
@@ -20,6 +21,7 @@ cases! {
         a_stranger_in_place_of_rank_0_is_an_error,
         a_rank_that_gives_up_while_joining_is_named,
         a_rank_that_cannot_open_its_endpoint_fails_all,
+        a_rank_that_is_slow_to_join_has_the_limit_for_joining,
         bad_settings_and_bad_all_gathers_are_refused,
     ],
 }
@@ -167,6 +169,29 @@ async fn a_rank_that_cannot_open_its_endpoint_fails_all(row: Row) -> Outcome {
         assert!(usual.contains("rank 1") && usual.contains(words), "{usual}");
         assert!(odd.contains(words), "{odd}");
     }
+    Ok(())
+}
+
+/// Rank 1 gets the result of each all-gather well after rank 0 has.
+async fn a_rank_that_is_slow_to_join_has_the_limit_for_joining(row: Row) -> Outcome {
+    let [(to_first, at_first), (to_second, at_second)] = [(); 2].map(|()| mpsc::channel(2));
+    let join = async |rank: usize, to: mpsc::Sender<Vec<u8>>, from: mpsc::Receiver<Vec<u8>>| {
+        let from = Mutex::new(from);
+        let all_gather = async |own: Vec<u8>| {
+            to.send(own.clone()).await?;
+            let mut both = Vec::from_iter(from.lock().await.recv().await);
+            both.insert(rank.min(both.len()), own);
+            tokio::time::sleep(BRIEF_LIMIT * 5 / 4 * rank as u32).await;
+            anyhow::Ok(both)
+        };
+        anyhow::Ok(
+            row.rank(BRIEF_LIMIT)?
+                .join_with(rank, 2, all_gather)
+                .await?,
+        )
+    };
+    let ranks = tokio::try_join!(join(0, to_second, at_first), join(1, to_first, at_second))?;
+    tokio::try_join!(exercise(&ranks.0, 1), exercise(&ranks.1, 1))?;
     Ok(())
 }
 

@@ -1,15 +1,21 @@
-//! Every wait ends when the rank at the other end is killed.
+//! Every wait ends when the rank at the other end is killed, freezes or leaves.
 
 use std::future::pending;
+use std::time::Duration;
 
-use fabric_async::ErrorKind::ConnectionLost;
+use fabric_async::ErrorKind::{self, ConnectionLost, TimedOut};
 use fabric_async::job::{Group, Halo, Origin, RingBuilder, Window};
 
-use super::{assert_fails, sample_of_protocols};
-use crate::harness::{Child, Outcome, Row, cases, grouped, roles};
+use super::{assert_fails, attempt, one_way, ring, rxm_and_shm, sample_of_protocols};
+use crate::harness::{Child, NEVER, Outcome, Row, Suite, cases, grouped, roles, short_limit};
 
 cases! {
     grouped => [every_wait_names_a_rank_that_was_killed],
+    rxm_and_shm => [every_wait_names_a_rank_that_is_frozen],
+    // The guest is too slow for a brief time limit.
+    |row| grouped(row) && row.suite != Suite::Verbs => [
+        sends_to_a_rank_that_has_left_fail_alone,
+    ],
 }
 
 roles!(one_sided_victim);
@@ -52,51 +58,108 @@ async fn one_sided_victim(row: Row) -> Outcome {
         println!("{}", serde_json::to_string(&ours)?);
         anyhow::Ok(vec![serde_json::from_str(&Child::hear().await?)?, ours])
     };
-    let group = Group::builder()
-        .domain(&row.domain()?)
-        .join_with(1, 2, swap)
-        .await?;
+    // The longer of the two ranks' limits counts.
+    let group = row.rank(short_limit(row))?.join_with(1, 2, swap).await?;
     let _ends = open_all(&group).await?;
     pending().await
 }
 
-async fn every_wait_names_a_rank_that_was_killed(row: Row) -> Outcome {
+/// Rank 0, with all its ends open, and rank 1 in another process.
+async fn meet_victim(row: Row, limit: Duration) -> anyhow::Result<(Group, Ends, Child)> {
     let child = tokio::sync::Mutex::new(Child::start(row, "one_sided_victim")?);
     let swap = async |ours: Vec<u8>| {
         let mut child = child.lock().await;
         child.write_line(serde_json::to_string(&ours)?).await?;
         anyhow::Ok(vec![ours, serde_json::from_str(&child.read_line().await?)?])
     };
-    let group = Group::builder()
-        .domain(&row.domain()?)
-        .join_with(0, 2, swap)
-        .await?;
+    let group = row.rank(limit)?.join_with(0, 2, swap).await?;
+    let mut ends = open_all(&group).await?;
+    ends.rings.0.send(b"it fills the ring").await?;
+    Ok((group, ends, child.into_inner()))
+}
+
+async fn every_wait_fails(group: &Group, ends: Ends, kind: ErrorKind, words: &str) {
     let Ends {
         mut halo,
         rings: (mut sender, mut receiver),
         epochs,
-    } = open_all(&group).await?;
-    sender.send(b"it fills the ring").await?;
-
-    let dead = "rank 1";
+    } = ends;
     let halo = async {
-        assert_fails(halo.wait_recv().await, ConnectionLost, dead);
-        assert_fails(halo.start_send().await, ConnectionLost, dead);
+        assert_fails(halo.wait_recv().await, kind, words);
+        assert_fails(halo.start_send().await, kind, words);
     };
     let rings = async {
         let (sent, received) = tokio::join!(sender.send(b"no room"), receiver.recv());
-        assert_fails(sent, ConnectionLost, dead);
-        assert_fails(received, ConnectionLost, dead);
+        assert_fails(sent, kind, words);
+        assert_fails(received, kind, words);
     };
     let epochs = epochs.into_iter().map(async |(window, mut origin)| {
         let (waited, started) = tokio::join!(window.post().wait(), origin.start());
-        assert_fails(waited, ConnectionLost, dead);
-        assert_fails(started, ConnectionLost, dead);
+        assert_fails(waited, kind, words);
+        assert_fails(started, kind, words);
     });
     let opening = async {
-        let opened = RingBuilder::new(&group, 1).recv_from(1).await;
-        assert_fails(opened, ConnectionLost, dead);
+        assert_fails(RingBuilder::new(group, 1).recv_from(1).await, kind, words);
     };
-    let epochs = futures::future::join_all(epochs);
-    tokio::join!(biased; halo, rings, epochs, opening, child.into_inner().kill()).4
+    tokio::join!(halo, rings, futures::future::join_all(epochs), opening);
+}
+
+/// No time limit is within reach, so it is the death itself that is noticed.
+async fn every_wait_names_a_rank_that_was_killed(row: Row) -> Outcome {
+    let (group, ends, child) = meet_victim(row, NEVER).await?;
+    let waits = every_wait_fails(&group, ends, ConnectionLost, "rank 1 has died");
+    tokio::join!(biased; waits, child.kill()).1
+}
+
+async fn every_wait_names_a_rank_that_is_frozen(row: Row) -> Outcome {
+    let (group, mut ends, child) = meet_victim(row, short_limit(row)).await?;
+    child.freeze()?;
+    ends.halo.start_send().await?;
+    every_wait_fails(&group, ends, TimedOut, "rank 1 is frozen").await;
+    Ok(())
+}
+
+/// The rank's domain goes with it, as if its process had ended, so its ends never say goodbye.
+async fn sends_to_a_rank_that_has_left_fail_alone(row: Row) -> Outcome {
+    const LEN: usize = 1 << 20;
+    let ranks = row.impatient_pair().await?;
+    let (mut halo, _halo) = one_way(&ranks, 0, LEN).await?;
+    let (mut sender, _ring) = ring(&ranks, |ring| ring.slots(1)).await?;
+    let protocol = sample_of_protocols(&ranks[0])[0];
+    let (mut origin, window) = super::window(&ranks, protocol, LEN).await?;
+    let _exposure = window.post();
+    let mut epoch = origin.start().await?;
+    let [group, leaver] = &ranks;
+    let peer = group.peer(1)?;
+    assert!(attempt(leaver.leave()).await.is_none());
+    // This shows that rank 0 has heard.
+    assert_fails(group.barrier().await, ConnectionLost, "rank 1 has left");
+    leaver.domain().shutdown().await;
+
+    // A provider may take a message for a peer that is gone, but not many.
+    let halo = async {
+        for _ in 0..3 {
+            halo.start_send().await?;
+            halo.wait_send().await?;
+        }
+        Ok(())
+    };
+    let ring = async {
+        sender.send(b"it fills the ring").await?;
+        sender.send(b"no room").await
+    };
+    epoch.put_slice(&vec![7; LEN], 0)?;
+    let opening = async { RingBuilder::new(group, 1).send_to(1).await.map(drop) };
+    let message = async {
+        let answer = async {
+            _ = peer.send(vec![7; LEN]).await;
+            group.endpoint().recv().await
+        };
+        group.wait_on(1, answer).await.map(drop)
+    };
+    let outcomes = tokio::join!(halo, ring, epoch.complete(), opening, message);
+    for outcome in <[_; 5]>::from(outcomes) {
+        assert_fails(outcome, ConnectionLost, "rank 1 has");
+    }
+    Ok(group.check()?)
 }

@@ -1,5 +1,6 @@
 //! Halos, rings and epochs.
 
+mod busy_ranks;
 mod dead_ranks;
 mod epochs;
 mod halos;
@@ -16,7 +17,7 @@ use fabric_async::job::{
 };
 use fabric_async::{ErrorKind, Result};
 
-use crate::harness::{Case, Outcome, Role, Row};
+use crate::harness::{Case, Outcome, Role, Row, Suite, grouped};
 
 pub(super) const CASES: &[&[Case]] = &[
     halos::CASES,
@@ -24,9 +25,15 @@ pub(super) const CASES: &[&[Case]] = &[
     protocols::CASES,
     epochs::CASES,
     opening::CASES,
+    busy_ranks::CASES,
     dead_ranks::CASES,
 ];
 pub(super) const ROLES: &[&[Role]] = &[dead_ranks::ROLES];
+
+/// For the cases that wait out a time limit, or need a provider that moves nothing unless it is polled.
+fn rxm_and_shm(row: &Row) -> bool {
+    row.suite == Suite::Software && grouped(row) && ["tcp;ofi_rxm", "shm"].contains(&row.provider)
+}
 
 async fn two_ranks(row: Row) -> anyhow::Result<[Group; 2]> {
     Ok(row.group(2).await?.try_into().expect("there are two"))
@@ -56,9 +63,9 @@ async fn window(
     protocol: Protocol,
     len: usize,
 ) -> Result<(Origin<u32>, Window<u32>)> {
-    let origin = Origin::builder(&ranks[0], 0, 1);
+    let origin = Origin::builder(&ranks[0], 0, ranks[1].rank());
     let window = Window::builder(&ranks[1], 0, len)
-        .origins([0])
+        .origins([ranks[0].rank()])
         .protocol(protocol);
     tokio::try_join!(origin.open(), window.open())
 }
