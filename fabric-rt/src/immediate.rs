@@ -26,6 +26,7 @@ pub struct Arrivals {
 pub struct Immediate {
     domain: Domain,
     value: u64,
+    id: usize,
 }
 
 impl Arrivals {
@@ -83,20 +84,21 @@ impl Drop for Arrivals {
 
 impl Immediate {
     pub(crate) fn assign(domain: &Domain) -> Self {
-        let value = domain.shared().lock().arrivals.assign();
+        let (value, id) = domain.shared().lock().arrivals.assign();
         Self {
             domain: domain.clone(),
             value,
+            id,
         }
     }
 
     pub(crate) fn reserve(domain: &Domain, value: u64) -> Result<Self> {
         let reserved = (domain.provider().check_immediate(value))
             .and_then(|()| domain.shared().lock().arrivals.reserve(value));
-        reserved.during("reserve_immediate").on(domain.provider())?;
         Ok(Self {
             domain: domain.clone(),
             value,
+            id: reserved.during("reserve_immediate").on(domain.provider())?,
         })
     }
 
@@ -107,7 +109,7 @@ impl Immediate {
 
     /// The number of arrivals that have come and not been waited for.
     pub fn pending(&self) -> u64 {
-        self.domain.shared().lock().arrivals.count(self.value)
+        self.domain.shared().lock().arrivals.count(self.id)
     }
 
     /// Waits until `count` arrivals are [pending](Self::pending), and takes them.
@@ -123,13 +125,24 @@ impl Immediate {
         let waited = self.domain.shared().until(Pace::Eager, |reactor, ticket| {
             reactor
                 .arrivals
-                .check_reserved(self.value, count, &reactor.waiters, ticket)
+                .check_reserved(self.id, count, &reactor.waiters, ticket)
         });
         waited
             .await
             .during("await arrivals")
             .on(self.domain.provider())
     }
+}
+
+/// Takes `count` arrivals if that can be done at once, which costs less than [`Immediate::wait`].
+///
+/// In steady traffic it reads the queues for some microseconds. `false` must be followed by that wait,
+/// since it can also mean that the task is due to yield.
+#[inline]
+#[must_use]
+pub fn glance_at(immediate: &Immediate, count: u64) -> bool {
+    let Immediate { domain, id, .. } = immediate;
+    (domain.shared()).glance(|reactor| reactor.arrivals.take(*id, count))
 }
 
 impl Drop for Immediate {

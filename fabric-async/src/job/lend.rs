@@ -22,6 +22,8 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
+use fabric_rt::driver::glance_at;
+
 use super::epoch::Landed;
 use super::rail::Rail;
 use super::slots::flow::{Receiving, Shape};
@@ -254,6 +256,27 @@ impl Incoming {
         self.stripes_landed = 0;
         self.turn.take();
         Ok(())
+    }
+
+    /// Does what [`take`](Self::take) does, if that can be done at once. Else that goes on from here.
+    #[inline]
+    pub(super) fn try_take(&mut self) -> bool {
+        let slot = self.shape.slot_of(self.turn.taken());
+        if self.turn.held().is_some()
+            || self.stripes_landed > 0
+            || !glance_at(&self.arrivals[0][slot], 1)
+        {
+            return false;
+        }
+        let whole = self.len_in(slot).ok();
+        let Some(len) = whole.filter(|&len| self.shape.stripes(len) == 1) else {
+            self.stripes_landed = 1;
+            return false;
+        };
+        fence(Ordering::Acquire);
+        self.len = len;
+        self.turn.take();
+        true
     }
 
     /// Lends the message that is held.

@@ -19,6 +19,12 @@ impl Backoff {
         allowed
     }
 
+    /// What [`allows`](Self::allows) would say, without counting a wait.
+    #[inline]
+    pub(crate) fn would_allow(&self) -> bool {
+        self.skips_left == 0
+    }
+
     #[inline]
     pub(crate) fn paid_off(&mut self) {
         *self = Self::default();

@@ -1,7 +1,7 @@
 //! Makes a task yield now and then, even if every operation that it awaits is ready at once.
 
 use std::cell::Cell;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use tokio::task::coop::{self, RestoreOnPending};
 
@@ -25,6 +25,18 @@ pub(crate) fn poll_permit(cx: &mut Context<'_>) -> Poll<Permit> {
     let permit = Permit(ready!(coop::poll_proceed(cx)));
     LEFT.set(left);
     Poll::Ready(permit)
+}
+
+/// Gives `None` if the task is due to yield, which is left to its next wait.
+#[inline]
+pub(crate) fn try_permit() -> Option<Permit> {
+    if LEFT.get() == 0 {
+        return None;
+    }
+    match coop::poll_proceed(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(restore) => Some(Permit(restore)),
+        Poll::Pending => None,
+    }
 }
 
 impl Permit {

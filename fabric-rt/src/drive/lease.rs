@@ -12,6 +12,9 @@ pub(crate) const TICK: Duration = Duration::from_millis(1);
 /// The most that large transfers add to a spin.
 const LONGEST_EXTENSION: Duration = Duration::from_millis(4);
 
+/// The glances that may follow a taking of the lease. They neither renew it nor do the chores.
+const GLANCES: u8 = 32;
+
 #[derive(Default)]
 pub(crate) struct Lease {
     /// The one waiter that is spinning, and until when it may.
@@ -21,6 +24,7 @@ pub(crate) struct Lease {
     pub(super) spins: Backoff,
     /// Whether a receive may spin within its first poll, which delays its siblings in a `join!`.
     pub(super) first_bursts: Backoff,
+    glances_left: u8,
     /// A future on the domain's thread has yielded since the backstop's last turn. Its siblings need not.
     pub(super) has_yielded_at_home: bool,
     /// The sizes of the last several transfers that were posted or received, fading with each.
@@ -79,7 +83,7 @@ impl Lease {
     /// The backstop has the lock.
     #[inline]
     pub(crate) fn resume(&mut self) {
-        self.has_yielded_at_home = false;
+        (self.has_yielded_at_home, self.glances_left) = (false, 0);
         self.watch = Watch::Off;
     }
 
@@ -107,8 +111,21 @@ impl Lease {
 
     #[inline]
     pub(super) fn take(&mut self, id: WaiterId, until: Instant) {
-        self.spinner = Some((id, until));
+        (self.spinner, self.glances_left) = (Some((id, until)), GLANCES);
         self.disturb();
+    }
+
+    /// Whether nobody is spinning, and a wait that began now could.
+    #[inline]
+    pub(super) fn invites_spinning(&self) -> bool {
+        self.is_free() && self.spins.would_allow() && self.first_bursts.would_allow()
+    }
+
+    #[inline]
+    pub(super) fn take_glance(&mut self) -> bool {
+        let is_allowed = self.glances_left > 0;
+        self.glances_left -= u8::from(is_allowed);
+        is_allowed
     }
 
     /// Turning the reactor disarms its descriptors.

@@ -7,6 +7,7 @@
 mod assist;
 mod backoff;
 pub(crate) mod budget;
+mod glance;
 mod lease;
 mod spin;
 mod wait;

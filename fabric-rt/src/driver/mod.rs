@@ -13,6 +13,7 @@ pub use self::route::{Batch, RawPeer, Route};
 pub use crate::domain::{candidates, default_domain};
 pub use crate::error::Annotate;
 pub use crate::executor::own_runtime;
+pub use crate::immediate::glance_at;
 pub use crate::reactor::{AtomicForm, AtomicKind};
 
 /// The number of bytes that a transfer of `source` would move.

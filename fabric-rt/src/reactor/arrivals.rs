@@ -3,6 +3,8 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 
+use slab::Slab;
+
 use super::{Ticket, WaitList, Waiters, domain_stopped};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -17,7 +19,9 @@ pub(crate) struct Arrivals {
     unreserved: VecDeque<u64>,
     lost: u64,
     readers: WaitList,
-    reserved: BTreeMap<u64, Reservation>,
+    /// The id of each value's reservation, which spares its holder this search.
+    reserved: BTreeMap<u64, usize>,
+    reservations: Slab<Reservation>,
     /// How many values were ever handed out. They are taken in turn, so that a late arrival for one
     /// holder is not counted for the next.
     assigned: u64,
@@ -33,7 +37,8 @@ struct Reservation {
 impl Arrivals {
     #[inline]
     pub(super) fn record(&mut self, value: u64, waiters: &mut Waiters) {
-        if let Some(reservation) = self.reserved.get_mut(&value) {
+        if let Some(&id) = self.reserved.get(&value) {
+            let reservation = &mut self.reservations[id];
             reservation.count += 1;
             waiters.wake_all(&mut reservation.waiting);
         } else if !self.was_assigned(value) {
@@ -48,25 +53,25 @@ impl Arrivals {
     pub(super) fn close(&mut self, waiters: &mut Waiters) {
         self.is_closed = true;
         waiters.wake_all(&mut self.readers);
-        for reservation in self.reserved.values_mut() {
+        for (_, reservation) in &mut self.reservations {
             waiters.wake_all(&mut reservation.waiting);
         }
     }
 
     /// Reserves a value that nobody else has.
-    pub(crate) fn assign(&mut self) -> u64 {
+    pub(crate) fn assign(&mut self) -> (u64, usize) {
         loop {
             let value = FIRST_ASSIGNED + self.assigned % FIRST_ASSIGNED;
             self.assigned += 1;
             if let Entry::Vacant(free) = self.reserved.entry(value) {
-                free.insert(Reservation::default());
-                return value;
+                let id = self.reservations.insert(Reservation::default());
+                return (value, *free.insert(id));
             }
         }
     }
 
     /// Reserves `value`, with the arrivals of it that have come already.
-    pub(crate) fn reserve(&mut self, value: u64) -> Result<()> {
+    pub(crate) fn reserve(&mut self, value: u64) -> Result<usize> {
         if self.reserved.contains_key(&value) || self.was_assigned(value) {
             return Err(Error::new(
                 ErrorKind::AddrInUse,
@@ -76,44 +81,42 @@ impl Arrivals {
         let before = self.unreserved.len();
         self.unreserved.retain(|&other| other != value);
         let count = (before - self.unreserved.len()) as u64;
-        self.reserved.insert(
-            value,
-            Reservation {
-                count,
-                ..Default::default()
-            },
-        );
-        Ok(())
+        let waiting = WaitList::default();
+        let id = self.reservations.insert(Reservation { count, waiting });
+        self.reserved.insert(value, id);
+        Ok(id)
     }
 
     pub(crate) fn release(&mut self, value: u64) {
-        self.reserved.remove(&value);
+        if let Some(id) = self.reserved.remove(&value) {
+            self.reservations.remove(id);
+        }
     }
 
-    pub(crate) fn count(&self, value: u64) -> u64 {
-        self.reserved
-            .get(&value)
-            .map_or(0, |reservation| reservation.count)
+    pub(crate) fn count(&self, id: usize) -> u64 {
+        self.reservations[id].count
     }
 
-    /// Takes `count` arrivals of a reserved value, once that many have come.
+    /// Takes `count` arrivals of a reserved value, if that many have come.
+    #[inline]
+    pub(crate) fn take(&mut self, id: usize, count: u64) -> bool {
+        let pending = &mut self.reservations[id].count;
+        let left = pending.checked_sub(count);
+        left.map(|left| *pending = left).is_some()
+    }
+
     #[inline]
     pub(crate) fn check_reserved(
         &mut self,
-        value: u64,
+        id: usize,
         count: u64,
         waiters: &Waiters,
         ticket: Option<Ticket>,
     ) -> Option<Result<()>> {
-        match self.reserved.get_mut(&value) {
-            Some(reservation) if reservation.count >= count => {
-                reservation.count -= count;
-                Some(Ok(()))
-            }
-            Some(reservation) if !self.is_closed => {
-                waiters.enlist(&mut reservation.waiting, ticket)
-            }
-            _ => Some(Err(domain_stopped())),
+        match self.take(id, count) {
+            true => Some(Ok(())),
+            false if self.is_closed => Some(Err(domain_stopped())),
+            false => waiters.enlist(&mut self.reservations[id].waiting, ticket),
         }
     }
 
@@ -147,7 +150,7 @@ mod tests {
     #[test]
     fn overflow_is_reported_once_and_spares_reserved_values() {
         let (mut arrivals, mut waiters) = (Arrivals::default(), Waiters::default());
-        let reserved = arrivals.assign();
+        let (reserved, id) = arrivals.assign();
         for _ in 0..BACKLOG + 3 {
             arrivals.record(7, &mut waiters);
             arrivals.record(reserved, &mut waiters);
@@ -161,15 +164,15 @@ mod tests {
             arrivals.check_unreserved(&waiters, None).unwrap().unwrap(),
             7
         );
-        assert_eq!(arrivals.count(reserved), BACKLOG as u64 + 3);
+        assert_eq!(arrivals.count(id), BACKLOG as u64 + 3);
     }
 
     #[test]
     fn a_late_arrival_reaches_no_later_holder() {
         let (mut arrivals, mut waiters) = (Arrivals::default(), Waiters::default());
-        let old = arrivals.assign();
+        let (old, _) = arrivals.assign();
         arrivals.release(old);
-        let new = arrivals.assign();
+        let (_, new) = arrivals.assign();
         arrivals.record(old, &mut waiters);
         assert_eq!(arrivals.count(new), 0);
         assert!(arrivals.check_unreserved(&waiters, None).is_none());

@@ -129,9 +129,10 @@ impl Reactor {
         if !self.is_clear(to)? {
             return Ok(false);
         }
-        self.lease.touch();
         // SAFETY: passed on from the caller.
-        Ok(unsafe { self.inject(to.endpoint, to.peer.lane, step, span)? } == Answer::Accepted)
+        let answer = unsafe { self.inject(to.endpoint, to.peer.lane, step, span) };
+        self.lease.touch();
+        Ok(answer? == Answer::Accepted)
     }
 
     /// Posts from the head of the lane's queue for as long as it can.
@@ -271,7 +272,7 @@ impl Reactor {
     /// # Safety
     ///
     /// `span` must be readable during the call.
-    #[inline]
+    #[inline(always)]
     unsafe fn inject(
         &mut self,
         id: EndpointId,
@@ -304,7 +305,25 @@ impl Reactor {
             }
             return Ok(answer);
         }
+        // SAFETY: passed on from the caller, and the pass is still held.
+        unsafe { self.inject_with_context((id, lane_id), wire, step, span) }
+    }
 
+    /// Kept apart, so that the usual way stays short.
+    ///
+    /// # Safety
+    ///
+    /// `span` must be readable during the call, and `wire` must be the lane's.
+    #[inline(never)]
+    unsafe fn inject_with_context(
+        &mut self,
+        (id, lane_id): (EndpointId, usize),
+        wire: Wire,
+        step: &Step,
+        span: Span,
+    ) -> Result<Answer> {
+        let endpoint = &mut self.endpoints[id.0];
+        let lane = &mut endpoint.lanes[lane_id];
         self.queues.stir();
         let places = lane.untracked + 1;
         let context = self.contexts.take(

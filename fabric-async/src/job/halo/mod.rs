@@ -192,7 +192,9 @@ impl<T: Pod> Halo<T> {
     #[inline]
     pub async fn wait_recv(&mut self) -> Result<Option<&[T]>> {
         self.start_recv()?;
-        if let Some(inbound) = &mut self.receiver {
+        if let Some(inbound) = &mut self.receiver
+            && !inbound.try_take()
+        {
             inbound.take().await.during("wait_recv")?;
         }
         Ok(self.received())

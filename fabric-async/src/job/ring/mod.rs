@@ -121,6 +121,9 @@ impl RingReceiver {
     #[inline]
     pub async fn recv(&mut self) -> Result<Option<&[u8]>> {
         self.inbound.release().during("recv on a ring")?;
+        if self.inbound.try_take() {
+            return Ok(self.inbound.held());
+        }
         match self.inbound.take().await {
             Ok(()) => Ok(self.inbound.held()),
             Err(_) if self.inbound.has_ended() => Ok(None),

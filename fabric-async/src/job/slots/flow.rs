@@ -50,6 +50,15 @@ pub(in crate::job) fn bytes_in<T>(len: usize) -> Result<usize> {
     Err(Error::new(ErrorKind::InvalidInput, cause))
 }
 
+/// Which of `count` places that take turns a message has. It seldom needs a division.
+#[inline]
+pub(super) fn place_of(message: u64, count: usize) -> usize {
+    match count as u64 {
+        count if count.is_power_of_two() => (message & (count - 1)) as usize,
+        count => (message % count) as usize,
+    }
+}
+
 impl Shape {
     /// Refuses a shape whose offsets would overflow.
     pub(in crate::job) fn checked(self) -> Result<Self> {
@@ -71,13 +80,13 @@ impl Shape {
 
     #[inline]
     pub(in crate::job) fn slot_of(&self, message: u64) -> usize {
-        (message % self.slots as u64) as usize
+        place_of(message, self.slots)
     }
 
     /// How many rails, from the first on, carry a message of `len` bytes.
     #[inline]
     pub(in crate::job) fn stripes(&self, len: usize) -> usize {
-        (len / LEAST_STRIPE).clamp(1, self.rails)
+        (len / LEAST_STRIPE).min(self.rails).max(1)
     }
 
     /// The part of its slot, header included, that a message sends over `rail`.

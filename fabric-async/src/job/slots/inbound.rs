@@ -76,6 +76,12 @@ impl Inbound {
         Ok(released)
     }
 
+    /// Whether the next message could be taken at once, which costs less to try.
+    #[inline]
+    pub(in crate::job) fn try_take(&mut self) -> bool {
+        self.slots.try_take()
+    }
+
     /// Waits for the next message, and holds it. The last one must have been released.
     #[inline]
     pub(in crate::job) fn take(&mut self) -> impl Future<Output = Result<()>> {

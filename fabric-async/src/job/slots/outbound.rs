@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use fabric_rt::driver::glance_at;
+
 use super::Terms;
-use super::flow::{Sending, Shape};
+use super::flow::{self, Sending, Shape};
 use crate::job::Group;
 use crate::job::lend::Outgoing;
 use crate::job::pairing::{Offer, Pairing, unless};
@@ -87,9 +89,11 @@ impl Outbound {
     #[inline]
     pub(in crate::job) async fn await_credit(&mut self) -> Result<()> {
         if !self.turn.has_credit() {
-            // The credit for a write that has failed never comes.
-            let credit = unless(self.credits.wait(1), || self.buffers.failed());
-            self.pairing.expect(0, async { credit.await? }).await?;
+            if !glance_at(&self.credits, 1) {
+                // The credit for a write that has failed never comes.
+                let credit = unless(self.credits.wait(1), || self.buffers.failed());
+                self.pairing.expect(0, async { credit.await? }).await?;
+            }
             self.turn.add_credit(&self.shape);
         }
         Ok(())
@@ -137,7 +141,7 @@ impl Outbound {
 
     #[inline]
     fn next_buffer(&self) -> usize {
-        (self.turn.sent() % self.buffers.buffers() as u64) as usize
+        flow::place_of(self.turn.sent(), self.buffers.buffers())
     }
 
     #[inline]

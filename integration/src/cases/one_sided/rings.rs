@@ -1,10 +1,13 @@
 //! Rings, on one domain and striped over several.
 
+use std::cell::Cell;
+use std::pin::pin;
+
 use anyhow::ensure;
 use fabric_async::ErrorKind::{Closed, ConnectionLost, MessageTooLarge};
 use fabric_async::job::{RingBuilder, RingReceiver, RingSender};
 
-use super::{assert_fails, attempt, ring, round_trips, two_ranks};
+use super::{assert_fails, attempt, ring, round_trips, rxm_and_shm, two_ranks};
 use crate::cases::pattern;
 use crate::harness::{Outcome, Row, cases, grouped};
 
@@ -16,6 +19,7 @@ cases! {
         cancelled_calls_lose_nothing,
         each_end_learns_how_the_other_went,
     ],
+    rxm_and_shm => [a_receiver_that_never_has_to_wait_still_yields],
 }
 
 /// Sends a message of each length from another task, and checks what comes.
@@ -78,6 +82,29 @@ async fn a_full_ring_holds_the_sender_back(row: Row) -> Outcome {
         sender.send(&[number + 6]).await?;
     }
     Ok(())
+}
+
+async fn a_receiver_that_never_has_to_wait_still_yields(row: Row) -> Outcome {
+    const COUNT: usize = 1024;
+    let ranks = two_ranks(row).await?;
+    let (mut sender, mut receiver) = ring(&ranks, |ring| ring.slots(COUNT).slot_size(8)).await?;
+    for number in 0..COUNT {
+        sender.send(&number.to_le_bytes()).await?;
+    }
+    round_trips(&ranks).await?;
+    let received = Cell::new(0_usize);
+    let mut receive = async |count| {
+        for _ in 0..count {
+            ensure!(receiver.recv().await? == Some(&received.get().to_le_bytes()[..]));
+            received.set(received.get() + 1);
+        }
+        Ok(())
+    };
+    assert!(futures::poll!(pin!(receive(COUNT))).is_pending());
+    // The same on an executor that has no budget.
+    let unconstrained = tokio::task::coop::unconstrained(receive(COUNT - received.get()));
+    assert!(futures::poll!(pin!(unconstrained)).is_pending());
+    receive(COUNT - received.get()).await
 }
 
 async fn stripes_arrive_as_one_message(row: Row) -> Outcome {
