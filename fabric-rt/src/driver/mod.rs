@@ -13,10 +13,17 @@ pub use self::route::{Batch, RawPeer, Route};
 pub use crate::domain::{candidates, default_domain};
 pub use crate::error::Annotate;
 pub use crate::executor::own_runtime;
+pub use crate::immediate::glance_at;
 pub use crate::reactor::{AtomicForm, AtomicKind};
 
 /// The number of bytes that a transfer of `source` would move.
 #[inline]
 pub fn len_of(source: &impl crate::Source) -> usize {
     source.contents().len()
+}
+
+/// Keeps a staged write from being cut into chunks, each of which a counter would count.
+#[inline]
+pub fn unchunked<B: Send>(transfer: crate::Transfer<B>) -> crate::Transfer<B> {
+    transfer.unchunked()
 }

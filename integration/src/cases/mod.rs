@@ -1,6 +1,9 @@
 //! The cases, by subject.
 
 mod connections;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod devices;
 mod groups;
 mod matrix;
 mod memory;
@@ -24,6 +27,9 @@ fn on_fabrics() -> impl Iterator<Item = &'static Case> {
         connections::CASES,
         messages::CASES,
         memory::CASES,
+        devices::CASES,
+        #[cfg(feature = "cuda")]
+        cuda::CASES,
         groups::CASES,
         one_sided::CASES,
     ];
@@ -37,6 +43,8 @@ pub(crate) fn roles() -> impl Iterator<Item = &'static Role> {
         connections::ROLES,
         messages::ROLES,
         memory::ROLES,
+        #[cfg(feature = "cuda")]
+        cuda::ROLES,
         streams::ROLES,
         groups::ROLES,
         one_sided::ROLES,
