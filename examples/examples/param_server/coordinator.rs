@@ -170,19 +170,16 @@ impl<'a> Coordinator<'a> {
     }
 
     async fn pull(&self, version: Version) -> Result<Vec<f32>> {
-        let parts = self.shards.iter().enumerate().map(async |(server, shard)| {
-            let part = shard.pull(version, Vec::<u8>::with_capacity(shard.bytes().len()));
-            (part.await).with_context(|| format!("cannot reach server {server}"))
-        });
+        let parts = (self.shards.iter())
+            .map(|shard| shard.pull(version, Vec::<u8>::with_capacity(shard.bytes().len())));
         let mut all = vec![0.0; self.plan.shape.parameters()];
         cast_slice_mut(&mut all).copy_from_slice(&try_join_all(parts).await?.concat());
         Ok(all)
     }
 
     async fn order(&self, order: &Order) -> Result<()> {
-        for (server, shard) in self.shards.iter().enumerate() {
-            let sent = send(&shard.server, order).await;
-            sent.with_context(|| format!("cannot reach server {server}"))?;
+        for shard in &self.shards {
+            shard.blame(send(&shard.server, order).await)?;
         }
         Ok(())
     }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fabric_async::job::{Group, Reduction};
-use fabric_async::{Capabilities, Domain, Endpoint, EndpointKind, Policy};
-use fabric_examples::one_line;
+use fabric_async::{Capabilities, Domain, DomainBuilder, Endpoint, EndpointKind, Policy};
+use fabric_examples::{Place, one_line};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -58,6 +58,7 @@ impl Launch {
     }
 
     /// The rank among the processes of this host.
+    #[cfg(feature = "cuda")]
     pub(crate) fn local_rank(&self) -> usize {
         match self {
             Self::Job(group) => group.local_rank(),
@@ -82,9 +83,14 @@ impl Launch {
         Ok((servers, workers))
     }
 
-    /// Opens this process's endpoint, on a domain of its own.
-    pub(crate) async fn open_endpoint(&self, options: &Options) -> Result<Endpoint> {
-        let mut builder = Domain::builder()
+    /// Opens this process's endpoint, on a domain of its own. A worker with a GPU begins the builder.
+    pub(crate) async fn open_endpoint(
+        &self,
+        options: &Options,
+        near_gpu: Option<DomainBuilder>,
+    ) -> Result<Endpoint> {
+        let gpu_chooses_card = near_gpu.is_some() && options.place.domain.is_none();
+        let mut builder = (near_gpu.unwrap_or_else(Domain::builder))
             .endpoint_kind(EndpointKind::Reliable)
             .capabilities(NEEDS)
             // Spinning would take the cores from the arithmetic.
@@ -92,22 +98,27 @@ impl Launch {
         if let Self::Job(group) = self {
             // Where the group went, the ranks reach each other. But plain tcp has no atomics.
             let provider = group.domain().provider();
-            builder = builder.domain_name(provider.domain_name());
             if provider.capabilities().contains(NEEDS) {
                 builder = builder.provider(provider.name());
             }
-            if let Some(address) = provider.address() {
-                builder = builder.address(address);
+            if !(gpu_chooses_card && provider.is_hardware()) {
+                builder = builder.domain_name(provider.domain_name());
+                if let Some(address) = provider.address() {
+                    builder = builder.address(address);
+                }
             }
         } else {
-            // This prefers tcp to shm, where a process that is killed can take a server's endpoint along.
-            builder = match &options.place.domain {
+            let Place { provider, domain } = &options.place;
+            builder = match (provider, domain) {
+                (Some(name), _) => builder.provider(name),
+                // Not shm, where a worker that is killed can take a server's endpoint along.
+                (None, None) => builder.provider("tcp;ofi_rxm"),
+                (None, Some(_)) => builder,
+            };
+            builder = match domain {
                 Some(name) => builder.domain_name(name),
                 None => builder.address(Ipv4Addr::LOCALHOST),
             };
-            if let Some(name) = &options.place.provider {
-                builder = builder.provider(name);
-            }
         }
         Ok(Endpoint::builder().domain(&builder.build()?).open().await?)
     }

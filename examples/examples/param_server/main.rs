@@ -13,6 +13,8 @@ mod alone;
 mod checkpoint;
 mod children;
 mod coordinator;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod data;
 mod idx;
 mod launch;

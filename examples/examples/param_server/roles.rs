@@ -78,7 +78,7 @@ async fn meet_as_server(
     plan: Plan,
 ) -> Result<(Endpoint, Server, Vec<Card>)> {
     let opening = async {
-        let endpoint = launch.open_endpoint(options).await?;
+        let endpoint = launch.open_endpoint(options, None).await?;
         let server = Server::new(&endpoint, plan, launch.rank()).await?;
         anyhow::Ok((endpoint, server))
     };
@@ -92,13 +92,19 @@ async fn meet_as_server(
 async fn choose_device(launch: &mut Launch, options: &Options, plan: Plan) -> Result<()> {
     let excuse = match options.device {
         DeviceChoice::Cpu => None,
+        #[cfg(feature = "cuda")]
+        _ => match crate::cuda::open(launch, options, plan).await {
+            Ok(opened) => return work(launch, options, plan, Ok(opened)).await,
+            Err(error) => Some(error),
+        },
+        #[cfg(not(feature = "cuda"))]
         _ => Some(anyhow::anyhow!("this build lacks the `cuda` feature")),
     };
     let on_cpu = async {
         if let (DeviceChoice::Cuda, Some(error)) = (options.device, &excuse) {
             bail!("cannot use --device cuda: {}", one_line(error));
         }
-        let endpoint = launch.open_endpoint(options).await?;
+        let endpoint = launch.open_endpoint(options, None).await?;
         let learner = CpuLearner::new(&endpoint, plan.shape, excuse.as_ref().map(one_line)).await?;
         Ok((endpoint, learner))
     };

@@ -37,6 +37,7 @@ pub(crate) struct LocalShard {
 
 /// A shard, as the workers and the coordinator see it.
 pub(crate) struct RemoteShard {
+    number: usize,
     layout: Layout,
     pub(crate) server: Peer,
     memory: RemoteRegion,
@@ -123,6 +124,7 @@ impl RemoteShard {
     pub(crate) fn all(endpoint: &Endpoint, plan: &Plan, cards: &[Card]) -> Result<Vec<Self>> {
         let reach = |(server, card): (usize, &Card)| {
             Ok(Self {
+                number: server,
                 layout: Layout::new(plan, server),
                 server: endpoint.insert(&card.address)?,
                 memory: card.memory.context("a server offered no memory")?,
@@ -151,14 +153,14 @@ impl RemoteShard {
         // The server is already at work on it, and each load takes a round trip.
         while self.load(self.layout.label(version.slot)).await? <= version.step {}
         let slot = self.memory.slice(self.layout.slot(version.slot))?;
-        Ok(self.server.read(buffer, slot).await?)
+        self.blame(self.server.read(buffer, slot).await)
     }
 
     /// Writes to the worker's inbox. The immediate data tells the server whose gradient has landed.
     pub(crate) async fn push<B: Source>(&self, worker: usize, gradient: B) -> Result<B> {
         let inbox = self.memory.slice(self.layout.inbox(worker))?;
         let write = self.server.write(gradient, inbox);
-        Ok(write.immediate(worker as u64).await?)
+        self.blame(write.immediate(worker as u64).await)
     }
     // ANCHOR_END: transfers
 
@@ -166,7 +168,7 @@ impl RemoteShard {
     pub(crate) async fn preload(&self, slot: usize, all: &[f32]) -> Result<()> {
         let bytes: Vec<u8> = cast_slice(&all[self.parameters()]).to_vec();
         let slot = self.memory.slice(self.layout.slot(slot))?;
-        self.server.write(bytes, slot).await?;
+        self.blame(self.server.write(bytes, slot).await)?;
         Ok(())
     }
 
@@ -180,6 +182,12 @@ impl RemoteShard {
 
     async fn load(&self, offset: usize) -> Result<u64> {
         let word = self.server.atomic::<u64>(self.memory.slice(offset..)?);
-        Ok(word.load().await?)
+        self.blame(word.load().await)
+    }
+
+    /// Names the server in an error.
+    pub(crate) fn blame<T>(&self, outcome: Result<T, impl Into<anyhow::Error>>) -> Result<T> {
+        (outcome.map_err(Into::into))
+            .with_context(|| format!("cannot reach server {}", self.number))
     }
 }

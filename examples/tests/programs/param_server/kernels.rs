@@ -4,11 +4,13 @@
 mod subject;
 
 use std::ffi::c_int;
-use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::{env, fs};
 
 use fabric_example_model::{CLASSES, Images, Shape, State, cpu};
 
-use super::support::assert_close;
+use super::support::{Site, assert_close};
 use crate::process::{Process, command};
 
 /// No size is a multiple of another, so a mistaken index shows.
@@ -28,6 +30,14 @@ type Bytes = *const u8;
 type Pass = unsafe extern "C" fn(
     *const f32, Bytes, Bytes, Floats, Floats, Floats, Floats, Floats, c_int, c_int, c_int,
 );
+
+/// Makes a shared library of the kernels, and of more C.
+async fn compile(directory: &Path, more: &str, args: &str) {
+    let source = [PRELUDE, subject::SOURCE, more].concat();
+    fs::write(directory.join("kernels.c"), source).unwrap();
+    let mut cc = command("cc", &format!("-shared -fPIC kernels.c -lm {args}"));
+    (Process::start_from("gcc", cc.current_dir(directory)).succeeds()).await;
+}
 
 fn problem() -> (Vec<f32>, Images) {
     // With this seed no rectifier is at its kink, where a difference is not the slope.
@@ -61,11 +71,7 @@ fn the_cpu_gradient_is_the_slope_of_the_loss() {
 #[tokio::test]
 async fn compiled_as_c_they_give_the_cpu_gradient() {
     let directory = tempfile::tempdir().unwrap();
-    let source = [PRELUDE, subject::SOURCE].concat();
-    fs::write(directory.path().join("kernels.c"), source).unwrap();
-    let mut cc = command("cc", "-shared -fPIC -o kernels.so kernels.c -lm");
-    let compiler = Process::start_from("gcc", cc.current_dir(&directory));
-    compiler.succeeds().await;
+    compile(directory.path(), "", "-o kernels.so").await;
     // SAFETY: the library has no initialisers.
     let library = unsafe { libloading::Library::new(directory.path().join("kernels.so")) }.unwrap();
 
@@ -123,4 +129,28 @@ fn nvrtc_compiles_them() {
     for (name, _) in subject::passes(SHAPE, IMAGES) {
         assert!(ptx.contains(&format!(".entry {name}(")), "{name}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs NVRTC, which `make test-kernels` installs"]
+async fn nvrtc_and_an_imitated_driver_train_as_the_cpu_does() {
+    let site = Site::new();
+    // The imitation calls itself libcuda.so too, so ours is linked to a placeholder with another name.
+    let here = site.path(".");
+    compile(&here, "", "-o libimitation.so").await;
+    let args = "-o libcuda.so -Wl,-Bsymbolic,--no-as-needed -L. -limitation";
+    compile(&here, include_str!("launches.c"), args).await;
+    fs::remove_file(site.path("libimitation.so")).unwrap();
+    let imitation = (env::current_exe().unwrap()).with_file_name("libfabric_test_cuda.so");
+    symlink(imitation, site.path("libimitation.so")).unwrap();
+
+    let args = "--hidden 16 --batch 33 --steps 30 --checkpoint";
+    site.run(&format!("{args} cpu --alone")).succeeds().await;
+    let mut program = site.command(&format!("{args} gpu --verify"));
+    let libraries = env::var("LD_LIBRARY_PATH").unwrap_or_default();
+    program.env("LD_LIBRARY_PATH", format!("{}:{libraries}", here.display()));
+    let output = Process::start(&mut program).succeeds().await;
+    let on_gpu = output.matches("device cuda:0, path staged").count();
+    assert!(on_gpu == 2 && !output.contains("died"), "{output}");
+    assert_close(&site.checkpoint("gpu").1, &site.checkpoint("cpu").1, 1e-4);
 }
