@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::process::Command;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 
 /// How long children get to end by themselves.
@@ -20,7 +20,15 @@ pub(crate) struct Children {
     pub(crate) lines: Vec<Line>,
     /// Each takes the reason for a kill.
     triggers: Vec<Option<oneshot::Sender<String>>>,
-    endings: JoinSet<(usize, String)>,
+    endings: JoinSet<()>,
+    /// In the order in which they happened.
+    deaths: watch::Receiver<Vec<Death>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Death {
+    pub(crate) rank: usize,
+    pub(crate) cause: String,
 }
 
 /// One end of the socket between a parent and a child.
@@ -29,6 +37,7 @@ pub(crate) struct Line(BufReader<UnixStream>);
 impl Children {
     pub(crate) fn start(count: usize) -> Result<Self> {
         let (mut lines, mut triggers, mut endings) = (Vec::new(), Vec::new(), JoinSet::new());
+        let (record, deaths) = watch::channel(Vec::new());
         for rank in 1..=count {
             let (ours, theirs) = StdUnixStream::pair()?;
             let mut child = Command::new(std::env::current_exe()?)
@@ -41,12 +50,14 @@ impl Children {
                 .spawn()
                 .with_context(|| format!("cannot start rank {rank}"))?;
             let (trigger, kill) = oneshot::channel();
+            let record = record.clone();
             endings.spawn(async move {
                 let cause = tokio::select! {
                     status = child.wait() => status.map(|status| status.to_string()),
                     Ok(reason) = kill => child.kill().await.map(|()| format!("killed: {reason}")),
                 };
-                (rank, cause.unwrap_or_else(|error| error.to_string()))
+                let cause = cause.unwrap_or_else(|error| error.to_string());
+                record.send_modify(|deaths| deaths.push(Death { rank, cause }));
             });
             lines.push(Line::new(ours)?);
             triggers.push(Some(trigger));
@@ -55,13 +66,25 @@ impl Children {
             lines,
             triggers,
             endings,
+            deaths,
         })
     }
 
-    /// Gives a rank that has ended, and how. It is cancel safe.
-    pub(crate) async fn next_death(&mut self) -> Result<(usize, String)> {
-        let ending = self.endings.join_next().await;
-        Ok(ending.context("every other process has ended")??)
+    /// Waits until one is dead whose rank is `wanted`.
+    pub(crate) fn death_of<F: Fn(usize) -> bool>(
+        &self,
+        wanted: F,
+    ) -> impl Future<Output = Death> + use<F> {
+        let mut deaths = self.deaths.clone();
+        async move {
+            let find = |all: &[Death]| all.iter().find(|death| wanted(death.rank)).cloned();
+            let found =
+                (deaths.wait_for(|all| find(all).is_some()).await.ok()).and_then(|all| find(&all));
+            match found {
+                Some(death) => death,
+                None => std::future::pending().await,
+            }
+        }
     }
 
     pub(crate) fn kill(&mut self, rank: usize, reason: String) {

@@ -9,6 +9,7 @@ use fabric_example_model::State;
 use futures::future::try_join_all;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
+use crate::children::Death;
 use crate::launch::Launch;
 use crate::messages::{Card, Mailbox, Order, Plan, Report, send};
 use crate::options::Options;
@@ -100,6 +101,10 @@ impl<'a> Coordinator<'a> {
             for (worker, task) in self.schedule.assign() {
                 self.hand_out(worker, task);
             }
+            let is_live_worker = |rank: usize| {
+                (rank.checked_sub(self.plan.servers))
+                    .is_some_and(|worker| self.schedule.is_alive(worker))
+            };
             tokio::select! {
                 report = self.reports.next() => match report? {
                     Report::Landed { worker } => self.schedule.landed(worker),
@@ -107,7 +112,7 @@ impl<'a> Coordinator<'a> {
                     Report::Verified { is_whole: true } => verified += 1,
                     Report::Verified { is_whole: false } => bail!("a worker pulled torn weights"),
                 },
-                death = launch.next_death() => self.bury(death?)?,
+                death = launch.death_of(is_live_worker) => self.bury(death),
                 _ = seconds.tick() => self.count_second(launch)?,
                 () = interruptions.next() => self.schedule.wind_down(),
             }
@@ -184,15 +189,12 @@ impl<'a> Coordinator<'a> {
         Ok(())
     }
 
-    fn bury(&mut self, (rank, cause): (usize, String)) -> Result<()> {
-        let Some(worker) = rank.checked_sub(self.plan.servers) else {
-            bail!("server {rank} died ({cause})");
-        };
+    fn bury(&mut self, Death { rank, cause }: Death) {
+        let worker = rank - self.plan.servers;
         self.schedule.died(worker);
         (self.progress.status).send_modify(|status| status.workers[worker].alive = false);
         let survivors = self.schedule.survivors();
         println!("worker {worker} died ({cause}); {survivors} left");
-        Ok(())
     }
 
     fn count_second(&mut self, launch: &mut Launch) -> Result<()> {

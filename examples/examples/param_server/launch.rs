@@ -3,6 +3,7 @@
 //! A [`Group`] fails on every rank when one dies, which suits a launcher. Our own children outlive each
 //! other, so they use plain endpoints.
 
+use std::future::pending;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -10,10 +11,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use fabric_async::job::{Group, Reduction};
 use fabric_async::{Capabilities, Domain, DomainBuilder, Endpoint, EndpointKind, Policy};
 use fabric_examples::{Place, one_line};
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::children::{Children, Line};
+use crate::children::{Children, Death, Line};
 use crate::messages::MAX_WORKERS;
 use crate::options::Options;
 
@@ -163,12 +166,24 @@ impl Launch {
         }
     }
 
-    /// On rank 0, gives a rank that has died and the cause, or fails if that ends the run.
-    pub(crate) async fn next_death(&mut self) -> Result<(usize, String)> {
+    /// On rank 0, waits for a death that the run cannot survive: a server's, or in a job any.
+    pub(crate) fn fatal_death(&self, servers: usize) -> LocalBoxFuture<'static, anyhow::Error> {
+        if let Self::Job(group) = self {
+            let group = group.clone();
+            return async move { group.failed().await.into() }.boxed_local();
+        }
+        let death = self.death_of(move |rank| rank < servers);
+        (death.map(|Death { rank, cause }| anyhow!("server {rank} died ({cause})"))).boxed_local()
+    }
+
+    /// Waits until a child of ours is dead whose rank is `wanted`.
+    pub(crate) fn death_of<F: Fn(usize) -> bool>(
+        &self,
+        wanted: F,
+    ) -> impl Future<Output = Death> + use<F> {
         match self {
-            Self::Job(group) => Err(group.failed().await.into()),
-            Self::Parent(children) => children.next_death().await,
-            Self::Child { .. } => std::future::pending().await,
+            Self::Parent(children) => children.death_of(wanted).left_future(),
+            _ => pending().right_future(),
         }
     }
 

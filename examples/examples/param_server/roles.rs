@@ -26,7 +26,10 @@ pub(crate) async fn lead(launch: &mut Launch, options: &Options) -> Result<()> {
     let mut coordinator = Coordinator::new(&endpoint, plan, &cards, options, &mut progress)?;
     coordinator.introduce(&cards);
     let itself = endpoint.insert(endpoint.address())?;
+    let fatal_death = launch.fatal_death(plan.servers);
     let state = tokio::select! {
+        // By itself, a transfer to a dead server could wait for its whole time limit.
+        error = fatal_death => Err(error),
         Err(error) = server.serve(&endpoint, &itself) => Err(error),
         state = coordinator.train(launch, state) => state,
     }?;

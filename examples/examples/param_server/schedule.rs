@@ -96,8 +96,14 @@ impl Schedule {
         matches!(self.workers[worker], Worker::Busy { landings, .. } if landings < self.servers)
     }
 
+    pub(crate) fn is_alive(&self, worker: usize) -> bool {
+        !matches!(self.workers[worker], Worker::Dead)
+    }
+
     pub(crate) fn survivors(&self) -> usize {
-        (self.workers.iter().filter(|w| !matches!(w, Worker::Dead))).count()
+        (0..self.workers.len())
+            .filter(|&worker| self.is_alive(worker))
+            .count()
     }
 
     /// Ends after the steps that have begun.
