@@ -23,13 +23,15 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use fabric_rt::driver::glance_at;
+use futures_util::future::Either;
 
 use super::epoch::Landed;
 use super::rail::Rail;
 use super::slots::flow::{Receiving, Shape};
+use crate::device::{Device, DeviceRegion};
 use crate::{
     Access, CompletionLevel, Error, ErrorKind, ForeignMemory, Immediate, Peer, Region,
-    RegionMemory, RemoteRegion, Result, Transfer,
+    RegionMemory, RemoteRegion, Result, Source, Transfer,
 };
 
 /// Buffers that are filled here and written to a peer. Peers have no access to them.
@@ -37,7 +39,7 @@ pub(super) struct Outgoing {
     memory: Memory,
     shape: Shape,
     /// For each buffer, the writes that may still be reading it.
-    writes: Vec<Vec<Transfer<Region>>>,
+    writes: Vec<Vec<Write>>,
     /// After a failure, nothing tells when the provider lets go.
     failure: Option<Error>,
 }
@@ -62,13 +64,41 @@ pub(super) struct Private(Memory);
 pub(super) struct Exposed(Memory);
 
 /// Keeps keys valid, and gives no access.
-pub(super) struct Keepsake(#[allow(dead_code, reason = "held to be dropped")] Vec<Region>);
+pub(super) struct Keepsake(#[allow(dead_code, reason = "held to be dropped")] Memory);
 
-/// The same bytes, as registered on each rail. They start on a page.
-struct Memory(Vec<Region>);
+/// Where memory is to be: on a device, which takes one rail, or with `None` on the host.
+pub(super) type Home<'a> = Option<&'a dyn Device>;
+
+#[derive(Clone)]
+struct Memory {
+    /// The same bytes, as registered on each rail. They start on a page.
+    views: Vec<Region>,
+    /// With this there are no views, and so nothing to lend.
+    on_device: Option<DeviceRegion>,
+}
+
+struct Write(Either<Transfer<Region>, Box<Transfer<DeviceRegion>>>);
+
+impl Write {
+    #[inline]
+    async fn finish(&mut self) -> Result<()> {
+        match &mut self.0 {
+            Either::Left(write) => drop(write.await?),
+            Either::Right(write) => drop(write.await?),
+        }
+        Ok(())
+    }
+}
 
 impl Memory {
-    async fn new(rails: &[Arc<Rail>], len: usize, access: Access) -> Result<Self> {
+    async fn new(rails: &[Arc<Rail>], home: Home<'_>, len: usize, access: Access) -> Result<Self> {
+        if let Some(device) = home {
+            let region = rails[0].endpoint().register(device.allocate(len)?, access);
+            return Ok(Self {
+                views: Vec::new(),
+                on_device: Some(region.await?),
+            });
+        }
         let mut views: Vec<Region> = Vec::new();
         for rail in rails {
             let memory = match views.first() {
@@ -81,7 +111,19 @@ impl Memory {
             };
             views.push(rail.endpoint().register(memory, access).await?);
         }
-        Ok(Self(views))
+        Ok(Self {
+            views,
+            on_device: None,
+        })
+    }
+
+    fn remote(&self, rail: usize) -> RemoteRegion {
+        (self.on_device.as_ref()).map_or_else(|| self.views[rail].remote(), DeviceRegion::remote)
+    }
+
+    fn device_range(&self, range: Range<usize>) -> Result<DeviceRegion> {
+        let on_host = || Error::new(ErrorKind::InvalidInput, "the memory is on the host");
+        self.on_device.as_ref().ok_or_else(on_host)?.slice(range)
     }
 
     /// # Safety
@@ -105,19 +147,24 @@ impl Memory {
     #[inline]
     fn start_of(&self, range: &Range<usize>) -> *mut u8 {
         assert!(range.start <= range.end && range.end <= self.len());
-        self.0[0].as_ptr().wrapping_add(range.start)
+        self.views[0].as_ptr().wrapping_add(range.start)
     }
 
     #[inline]
     fn len(&self) -> usize {
-        self.0[0].len()
+        self.views[0].len()
     }
 }
 
 impl Outgoing {
-    pub(super) async fn new(rails: &[Arc<Rail>], shape: Shape, buffers: usize) -> Result<Self> {
+    pub(super) async fn new(
+        rails: &[Arc<Rail>],
+        home: Home<'_>,
+        shape: Shape,
+        buffers: usize,
+    ) -> Result<Self> {
         Ok(Self {
-            memory: Memory::new(rails, shape.offset(buffers), Access::empty()).await?,
+            memory: Memory::new(rails, home, shape.offset(buffers), Access::empty()).await?,
             shape,
             writes: (0..buffers).map(|_| Vec::new()).collect(),
             failure: None,
@@ -138,14 +185,24 @@ impl Outgoing {
     /// Lends a buffer, with its header.
     #[inline]
     pub(super) fn lend(&mut self, buffer: usize) -> Result<&mut [u8]> {
+        let range = self.idle_range(buffer)?;
+        // SAFETY: each write from this buffer has succeeded, so the provider is done with it (rule 1),
+        // and a new one needs `&mut self`.
+        Ok(unsafe { self.memory.get_mut(range) })
+    }
+
+    /// A buffer that is on a device.
+    pub(super) fn on_device(&self, buffer: usize) -> Result<DeviceRegion> {
+        self.memory.device_range(self.idle_range(buffer)?)
+    }
+
+    #[inline]
+    fn idle_range(&self, buffer: usize) -> Result<Range<usize>> {
         if !self.is_idle(buffer) {
             return Err(self.failure.clone().unwrap_or_else(being_sent));
         }
         let start = self.shape.offset(buffer);
-        let end = start + self.shape.header + self.shape.capacity;
-        // SAFETY: each write from this buffer has succeeded, so the provider is done with it (rule 1),
-        // and a new one needs `&mut self`.
-        Ok(unsafe { self.memory.get_mut(start..end) })
+        Ok(start..start + self.shape.header + self.shape.capacity)
     }
 
     /// Starts to write one stripe of a message of `len` bytes into `slot`.
@@ -160,6 +217,7 @@ impl Outgoing {
         let to = slot.slice(stripe.clone())?;
         // A failure is left for the long way to meet, which records it.
         if self.is_idle(buffer)
+            && self.memory.on_device.is_none()
             && let Ok(true) =
                 peer.inject_write(&self.lend(buffer)?[stripe.clone()], to, Some(immediate))
         {
@@ -167,9 +225,16 @@ impl Outgoing {
         }
         assert!(len <= self.shape.capacity);
         let start = self.shape.offset(buffer);
-        let source = self.memory.0[rail].slice(start + stripe.start..start + stripe.end)?;
-        let write = peer.write(source, to).completion(CompletionLevel::Injected);
-        self.writes[buffer].push(write.immediate(immediate).start());
+        let range = start + stripe.start..start + stripe.end;
+        self.writes[buffer].push(Write(match &self.memory.on_device {
+            None => {
+                let source = self.memory.views[rail].slice(range)?;
+                Either::Left(start_write(peer, source, to, immediate))
+            }
+            Some(region) => {
+                Either::Right(start_write(peer, region.slice(range)?, to, immediate).into())
+            }
+        }));
         Ok(())
     }
 
@@ -177,8 +242,8 @@ impl Outgoing {
     #[inline]
     pub(super) async fn settle(&mut self, buffer: usize) -> Result<()> {
         while let Some(write) = self.writes[buffer].last_mut() {
-            if let Err(error) = write.await {
-                self.failure.get_or_insert(error.into());
+            if let Err(error) = write.finish().await {
+                self.failure.get_or_insert(error);
             }
             self.writes[buffer].pop();
         }
@@ -201,8 +266,8 @@ impl Outgoing {
         let mut is_whole = self.failure.replace(retired).is_none();
         let writes: Vec<_> = self.writes.iter_mut().flat_map(std::mem::take).collect();
         async move {
-            for write in writes {
-                is_whole &= write.await.is_ok();
+            for mut write in writes {
+                is_whole &= write.finish().await.is_ok();
             }
             is_whole
         }
@@ -210,10 +275,10 @@ impl Outgoing {
 }
 
 impl Incoming {
-    pub(super) async fn new(rails: &[Arc<Rail>], shape: Shape) -> Result<Self> {
+    pub(super) async fn new(rails: &[Arc<Rail>], home: Home<'_>, shape: Shape) -> Result<Self> {
         let assign = |rail: &Arc<Rail>| rail.assign_immediates(shape.slots);
         Ok(Self {
-            memory: Memory::new(rails, shape.offset(shape.slots), Access::WRITE).await?,
+            memory: Memory::new(rails, home, shape.offset(shape.slots), Access::WRITE).await?,
             shape,
             arrivals: rails.iter().map(assign).collect(),
             turn: Receiving::default(),
@@ -224,11 +289,11 @@ impl Incoming {
 
     /// What the writer needs on this rail.
     pub(super) fn door(&self, rail: usize) -> (RemoteRegion, &Immediate) {
-        (self.memory.0[rail].remote(), &self.arrivals[rail][0])
+        (self.memory.remote(rail), &self.arrivals[rail][0])
     }
 
     pub(super) fn keepsake(&self) -> Keepsake {
-        Keepsake(self.memory.0.clone())
+        Keepsake(self.memory.clone())
     }
 
     #[inline]
@@ -288,6 +353,12 @@ impl Incoming {
         Some(unsafe { self.memory.get(start..start + self.len) })
     }
 
+    /// The message that is held, if it is on a device.
+    pub(super) fn held_on_device(&self) -> Option<DeviceRegion> {
+        let start = self.shape.offset(self.shape.slot_of(self.turn.held()?));
+        self.memory.device_range(start..start + self.len).ok()
+    }
+
     /// Gives up the message that is held, and says how many have been given up.
     #[inline]
     pub(super) fn release(&mut self) -> u64 {
@@ -306,7 +377,7 @@ impl Incoming {
             return Ok(self.shape.capacity);
         }
         let mut header = [0; 8];
-        self.memory.0[0].copy_to(self.shape.offset(slot), &mut header)?;
+        self.memory.views[0].copy_to(self.shape.offset(slot), &mut header)?;
         let len = u64::from_le_bytes(header);
         if len > self.shape.capacity as u64 {
             let cause = format!("the peer claims to have written {len} bytes into one slot");
@@ -317,17 +388,21 @@ impl Incoming {
 }
 
 impl Private {
-    pub(super) async fn new(rail: &Arc<Rail>, len: usize) -> Result<Self> {
-        let memory = Memory::new(slice::from_ref(rail), len, Access::WRITE).await?;
+    pub(super) async fn new(rail: &Arc<Rail>, home: Home<'_>, len: usize) -> Result<Self> {
+        let memory = Memory::new(slice::from_ref(rail), home, len, Access::WRITE).await?;
         Ok(Self(memory))
     }
 
     pub(super) fn remote(&self) -> RemoteRegion {
-        self.0.0[0].remote()
+        self.0.remote(0)
+    }
+
+    pub(super) fn on_device(&self, len: usize) -> Result<DeviceRegion> {
+        self.0.device_range(0..len)
     }
 
     pub(super) fn keepsake(&self) -> Keepsake {
-        Keepsake(self.0.0.clone())
+        Keepsake(self.0.clone())
     }
 
     #[inline]
@@ -355,6 +430,12 @@ impl Exposed {
         fence(Ordering::Acquire);
         Private(self.0)
     }
+}
+
+#[inline]
+fn start_write<B: Source>(peer: &Peer, source: B, to: RemoteRegion, immediate: u64) -> Transfer<B> {
+    let write = peer.write(source, to).completion(CompletionLevel::Injected);
+    write.immediate(immediate).start()
 }
 
 #[cold]

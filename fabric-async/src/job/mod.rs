@@ -36,9 +36,9 @@ mod wire;
 pub use self::builder::GroupBuilder;
 pub use self::collective::{Number, Reduction};
 pub use self::epoch::{
-    Close, Epoch, Exposure, Landing, Origin, OriginBuilder, PreparedPut, Protocol, Ready, Window,
-    WindowBuilder,
+    Close, DeviceExposure, DeviceWindow, Epoch, Exposure, Landing, Origin, OriginBuilder,
+    PreparedPut, Protocol, Ready, Window, WindowBuilder,
 };
 pub use self::group::Group;
-pub use self::halo::{Halo, HaloBuilder};
+pub use self::halo::{DeviceHalo, Halo, HaloBuilder};
 pub use self::ring::{RingBuilder, RingReceiver, RingSender};

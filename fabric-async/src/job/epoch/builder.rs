@@ -10,9 +10,10 @@ use futures_util::future::try_join_all;
 use super::signal::{Caller, Listener};
 use super::tally::Tally;
 use super::window::{Link, Target};
-use super::{Landing, Origin, Protocol, Window};
+use super::{DeviceWindow, Landing, Origin, Protocol, Window};
+use crate::device::Device;
 use crate::job::Group;
-use crate::job::lend::Private;
+use crate::job::lend::{Home, Private};
 use crate::job::pairing::{Call, DEFAULT_LIMIT, Offer, Pairing, Subject, unexpected};
 use crate::job::rail::{Doorbell, Rail};
 use crate::job::slots::flow;
@@ -97,6 +98,26 @@ impl<T: Pod> WindowBuilder<T> {
     /// Dropping the future gives the attempt up, and the id can be opened again. An origin that had
     /// already been met gets an error when it starts.
     pub async fn open(&self) -> Result<Window<T>> {
+        let (memory, target) = self.open_at(None).await?;
+        Ok(Window::new(memory, target))
+    }
+
+    /// Like [`open`](Self::open), with the memory on `device`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open`](Self::open), and if the device has no memory.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`open`](Self::open).
+    pub async fn open_on(&self, device: impl Device) -> Result<DeviceWindow<T>> {
+        let (memory, target) = self.open_at(Some(&device)).await?;
+        let region = memory.on_device(self.len * size_of::<T>())?;
+        Ok(DeviceWindow::new(Window::new(memory, target), region))
+    }
+
+    async fn open_at(&self, home: Home<'_>) -> Result<(Private, Target)> {
         let End {
             subject,
             domain,
@@ -113,7 +134,7 @@ impl<T: Pod> WindowBuilder<T> {
             let is_counted = protocol.landing() == Landing::Counter;
             let counter = is_counted.then(|| domain.counter()).transpose()?;
             let rail = self.end.rail(protocol, counter.as_ref()).await?;
-            let memory = Private::new(&rail, bytes).await?;
+            let memory = Private::new(&rail, home, bytes).await?;
             let links =
                 (self.origins.iter()).map(|&rank| self.call(rank, protocol, &rail, &memory));
             let target = Target {
@@ -123,7 +144,7 @@ impl<T: Pod> WindowBuilder<T> {
                 counter,
                 tally: Tally::new(protocol, self.origins.len()),
             };
-            Ok(Window::new(memory, target))
+            Ok((memory, target))
         };
         subject.open(self.origins.clone(), *limit, opening).await
     }

@@ -1,6 +1,7 @@
 //! Epochs of puts into a window: post and wait at the target, and start, put and complete at each origin.
 
 mod builder;
+mod device;
 mod mailboxes;
 mod origin;
 mod protocol;
@@ -9,6 +10,7 @@ mod tally;
 mod window;
 
 pub use self::builder::{OriginBuilder, WindowBuilder};
+pub use self::device::{DeviceExposure, DeviceWindow};
 pub(super) use self::mailboxes::Mailboxes;
 pub use self::origin::{Epoch, Origin, PreparedPut};
 pub use self::protocol::{Close, Landing, Protocol, Ready};

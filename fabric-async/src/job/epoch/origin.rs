@@ -1,14 +1,17 @@
 //! The side that puts.
 
 use std::collections::VecDeque;
+use std::future::Pending;
 use std::marker::PhantomData;
 use std::{fmt, mem};
 
 use bytemuck::Pod;
 use fabric_rt::driver::{self, Annotate};
+use futures_util::future::Either;
 
 use super::signal::{Caller, Listener, Means, Started};
 use super::{Landing, OriginBuilder, Protocol};
+use crate::device::DeviceRegion;
 use crate::job::Group;
 use crate::job::pairing::Pairing;
 use crate::{CompletionLevel, Error, ErrorKind, Region, RemoteRegion, Result, Source, Transfer};
@@ -45,7 +48,7 @@ pub struct Epoch<'a, T>(&'a mut Origin<T>);
 /// A put that was checked once, from [`Origin::prepare`], and can be started in every epoch.
 #[derive(Clone, Debug)]
 pub struct PreparedPut {
-    source: Region,
+    source: Either<Region, DeviceRegion>,
     to: RemoteRegion,
     /// The window that it was prepared for.
     window: (RemoteRegion, crate::PeerId),
@@ -84,8 +87,26 @@ impl<T: Pod> Origin<T> {
     ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) unless it is one or more whole elements that fit there.
     pub fn prepare(&self, source: Region, at: usize) -> Result<PreparedPut> {
+        self.prepare_bytes(source.len(), Either::Left(source), at)
+    }
+
+    /// Like [`prepare`](Self::prepare), for memory on a device.
+    ///
+    /// # Errors
+    ///
+    /// As for [`prepare`](Self::prepare).
+    pub fn prepare_from_device(&self, source: DeviceRegion, at: usize) -> Result<PreparedPut> {
+        self.prepare_bytes(source.len(), Either::Right(source), at)
+    }
+
+    fn prepare_bytes(
+        &self,
+        bytes: usize,
+        source: Either<Region, DeviceRegion>,
+        at: usize,
+    ) -> Result<PreparedPut> {
         Ok(PreparedPut {
-            to: self.place(source.len(), at).during("prepare a put")?,
+            to: self.place(bytes, at).during("prepare a put")?,
             source,
             window: self.window(),
         })
@@ -162,7 +183,7 @@ impl<T: Pod> Origin<T> {
         Err(invalid(cause))
     }
 
-    /// Posts a put that has been placed.
+    /// Counts a put that has been placed. The caller must start it.
     #[inline]
     fn put<B: Source>(&mut self, source: B, to: RemoteRegion) -> Result<Transfer<B>> {
         if self.stage != Stage::Open {
@@ -177,15 +198,36 @@ impl<T: Pod> Origin<T> {
             landing == Landing::Order && to.len() > peer.domain().provider().ordered_write_size();
         self.close_waits |= is_out_of_order;
         let write = peer.write(source, to);
-        let write = match landing {
+        Ok(match landing {
             Landing::Delivery => write,
             _ if is_out_of_order => write,
             Landing::CqData => {
                 (write.immediate(self.caller.number.into())).completion(CompletionLevel::Injected)
             }
+            Landing::Counter => driver::unchunked(write).completion(CompletionLevel::Injected),
             _ => write.completion(CompletionLevel::Injected),
+        })
+    }
+
+    #[inline]
+    fn put_prepared(
+        &mut self,
+        put: &PreparedPut,
+        condition: Option<impl Future<Output = Result<()>> + Send + 'static>,
+    ) -> Result<()> {
+        if put.window != self.window() {
+            return Err(invalid("it was prepared for another window".into()));
+        }
+        let started = match &put.source {
+            Either::Left(source) => {
+                Started::Prepared(start(self.put(source.clone(), put.to)?, condition))
+            }
+            Either::Right(source) => {
+                Started::other(start(self.put(source.clone(), put.to)?, condition))
+            }
         };
-        Ok(write.start())
+        self.started.push_back(started);
+        Ok(())
     }
 
     #[inline]
@@ -221,8 +263,7 @@ impl<T: Pod> Epoch<'_, T> {
     pub fn put(&mut self, source: impl Source, at: usize) -> Result<()> {
         let to = self.0.place(driver::len_of(&source), at);
         let write = to.and_then(|to| self.0.put(source, to)).during("put")?;
-        let write = Box::pin(async { Ok(write.await.map(drop)?) });
-        self.0.started.push_back(Started::Other(write));
+        self.0.started.push_back(Started::other(write.start()));
         Ok(())
     }
 
@@ -243,14 +284,22 @@ impl<T: Pod> Epoch<'_, T> {
     /// more puts.
     #[inline]
     pub fn put_prepared(&mut self, put: &PreparedPut) -> Result<()> {
-        let write = match put.window == self.0.window() {
-            true => self.0.put(put.source.clone(), put.to),
-            false => Err(invalid("it was prepared for another window".into())),
-        };
-        self.0
-            .started
-            .push_back(Started::Prepared(write.during("put")?));
-        Ok(())
+        (self.0.put_prepared(put, None::<Pending<_>>)).during("put")
+    }
+
+    /// Like [`put_prepared`](Self::put_prepared), but the put goes only once `condition` has ended; see
+    /// [`Transfer::after`]. Later puts and the close wait behind it. So with a flag that a kernel sets,
+    /// the kernel releases the whole epoch.
+    ///
+    /// # Errors
+    ///
+    /// As for [`put_prepared`](Self::put_prepared). A condition that fails is a put that fails.
+    pub fn put_prepared_after(
+        &mut self,
+        put: &PreparedPut,
+        condition: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> Result<()> {
+        self.0.put_prepared(put, Some(condition)).during("put")
     }
 
     /// Closes the epoch, and waits until the sources of its puts are free.
@@ -268,6 +317,17 @@ impl<T: Pod> Epoch<'_, T> {
     #[inline]
     pub async fn complete(self) -> Result<()> {
         self.0.complete().await.during("complete an epoch")
+    }
+}
+
+#[inline]
+fn start<B: Source>(
+    put: Transfer<B>,
+    condition: Option<impl Future<Output = Result<()>> + Send + 'static>,
+) -> Transfer<B> {
+    match condition {
+        Some(condition) => put.after(condition).start(),
+        None => put.start(),
     }
 }
 

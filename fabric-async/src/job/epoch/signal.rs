@@ -191,6 +191,10 @@ impl Drop for Listener {
 }
 
 impl Started {
+    pub(super) fn other(transfer: Transfer<impl crate::Source>) -> Self {
+        Self::Other(Box::pin(async { Ok(transfer.await.map(drop)?) }))
+    }
+
     /// Waits until it is over. It is cancel safe, and gives a failure again when called again.
     #[inline]
     pub(super) async fn finish(&mut self) -> Result<()> {

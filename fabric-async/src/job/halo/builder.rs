@@ -8,9 +8,10 @@ use std::{mem, slice};
 
 use bytemuck::Pod;
 
-use super::{Halo, Pair, Sender};
+use super::{DeviceHalo, Halo, Pair, Sender};
+use crate::device::Device;
 use crate::job::Group;
-use crate::job::lend::Outgoing;
+use crate::job::lend::{Home, Outgoing};
 use crate::job::pairing::{DEFAULT_LIMIT, Subject};
 use crate::job::slots::flow::{self, Shape};
 use crate::job::slots::{self, Inbound, Outbound, Terms};
@@ -94,7 +95,21 @@ impl<T: Pod> HaloBuilder<T> {
     /// Dropping the future gives the attempt up, and the id can be opened again. A neighbour that had
     /// already been met gets an error.
     pub async fn open(&self) -> Result<Halo<T>> {
-        self.open_as(None).await
+        self.open_as(None, None).await
+    }
+
+    /// Like [`open`](Self::open), with the buffers on `device`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open`](Self::open), and if the device has no memory.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`open`](Self::open).
+    pub async fn open_on(&self, device: impl Device) -> Result<DeviceHalo<T>> {
+        let halo = self.open_as(None, Some(&device)).await?;
+        Ok(DeviceHalo::new(halo, device))
     }
 
     /// Opens this channel and `opposite`, which sends to the rank that this one receives from and the
@@ -115,6 +130,35 @@ impl<T: Pod> HaloBuilder<T> {
         &self,
         opposite: &HaloBuilder<U>,
     ) -> Result<(Halo<T>, Halo<U>)> {
+        self.open_pair(opposite, None).await
+    }
+
+    /// Like [`open_with_opposite`](Self::open_with_opposite), with the buffers on `device`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open_with_opposite`](Self::open_with_opposite), and if the device has no memory.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`open`](Self::open).
+    pub async fn open_with_opposite_on<U: Pod>(
+        &self,
+        opposite: &HaloBuilder<U>,
+        device: impl Device + Clone,
+    ) -> Result<(DeviceHalo<T>, DeviceHalo<U>)> {
+        let (this, that) = self.open_pair(opposite, Some(&device)).await?;
+        Ok((
+            DeviceHalo::new(this, device.clone()),
+            DeviceHalo::new(that, device),
+        ))
+    }
+
+    async fn open_pair<U: Pod>(
+        &self,
+        opposite: &HaloBuilder<U>,
+        home: Home<'_>,
+    ) -> Result<(Halo<T>, Halo<U>)> {
         static PAIRS: AtomicU64 = AtomicU64::new(0);
         let ids = format!("halos {} and {}", self.id, opposite.id);
         if (self.to, self.from) != (opposite.from, opposite.to)
@@ -126,7 +170,8 @@ impl<T: Pod> HaloBuilder<T> {
             )));
         }
         let pair = Some(PAIRS.fetch_add(1, Ordering::Relaxed));
-        let (mut this, mut that) = tokio::try_join!(self.open_as(pair), opposite.open_as(pair))?;
+        let (mut this, mut that) =
+            tokio::try_join!(self.open_as(pair, home), opposite.open_as(pair, home))?;
         // A message proves nothing unless the neighbour keeps these very two in step.
         if !is_mirrored(&this, &that) || !is_mirrored(&that, &this) {
             return Err(invalid(format!(
@@ -141,7 +186,7 @@ impl<T: Pod> HaloBuilder<T> {
         Ok((this, that))
     }
 
-    async fn open_as(&self, pair: Option<u64>) -> Result<Halo<T>> {
+    async fn open_as(&self, pair: Option<u64>, home: Home<'_>) -> Result<Halo<T>> {
         let (group, id) = (&self.group, self.id);
         let subject = Subject { kind: "halo", id };
         let opening = async {
@@ -162,7 +207,7 @@ impl<T: Pod> HaloBuilder<T> {
             };
             let sender = async {
                 let rails = slots::rails(group, slice::from_ref(&self.sending_domain)).await?;
-                let buffers = Outgoing::new(&rails, terms.shape, 1).await?;
+                let buffers = Outgoing::new(&rails, home, terms.shape, 1).await?;
                 Ok(match self.to {
                     Some(to) => {
                         Sender::To(Outbound::open(group, to, &rails, terms, buffers).await?)
@@ -175,7 +220,9 @@ impl<T: Pod> HaloBuilder<T> {
                     return Ok(None);
                 };
                 let rails = slots::rails(group, slice::from_ref(&self.receiving_domain)).await?;
-                Inbound::open(group, from, &rails, terms).await.map(Some)
+                Inbound::open(group, from, &rails, home, terms)
+                    .await
+                    .map(Some)
             };
             let (sender, receiver) = tokio::try_join!(sender, receiver)?;
             Ok(Halo {

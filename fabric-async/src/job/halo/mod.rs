@@ -1,6 +1,7 @@
 //! Double-buffered channels between neighbours.
 
 mod builder;
+mod device;
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -11,6 +12,7 @@ use bytemuck::Pod;
 use fabric_rt::driver::Annotate;
 
 pub use self::builder::HaloBuilder;
+pub use self::device::DeviceHalo;
 use super::Group;
 use super::lend::{self, Outgoing};
 use super::slots::{Inbound, Outbound};

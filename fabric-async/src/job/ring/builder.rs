@@ -101,7 +101,7 @@ impl RingBuilder {
         let opening = async {
             let terms = self.terms(rank)?;
             let rails = slots::rails(&self.group, &self.domains).await?;
-            let buffers = Outgoing::new(&rails, terms.shape, self.slots).await?;
+            let buffers = Outgoing::new(&rails, None, terms.shape, self.slots).await?;
             Ok(RingSender {
                 outbound: Outbound::open(&self.group, rank, &rails, terms, buffers).await?,
                 slot_size: self.slot_size,
@@ -123,7 +123,7 @@ impl RingBuilder {
         let opening = async {
             let terms = self.terms(rank)?;
             let rails = slots::rails(&self.group, &self.domains).await?;
-            let inbound = Inbound::open(&self.group, rank, &rails, terms).await?;
+            let inbound = Inbound::open(&self.group, rank, &rails, None, terms).await?;
             Ok(RingReceiver { inbound })
         };
         self.subject.open([rank], self.limit, opening).await

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::Terms;
+use crate::device::DeviceRegion;
 use crate::job::Group;
-use crate::job::lend::Incoming;
+use crate::job::lend::{Home, Incoming};
 use crate::job::pairing::{Call, Offer, Pairing};
 use crate::job::rail::Rail;
 use crate::{CompletionLevel, Peer, RemoteRegion, Result};
@@ -30,12 +31,13 @@ impl Inbound {
         group: &Group,
         rank: usize,
         rails: &[Arc<Rail>],
+        home: Home<'_>,
         terms: Terms,
     ) -> Result<Self> {
         loop {
             let call = Call::next(group, rank, terms.subject).await?;
             let (slots, creditor, peers_pair) =
-                match prepare(call.offer(), rank, rails, terms).await {
+                match prepare(call.offer(), rank, rails, home, terms).await {
                     Ok(prepared) => prepared,
                     Err(error) => return Err(call.refuse(error)),
                 };
@@ -93,6 +95,10 @@ impl Inbound {
         self.slots.held()
     }
 
+    pub(in crate::job) fn held_on_device(&self) -> Option<DeviceRegion> {
+        self.slots.held_on_device()
+    }
+
     /// Whether the sender has ended in good order, and all that it sent was taken.
     pub(in crate::job) fn has_ended(&self) -> bool {
         self.pairing.has_ended_after(self.slots.taken())
@@ -103,6 +109,7 @@ async fn prepare(
     offer: &Offer,
     rank: usize,
     rails: &[Arc<Rail>],
+    home: Home<'_>,
     terms: Terms,
 ) -> Result<(Incoming, Creditor, Option<u64>)> {
     let peers_pair = terms.agree(offer, rank)?;
@@ -117,7 +124,7 @@ async fn prepare(
         immediate: doors[0].immediate.into(),
     };
     Ok((
-        Incoming::new(rails, terms.shape).await?,
+        Incoming::new(rails, home, terms.shape).await?,
         creditor,
         peers_pair,
     ))

@@ -6,6 +6,7 @@ use fabric_rt::driver::glance_at;
 
 use super::Terms;
 use super::flow::{self, Sending, Shape};
+use crate::device::DeviceRegion;
 use crate::job::Group;
 use crate::job::lend::Outgoing;
 use crate::job::pairing::{Offer, Pairing, unless};
@@ -123,6 +124,10 @@ impl Outbound {
     #[inline]
     pub(in crate::job) fn buffer(&mut self) -> Result<&mut [u8]> {
         self.buffers.lend(self.next_buffer())
+    }
+
+    pub(in crate::job) fn device_buffer(&self) -> Result<DeviceRegion> {
+        self.buffers.on_device(self.next_buffer())
     }
 
     /// Starts to write the next message. The caller must have a credit for it, or be in step.

@@ -2,6 +2,7 @@
 
 mod conditions;
 mod host;
+mod jobs;
 mod paths;
 mod staging;
 
@@ -12,7 +13,8 @@ use self::host::HostDevice;
 use super::pattern;
 use crate::harness::{Case, End, Link, Row, Suite, reliable};
 
-pub(super) const CASES: &[&[Case]] = &[paths::CASES, staging::CASES, conditions::CASES];
+pub(super) const CASES: &[&[Case]] =
+    &[paths::CASES, staging::CASES, conditions::CASES, jobs::CASES];
 
 /// The size of a chunk, in the transfers here.
 const CHUNK: usize = 256 << 10;

@@ -71,7 +71,7 @@ async fn window(
 }
 
 /// One protocol for each way of being ready, of closing and of landing that the group supports.
-fn sample_of_protocols(group: &Group) -> Vec<Protocol> {
+pub(super) fn sample_of_protocols(group: &Group) -> Vec<Protocol> {
     let mut sample: Vec<Protocol> = Vec::new();
     for protocol in Protocol::all().filter(|one| one.check(group.domain().provider()).is_ok()) {
         let is_new = |choice: fn(&Protocol) -> String| {
