@@ -63,6 +63,14 @@ pub(crate) enum Op {
     Atomic,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Memory {
+    Host,
+    /// The first GPU that CUDA_VISIBLE_DEVICES leaves
+    Cuda,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Role {
@@ -78,6 +86,8 @@ pub(crate) struct Case {
     pub(crate) provider: String,
     pub(crate) endpoint: EndpointKind,
     pub(crate) op: Op,
+    /// The initiator's, then the target's.
+    pub(crate) memory: [Memory; 2],
     /// Bytes in each operation.
     pub(crate) size: usize,
     /// Operations to time, before rounding up to whole windows.
@@ -93,6 +103,14 @@ impl Op {
 }
 
 impl Case {
+    pub(crate) fn memory(&self, role: Role) -> Memory {
+        self.memory[usize::from(role == Role::Target)]
+    }
+
+    pub(crate) fn has_gpu(&self) -> bool {
+        self.memory.contains(&Memory::Cuda)
+    }
+
     /// Operations in a round. Each has its own buffer at the initiator, unless it is injected, and
     /// its own part of the target's region, except that atomics share one counter.
     pub(crate) fn window(&self) -> usize {
@@ -143,6 +161,10 @@ impl Case {
         ensure!(
             self.op != Op::Atomic || self.size == ATOMIC_SIZE,
             "--op atomic works on one u64, so --size must be {ATOMIC_SIZE}"
+        );
+        ensure!(
+            !self.has_gpu() || matches!(self.op, Op::Write | Op::Read),
+            "--memory cuda needs --op write or --op read"
         );
         let max_size = MAX_BUFFER_BYTES / self.window().max(RECEIVE_DEPTH);
         ensure!(

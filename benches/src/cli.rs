@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use clap::builder::ArgPredicate;
 use clap::{Args, Parser, Subcommand, value_parser};
 
-use crate::case::{ATOMIC_SIZE, Case, EndpointKind, Mode, Op, RECEIVE_DEPTH, WINDOW};
+use crate::case::{ATOMIC_SIZE, Case, EndpointKind, Memory, Mode, Op, RECEIVE_DEPTH, WINDOW};
 use crate::paths::Via;
 use crate::size::Sizes;
 use crate::worker::Host;
@@ -57,10 +58,17 @@ pub(crate) struct Options {
     #[arg(long, default_value = "send", ignore_case = true)]
     op: Op,
 
-    /// The paths to measure, separated by commas; each is compared with the first
+    /// Where the buffers of reads and writes are: one place for both sides, or the initiator's and the
+    /// target's, separated by a comma [default: host]
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
+    memory: Vec<Memory>,
+
+    /// The paths to measure, separated by commas; each is compared with the first. With --memory, the
+    /// default is tokio
     #[arg(
         long,
         default_value = "raw,executor,tokio",
+        default_value_if("memory", ArgPredicate::IsPresent, "tokio"),
         value_delimiter = ',',
         ignore_case = true
     )]
@@ -118,6 +126,12 @@ impl Options {
             (None, _, Mode::Bandwidth) => &[1 << 20],
             (None, ..) => &[64],
         };
+        let memory = match self.memory[..] {
+            [] => [Memory::Host; 2],
+            [both] => [both; 2],
+            [initiator, target] => [initiator, target],
+            _ => bail!("--memory names one place or two"),
+        };
         let case = |&size| {
             let iters = self.iters.unwrap_or_else(|| default_iters(mode, size));
             let case = Case {
@@ -125,6 +139,7 @@ impl Options {
                 provider: self.provider.clone(),
                 endpoint: self.endpoint.unwrap_or_else(|| self.default_endpoint()),
                 op: self.op,
+                memory,
                 size,
                 iters,
                 // Enough to use every receive buffer once.

@@ -105,6 +105,7 @@ mod tests {
             provider: "tcp".into(),
             endpoint: EndpointKind::Msg,
             op,
+            memory: [crate::case::Memory::Host; 2],
             size: 64,
             iters,
             warmup: 1000,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Common;
 use super::plan::{Exercise, Plan, Timings, payload};
 use super::table::{self, Table};
-use crate::case::{Case, EndpointKind, Mode, Op, name};
+use crate::case::{Case, EndpointKind, Memory, Mode, Op, name};
 use crate::paths::{self, Side};
 use crate::size::{self, Sizes};
 use crate::stats::median;
@@ -124,6 +124,7 @@ pub(super) fn run_raw(plan: &Plan, via: Via, side: &Side) -> Result<Timings> {
         bail!("a raw run has one size");
     };
     let case = Case {
+        memory: [Memory::Host; 2],
         mode: Mode::Latency,
         provider: plan.provider.clone(),
         endpoint: EndpointKind::Rdm,

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use fabric_async::cuda::Gpu;
 use fabric_async::job::Group;
 use fabric_async::{Capabilities, Domain, DomainBuilder, EndpointKind};
 use serde::{Deserialize, Serialize};
@@ -33,6 +34,7 @@ pub(super) enum Exercise {
     Epochs {
         choice: epochs::Choice,
         puts: usize,
+        is_triggered: bool,
     },
     /// What epochs are compared with.
     Tagged {
@@ -103,7 +105,19 @@ impl Plan {
         }
         let needs = self.exercises.iter().map(Exercise::needs);
         let needs = needs.collect::<Result<Vec<_>>>()?.into_iter().collect();
-        let domain = on_source(builder(&self.provider, needs)?, side)?.build()?;
+        let mut builder = on_source(builder(&self.provider, needs)?, side)?;
+        // The side that times is the one with the window.
+        if let [
+            Exercise::Epochs {
+                is_triggered: true, ..
+            },
+            ..,
+        ] = self.exercises[..]
+            && side.role == Role::Target
+        {
+            builder = builder.for_device(Gpu::open(0)?);
+        }
+        let domain = builder.build()?;
         domain.block_on(async {
             let group = join(&domain, side).await?;
             let mut rounds = Vec::new();
@@ -155,7 +169,7 @@ impl Exercise {
 
     fn needs(&self) -> Result<Capabilities> {
         Ok(match self {
-            Self::Epochs { choice, puts } => epochs::needs(choice.protocol(*puts)?),
+            Self::Epochs { choice, puts, .. } => epochs::needs(choice.protocol(*puts)?),
             _ => Capabilities::empty(),
         })
     }
@@ -165,8 +179,13 @@ impl Player {
     async fn open(group: &Group, id: u64, exercise: &Exercise, size: usize) -> Result<Self> {
         Ok(match *exercise {
             Exercise::Halo(via) => Self::Halo(halo::Player::open(group, via, size).await?),
-            Exercise::Epochs { ref choice, puts } => {
-                Self::Epochs(epochs::Player::open(group, choice.protocol(puts)?, puts, size).await?)
+            Exercise::Epochs {
+                ref choice,
+                puts,
+                is_triggered,
+            } => {
+                let protocol = choice.protocol(puts)?;
+                Self::Epochs(epochs::Player::open(group, protocol, is_triggered, puts, size).await?)
             }
             Exercise::Tagged { messages } => {
                 Self::Epochs(epochs::Player::tagged(group, messages, size).await?)

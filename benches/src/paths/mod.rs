@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use self::channel::Flush;
 use self::grpc::Over;
 pub(crate) use self::raw::halo::run as raw_halo;
-use crate::case::{Case, Op, Role, name};
+use crate::case::{Case, Memory, Op, Role, name};
 use crate::control::Control;
 use crate::meter::Samples;
 
@@ -36,6 +36,10 @@ pub(crate) enum Via {
     Executor,
     /// fabric-async, in a task on Tokio's multi-thread runtime
     Tokio,
+    /// One leg of --memory cuda: tokio, with host memory on both sides
+    Wire,
+    /// The other leg: the copies between a GPU and pinned memory
+    Copy,
     /// Tokio's TcpStream, without libfabric
     TokioTcp,
     /// A FabricStream, in the same task as tokio-tcp; --provider socket keeps it on TCP
@@ -63,10 +67,19 @@ pub(crate) struct Side {
 impl Via {
     /// Refuses a case that this path cannot run on any host.
     pub(crate) fn check(self, case: &Case) -> Result<()> {
-        let has_every_op = matches!(
-            self,
-            Self::Raw | Self::RawNoFd | Self::Executor | Self::Tokio
+        let is_leg = matches!(self, Self::Wire | Self::Copy);
+        let takes_gpu = is_leg || matches!(self, Self::Executor | Self::Tokio);
+        ensure!(
+            takes_gpu || !case.has_gpu(),
+            "--via {} has only --memory host",
+            name(self)
         );
+        ensure!(
+            !is_leg || case.has_gpu(),
+            "--via {} needs --memory cuda",
+            name(self)
+        );
+        let has_every_op = takes_gpu || matches!(self, Self::Raw | Self::RawNoFd);
         ensure!(
             has_every_op || case.op == Op::Send,
             "--via {} has only --op send, not {}",
@@ -82,6 +95,14 @@ impl Via {
             Self::RawNoFd => raw::run(&case, &side, raw::Wait::None),
             Self::Executor => library::on_executor(case, side),
             Self::Tokio => library::on_tokio(case, side),
+            Self::Wire => library::on_tokio(
+                Case {
+                    memory: [Memory::Host; 2],
+                    ..case
+                },
+                side,
+            ),
+            Self::Copy => library::copies(case, side),
             Self::TokioTcp => service::run(stream::over_tcp(case, side)),
             Self::Grpc => service::run(grpc::measure(case, side, Over::Fabric)),
             Self::GrpcTcp => service::run(grpc::measure(case, side, Over::Tcp)),

@@ -1,6 +1,7 @@
 //! The binary from end to end, on loopback. Nothing here depends on how fast it runs.
 
 mod allreduce;
+mod gpu;
 mod one_sided;
 mod process;
 
@@ -190,6 +191,10 @@ fn bad_input_says_what_is_wrong() {
         ("--iters 9999999999", "at most 100000000"),
         ("--op atomic --size 64", "--size must be 8"),
         ("--op read --via raw,tokio-tcp", "only --op send"),
+        ("--memory cuda", "needs --op write"),
+        ("--op read --memory cuda --via raw", "only --memory host"),
+        ("--op read --memory host,host,host", "one place or two"),
+        ("--op read --via copy", "needs --memory cuda"),
         ("--provider nonesuch", "providers that have it: "),
         ("--provider shm --endpoint msg", "no provider `shm`"),
         ("--connect 127.0.0.1", "HOST:PORT"),

@@ -1,5 +1,6 @@
 //! Runs the binary under a deadline.
 
+use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
@@ -47,8 +48,13 @@ pub(crate) fn is_running(pid: Pid) -> bool {
 
 impl Bench {
     pub(crate) fn start(args: &str) -> Self {
+        Self::start_with(args, &[])
+    }
+
+    pub(crate) fn start_with(args: &str, variables: &[(&str, &OsStr)]) -> Self {
         let mut child = Command::new(env!("CARGO_BIN_EXE_fabric-bench"))
             .args(args.split_whitespace())
+            .envs(variables.iter().copied())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()

@@ -1,6 +1,7 @@
 //! `fabric-bench epochs`: the time of a put under each protocol, beside that of a tagged message.
 
 mod player;
+mod trigger;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
@@ -38,6 +39,10 @@ pub(crate) struct Options {
     #[arg(long, conflicts_with_all = ["ready", "close", "landing"])]
     all: bool,
 
+    /// Put from a GPU's memory, when its stream sets a flag. The window stays on the host
+    #[arg(long)]
+    triggered: bool,
+
     /// Puts in an epoch, up to 128: a number, the powers of two in a range, or a list of these
     #[arg(long, default_value = "1..128")]
     puts: Sizes,
@@ -60,6 +65,7 @@ struct Row<'a> {
     provider: &'a str,
     transport: &'a str,
     protocol: String,
+    triggered: bool,
     puts: usize,
     size: usize,
     iters: u32,
@@ -84,6 +90,7 @@ pub(crate) fn main(options: &Options) -> Result<()> {
                     Exercise::Epochs {
                         choice: choice.clone(),
                         puts,
+                        is_triggered: options.triggered,
                     },
                     Exercise::Tagged { messages: puts },
                 ];
@@ -104,6 +111,7 @@ pub(crate) fn main(options: &Options) -> Result<()> {
                     provider: &common.provider,
                     transport: &timings.transport,
                     protocol: protocol.to_string(),
+                    triggered: options.triggered,
                     puts,
                     size,
                     iters: plan.iters(&plan.exercises[0], size),
@@ -210,8 +218,10 @@ impl Choice {
 impl table::Row for Row<'_> {
     fn title(&self) -> String {
         format!(
-            "epochs on {}; means of {} batches, with 95% confidence",
-            self.transport, self.batches
+            "{}epochs on {}; means of {} batches, with 95% confidence",
+            if self.triggered { "GPU-triggered " } else { "" },
+            self.transport,
+            self.batches
         )
     }
 

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use fabric_async::job::{Group, Origin, PreparedPut, Protocol, Window};
 use fabric_async::{Access, Buffer, Endpoint, Filter, Peer, Receive, Region, Transfer};
 
+use super::trigger::Triggered;
 use crate::one_sided::plan::payload;
 
 const DATA: u64 = 1;
@@ -27,6 +28,7 @@ enum Role {
     /// `None` during an exposure.
     Target(Option<Window<u32>>),
     Origin(Origin<u32>, Region, Vec<PreparedPut>),
+    Triggered(Triggered),
     Receiver(Tagged, Vec<Receive<Buffer>>),
     Sender(Tagged, Vec<Transfer<Buffer>>, Receive<Vec<u8>>),
 }
@@ -41,6 +43,7 @@ impl Player {
     pub(in crate::one_sided) async fn open(
         group: &Group,
         protocol: Protocol,
+        is_triggered: bool,
         puts: usize,
         size: usize,
     ) -> Result<Self> {
@@ -56,6 +59,10 @@ impl Player {
             ));
         }
         let origin = Origin::builder(group, 0, 0).open().await?;
+        if is_triggered {
+            let triggered = Triggered::new(group, origin, puts, size).await?;
+            return Ok(Self::new(Role::Triggered(triggered), puts, size));
+        }
         let source = group
             .endpoint()
             .register(puts * size, Access::empty())
@@ -113,6 +120,7 @@ impl Player {
                 Role::Origin(_, source, _) => {
                     source.copy_from(number * words * 4, &bytes(number))?
                 }
+                Role::Triggered(origin) => origin.fill(number * words * 4, &bytes(number))?,
                 Role::Sender(tagged, ..) => tagged.buffers[number].copy_from_slice(&bytes(number)),
                 Role::Target(_) | Role::Receiver(..) => {}
             }
@@ -123,7 +131,7 @@ impl Player {
                 message(number).eq(window[number * words..][..words].iter().copied())
             }),
             Role::Receiver(tagged, _) => *tagged.buffers[number] == bytes(number),
-            Role::Origin(..) | Role::Sender(..) => true,
+            Role::Origin(..) | Role::Triggered(_) | Role::Sender(..) => true,
         };
         ensure!((0..count).all(is_right), "a payload is wrong");
         Ok(())
@@ -151,6 +159,7 @@ impl Player {
                         .try_for_each(|put| epoch.put_prepared(put))?;
                     epoch.complete().await?;
                 }
+                Role::Triggered(origin) => origin.play().await?,
                 Role::Receiver(tagged, posted) => tagged.receive(posted, &self.last_words).await?,
                 Role::Sender(tagged, started, ready) => tagged.send(started, ready).await?,
             }

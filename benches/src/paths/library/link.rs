@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 use fabric_async::{
     Access, Address, Buffer, Capabilities, Connection, Domain, DomainBuilder, Endpoint, Filter,
-    Listener, Peer, Provider, Receive, Receives, Region, Transfer,
+    Listener, Peer, Provider, Receive, Receives, Registrable, Transfer,
 };
 
 use crate::case::{BLANK, Case, EndpointKind, Op, Role, TAG};
@@ -35,7 +35,11 @@ pub(super) fn domain(case: &Case, side: &Side) -> Result<Domain> {
         Op::Write | Op::Read => Capabilities::RMA,
         Op::Atomic => Capabilities::ATOMIC,
     };
-    domain_with(Domain::builder().capabilities(capabilities), case, side)
+    let mut builder = Domain::builder().capabilities(capabilities);
+    if let Some(gpu) = super::device::gpu(case, side.role)? {
+        builder = builder.for_device(gpu);
+    }
+    domain_with(builder, case, side)
 }
 
 /// A domain on the case's provider and this side's interface.
@@ -154,10 +158,14 @@ impl Link {
         Ok(())
     }
 
-    pub(super) async fn register(&self, len: usize, access: Access) -> Result<Region> {
+    pub(super) async fn register<M: Registrable>(
+        &self,
+        memory: M,
+        access: Access,
+    ) -> Result<M::Registered> {
         Ok(match &self.own {
-            Own::Connection(connection) => connection.register(len, access).await?,
-            Own::Endpoint(endpoint) => endpoint.register(len, access).await?,
+            Own::Connection(connection) => connection.register(memory, access).await?,
+            Own::Endpoint(endpoint) => endpoint.register(memory, access).await?,
         })
     }
 

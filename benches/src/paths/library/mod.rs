@@ -1,16 +1,17 @@
 //! fabric-async through its public API, with the default policy, in the shape of [`raw`](super::raw).
 
+mod device;
 mod link;
 
 use anyhow::{Context, Result, ensure};
-use fabric_async::{Access, Buffer, RemoteRegion, Transfer};
+use fabric_async::{Access, Buffer, RemoteRegion, Source, Transfer};
 use futures::future::try_join_all;
 use tokio::runtime::Runtime;
 
 use self::link::Link;
 pub(super) use self::link::{describe, domain_with};
 use super::Side;
-use crate::case::{ATOMIC_SIZE, BLANK, Case, Op, PAYLOAD, Role};
+use crate::case::{ATOMIC_SIZE, BLANK, Case, Memory, Op, PAYLOAD, Role};
 use crate::meter::{Meter, Samples};
 
 /// Runs the measurement as a task on the domain's thread.
@@ -32,9 +33,24 @@ pub(super) fn on_tokio(case: Case, side: Side) -> Result<Samples> {
     Ok(samples)
 }
 
+/// Runs only the copies that staging would make.
+pub(super) fn copies(case: Case, side: Side) -> Result<Samples> {
+    // A domain that is not built for the GPU stages its memory.
+    let case = Case {
+        memory: [Memory::Host; 2],
+        ..case
+    };
+    let domain = link::domain(&case, &side)?;
+    let link = domain.block_on(Link::open(&domain, &case, &side))?;
+    let samples = domain.block_on(device::copy(&case, &side, &link))?;
+    side.control.barrier()?;
+    Ok(samples)
+}
+
 /// The last barrier is left to the caller, since it would block a thread that the peer may need.
 async fn measure(case: Case, side: Side, mut link: Link) -> Result<(Samples, Side, Link)> {
     let samples = match (case.op.is_one_sided(), side.role) {
+        _ if case.has_gpu() => device::measure(&case, &side, &mut link).await,
         (false, _) => exchange(&case, &side, &mut link).await,
         (true, Role::Initiator) => access(&case, &side, &link).await,
         (true, Role::Target) => expose(&case, &side, &mut link).await,
@@ -80,10 +96,7 @@ async fn exchange(case: &Case, side: &Side, link: &mut Link) -> Result<Samples> 
 
 async fn access(case: &Case, side: &Side, link: &Link) -> Result<Samples> {
     let whole: RemoteRegion = side.control.recv()?;
-    let slot = |slot| whole.slice(slot * case.size..(slot + 1) * case.size);
-    let slots = (0..whole.len() / case.size)
-        .map(slot)
-        .collect::<Result<Vec<_>, _>>()?;
+    let slots = slots_of(whole, case.size)?;
     let fill = if case.op == Op::Write { PAYLOAD } else { BLANK };
     let mut local = Window::filled(link, case.window(), case.size, fill).await?;
     let (peer, counter) = (&link.peer, link.peer.atomic::<u64>(whole));
@@ -149,17 +162,22 @@ async fn expose(case: &Case, side: &Side, link: &mut Link) -> Result<Samples> {
     Ok(samples)
 }
 
+fn slots_of(whole: RemoteRegion, size: usize) -> Result<Vec<RemoteRegion>> {
+    let slot = |slot| Ok(whole.slice(slot * size..(slot + 1) * size)?);
+    (0..whole.len() / size).map(slot).collect()
+}
+
 fn is_payload(bytes: &[u8]) -> bool {
     bytes.iter().all(|&byte| byte == PAYLOAD)
 }
 
 /// The buffers of one round.
-struct Window {
-    idle: Vec<Buffer>,
-    in_flight: Vec<Transfer<Buffer>>,
+struct Window<B: Source> {
+    idle: Vec<B>,
+    in_flight: Vec<Transfer<B>>,
 }
 
-impl Window {
+impl Window<Buffer> {
     async fn filled(link: &Link, count: usize, size: usize, byte: u8) -> Result<Self> {
         let mut idle = Vec::new();
         for _ in 0..count {
@@ -167,14 +185,20 @@ impl Window {
             buffer.fill(byte);
             idle.push(buffer);
         }
-        Ok(Self {
+        Ok(Self::of(idle))
+    }
+}
+
+impl<B: Source> Window<B> {
+    fn of(idle: Vec<B>) -> Self {
+        Self {
+            in_flight: Vec::with_capacity(idle.len()),
             idle,
-            in_flight: Vec::with_capacity(count),
-        })
+        }
     }
 
     /// Starts a transfer with each buffer, and waits for all of them.
-    async fn round(&mut self, transfer: impl Fn(Buffer, usize) -> Transfer<Buffer>) -> Result<()> {
+    async fn round(&mut self, transfer: impl Fn(B, usize) -> Transfer<B>) -> Result<()> {
         let buffers = self.idle.drain(..).enumerate();
         self.in_flight
             .extend(buffers.map(|(slot, buffer)| transfer(buffer, slot).start()));
