@@ -3,7 +3,7 @@
 # rustup's own directory, in case scripts/require has only just installed it.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-full-size test-kernels test-libfabric-2 test-verbs lint book
+.PHONY: demo test test-full-size test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu lint book
 
 ## Runs an echo server and its clients on loopback.
 demo:
@@ -42,6 +42,15 @@ test-libfabric-2:
 test-verbs:
 	@scripts/require rust libfabric
 	scripts/test-verbs
+
+## Builds what `test-gpu` runs. It needs no GPU.
+gpu-programs:
+	@scripts/require rust
+	scripts/test-gpu --build
+
+## Runs the device tests and the sweep on a real GPU, from the programs that were built.
+test-gpu:
+	scripts/test-gpu
 
 lint:
 	@scripts/require rust

@@ -5,6 +5,8 @@
 mod connections;
 mod domains;
 mod endpoints;
+#[cfg(feature = "cuda")]
+mod gpus;
 mod jobs;
 mod memory;
 mod one_sided;
@@ -38,6 +40,13 @@ async fn tour() -> anyhow::Result<()> {
         memory::{regions, write_read, immediates, count_arrivals, batch, foreign, atomics, counters},
         services::{streams, transports, rolling_upgrade, channels, tonic, http, rustls, rma},
         one_sided::{halos, epochs, prepared, rings},
+    }
+    #[cfg(feature = "cuda")]
+    match fabric_async::cuda::Gpu::open(0) {
+        Ok(_) => {
+            visit! { gpus::{buffers, trigger} }
+        }
+        Err(error) => println!("not visiting gpus: {error}"),
     }
     Ok(())
 }

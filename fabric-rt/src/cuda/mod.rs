@@ -1,17 +1,7 @@
 //! The memory and the streams of NVIDIA GPUs, through [`cudarc`].
 //!
 //! The driver is loaded at run time, and must be for CUDA 12 or later.
-//!
-//! ```no_run
-//! # async fn push(connection: fabric_rt::driver::Route, domain: fabric_rt::Domain) -> fabric_rt::Result<()> {
-//! # use fabric_rt::{Access, cuda::Gpu};
-//! let gpu = Gpu::open(0)?;
-//! let mut buffer = domain.register(gpu.zeroed::<f32>(1024)?, Access::empty()).await?;
-//! gpu.stream().memcpy_htod(&[1.0; 1024], &mut buffer.view_mut())?;
-//! // It waits for the copy, or for a kernel, without blocking a thread.
-//! let buffer = connection.send(buffer).await?;
-//! # Ok(()) }
-//! ```
+//! Start with a [`Gpu`], register its memory, and give the [`CudaBuffer`] to any transfer.
 
 mod buffer;
 mod flag;
