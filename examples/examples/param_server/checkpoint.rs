@@ -84,7 +84,8 @@ fn decode(bytes: &[u8], shape: Shape) -> Result<State> {
     );
 
     let file = SafeTensors::deserialize(bytes).context(unreadable)?;
-    let mut state = State::zeroed(number("step")?, shape.parameters());
+    let step = u32::try_from(number("step")?).context("it is damaged: its step is too large")?;
+    let mut state = State::zeroed(step.into(), shape.parameters());
     for (prefix, numbers) in [("", &mut state.weights), (VELOCITY, &mut state.velocity)] {
         for tensor in shape.tensors() {
             let name = format!("{prefix}{}", tensor.name);
