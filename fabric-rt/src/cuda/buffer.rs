@@ -8,7 +8,7 @@ use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, 
 
 use super::{Allocation, Gpu};
 use crate::device::{Device, DeviceMemory, DeviceRegion, Path, Work};
-use crate::error::{Annotate, Error, Result, TransferError};
+use crate::error::{Annotate, Error, Result, TransferError, TransferResult};
 use crate::memory::{Direction, Memory, Part, Registrable, RemoteRegion, Site, Source, Target};
 
 /// Registered memory on a GPU, or a range of it, from [registering](crate::Domain::register) a
@@ -137,10 +137,10 @@ impl<T: Pod + DeviceRepr> CudaBuffer<T> {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the copy may or may not happen.
-    pub async fn publish(&mut self) -> Result<()> {
-        let kernels = self.kernels(Direction::Outgoing);
-        (self.range.reconcile(kernels, Direction::Outgoing).await).during("publish")
+    /// Like a transfer it takes the buffer, since a copy that has begun goes on. Dropping the future drops
+    /// the buffer.
+    pub async fn publish(self) -> TransferResult<Self> {
+        self.reconcile(Direction::Outgoing, "publish").await
     }
 
     /// Lets kernels see what peers have written; see [`DeviceRegion::collect`].
@@ -152,9 +152,16 @@ impl<T: Pod + DeviceRepr> CudaBuffer<T> {
     /// # Cancel safety
     ///
     /// As for [`publish`](Self::publish).
-    pub async fn collect(&mut self) -> Result<()> {
-        let kernels = self.kernels(Direction::Incoming);
-        (self.range.reconcile(kernels, Direction::Incoming).await).during("collect")
+    pub async fn collect(self) -> TransferResult<Self> {
+        self.reconcile(Direction::Incoming, "collect").await
+    }
+
+    async fn reconcile(mut self, direction: Direction, call: &str) -> TransferResult<Self> {
+        let kernels = self.kernels(direction);
+        match self.range.reconcile(kernels, direction).await {
+            Ok(()) => Ok(self),
+            Err(error) => Err(TransferError::new(error.during(call), Some(self))),
+        }
     }
 
     /// The kernels that write the range, and for `Incoming` those that read it.

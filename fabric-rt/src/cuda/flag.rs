@@ -1,13 +1,15 @@
 //! A word that a GPU and a domain both watch.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
+use std::{fmt, thread};
 
 use cudarc::driver::sys::{self, CUresult};
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::{CudaContext, CudaStream, result};
 
 use super::Gpu;
+use super::order::make_current;
 use crate::device::{DropOffThread, Mirror};
 use crate::domain::Domain;
 use crate::error::{Annotate, Error, Result};
@@ -39,7 +41,7 @@ struct Word {
 }
 
 /// Any stream may still have the word's address.
-struct AwaitIdle(Arc<CudaContext>);
+struct AwaitIdle(Arc<CudaContext>, Region);
 
 impl Flag {
     /// Makes a flag for the thread of `domain` to watch.
@@ -62,7 +64,10 @@ impl Flag {
                 region: mirror.region.clone(),
                 address,
                 context: Arc::clone(gpu.context()),
-                _pin: DropOffThread::new((AwaitIdle(Arc::clone(gpu.context())), mirror)),
+                _pin: DropOffThread::new((
+                    AwaitIdle(Arc::clone(gpu.context()), mirror.region.clone()),
+                    mirror,
+                )),
             })))
         };
         blocking::unblock(pin).await.during("make a flag")
@@ -94,7 +99,7 @@ impl Flag {
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for 2⁶³ or more.
     pub fn set(&self, value: u64) -> Result<()> {
-        self.0.set(checked(value).during("set a flag")?)
+        set(&self.0.region, checked(value).during("set a flag")?)
     }
 
     /// Has `stream` set it, after the work that is there now.
@@ -134,11 +139,9 @@ impl Flag {
     }
 }
 
-impl Word {
-    fn set(&self, value: u64) -> Result<()> {
-        self.region.atomic_u64(0)?.store(value, Ordering::Release);
-        Ok(())
-    }
+fn set(word: &Region, value: u64) -> Result<()> {
+    word.atomic_u64(0)?.store(value, Ordering::Release);
+    Ok(())
 }
 
 fn checked(value: u64) -> Result<u64> {
@@ -148,16 +151,18 @@ fn checked(value: u64) -> Result<u64> {
     }
 }
 
-impl Drop for Word {
-    fn drop(&mut self) {
-        let _ = self.set(HIGHEST);
-    }
-}
-
 impl Drop for AwaitIdle {
     fn drop(&mut self) {
-        // After a fault, nothing runs any more.
-        let _ = self.0.synchronize();
+        let Self(context, word) = &*self;
+        // It fails only after a fault, when nothing runs any more.
+        let wait = || make_current(context).and_then(|()| result::ctx::synchronize());
+        thread::scope(|scope| {
+            let waiting = scope.spawn(wait);
+            // What is still queued may lower it again, and then wait for it.
+            while set(word, HIGHEST).is_ok() && !waiting.is_finished() {
+                thread::sleep(Duration::from_millis(1));
+            }
+        });
     }
 }
 

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DeviceRepr, result};
 
-use super::order::{SideStreams, or_done};
+use super::order::{SideStreams, make_current, or_done, synchronize};
 use crate::device::{Device, DeviceMemory, Interface, PciAddress, Work};
 use crate::error::{Annotate, Error, ErrorKind, Result};
 use crate::memory::page_size;
@@ -64,7 +64,8 @@ impl Gpu {
         open().during(format_args!("open GPU {ordinal}"))
     }
 
-    /// The GPU of a stream that you have. If that is its context's only one, this waits for the device.
+    /// The GPU of a stream that you have. With the default stream, memory is always staged, and this waits
+    /// for the device if the context has no other.
     ///
     /// # Errors
     ///
@@ -134,7 +135,11 @@ impl Gpu {
 // follows the copy in its stream.
 unsafe impl Device for Gpu {
     fn interface(&self) -> Option<Interface> {
-        Some(Interface::Cuda(self.context().ordinal().try_into().ok()?))
+        // libfabric copies on the default stream, and would stall the domain behind kernels there.
+        let ordinal = self.context().ordinal().try_into().ok();
+        ordinal
+            .filter(|_| !self.stream.cu_stream().is_null())
+            .map(Interface::Cuda)
     }
 
     fn pci_address(&self) -> Option<PciAddress> {
@@ -169,7 +174,7 @@ unsafe impl Device for Gpu {
                 let owner = Allocated(Arc::clone(&self.stream), address);
                 let memory = DeviceMemory::new(self.clone(), address, len, owner);
                 result::memset_d8_async(address, 0, len, side.cu_stream())?;
-                side.synchronize()?;
+                synchronize(&side)?;
                 Ok(memory)
             }
         };
@@ -249,7 +254,7 @@ impl Drop for Allocated {
     fn drop(&mut self) {
         let Self(stream, address) = self;
         // SAFETY: the library has let go, and so have the kernels once the stream is idle.
-        let freed = (stream.synchronize()).and_then(|()| unsafe { result::free_sync(*address) });
+        let freed = synchronize(stream).and_then(|()| unsafe { result::free_sync(*address) });
         if let Err(error) = freed {
             tracing::debug!(error = %Error::from(error), "cannot free device memory");
         }
@@ -261,7 +266,7 @@ impl Drop for Pinned {
         let start = std::ptr::with_exposed_provenance_mut(self.1);
         // SAFETY: this is the range that was registered.
         let unpin = |()| unsafe { sys::cuMemHostUnregister(start) }.result();
-        if let Err(error) = self.0.bind_to_thread().and_then(unpin) {
+        if let Err(error) = make_current(&self.0).and_then(unpin) {
             tracing::debug!(error = %Error::from(error), "cannot unpin host memory");
         }
     }

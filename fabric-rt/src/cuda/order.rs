@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{self, CUresult};
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
 use tokio::sync::oneshot;
 
 use crate::device::{Work, failed};
@@ -53,7 +53,7 @@ impl SideStreams {
         let (streams, ended) = (Arc::clone(self), announce_end(&stream));
         Some(Box::pin(async move {
             let Some(ended) = ended else {
-                return Ok(blocking::unblock(move || stream.synchronize()).await?);
+                return Ok(blocking::unblock(move || synchronize(&stream)).await?);
             };
             let lost = |_| Error::new(ErrorKind::Other, "CUDA dropped a callback");
             ended.await.map_err(lost)?.result()?;
@@ -103,4 +103,17 @@ fn announce_end(stream: &CudaStream) -> Option<oneshot::Receiver<CUresult>> {
 
 pub(super) fn or_done(work: Option<Work>) -> Work {
     work.unwrap_or_else(|| Box::pin(std::future::ready(Ok(()))))
+}
+
+/// cudarc's own way fails without doing so if any earlier call has left an error behind.
+pub(super) fn make_current(context: &CudaContext) -> std::result::Result<(), DriverError> {
+    // SAFETY: the context is alive.
+    unsafe { result::ctx::set_current(context.cu_ctx()) }
+}
+
+/// Blocks until the stream is idle, or the GPU has faulted.
+pub(super) fn synchronize(stream: &CudaStream) -> std::result::Result<(), DriverError> {
+    make_current(stream.context())?;
+    // SAFETY: the stream is open.
+    unsafe { result::stream::synchronize(stream.cu_stream()) }
 }

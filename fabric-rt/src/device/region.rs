@@ -104,6 +104,11 @@ impl DeviceRegion {
                 "the provider lacks FI_HMEM, or the domain was not built `for_device`",
             ));
         }
+        if !access.is_empty() && !provider.quirks.exposes_devices {
+            return Err(unsupported(
+                "the provider's peers cannot all reach a device",
+            ));
+        }
         let interface = device.interface();
         let interface = interface.ok_or_else(|| unsupported("libfabric has no such device"))?;
         let attempt = |dma_buf| {
@@ -167,6 +172,17 @@ impl DeviceRegion {
         self.exposed().revoke();
     }
 
+    /// Like [`Region::release`]. On the direct path, exposed memory may else be held back, still
+    /// allocated, until the endpoints that are open have closed.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Region::release`].
+    pub unsafe fn release(&self) {
+        // SAFETY: passed on from the caller.
+        unsafe { self.exposed().release() };
+    }
+
     /// Waits for the kernels launched so far, and then lets peers see what this range holds.
     ///
     /// On the staged path that overwrites what peers have written and was not yet collected.
@@ -177,7 +193,7 @@ impl DeviceRegion {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the copy may or may not happen.
+    /// A copy that has begun goes on if the future is dropped, and can undo later changes to the range.
     pub async fn publish(&self) -> Result<()> {
         let kernels = self.device().kernels();
         (self.reconcile(kernels, Direction::Outgoing).await).during("publish")

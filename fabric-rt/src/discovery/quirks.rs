@@ -58,6 +58,10 @@ pub(crate) struct Quirks {
     /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
     /// endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
+    /// A peer's transfer that is under way goes on reading the object of a region that has been closed.
+    pub(crate) follows_closed_regions: bool,
+    /// Peers can reach a device's memory. On shm, one without `FI_HMEM` takes it for the host's.
+    pub(crate) exposes_devices: bool,
     /// `FI_MR_VIRT_ADDR` may be offered. Given it, shm copies between processes and checks no key.
     pub(crate) virtual_addresses: bool,
     /// A plain atomic may ask for `FI_DELIVERY_COMPLETE`. Given that, both ends of shm free the same
@@ -129,6 +133,8 @@ impl Quirks {
         endpoints_are_files: false,
         spins_on_peers: false,
         region_close_lets_go: false,
+        follows_closed_regions: false,
+        exposes_devices: true,
         virtual_addresses: true,
         delivers_plain_atomics: true,
         cache_ignores_rights: false,
@@ -192,6 +198,10 @@ impl Quirks {
                 quirks.needs_alias_within_process = core == "shm" && !before_2;
                 quirks.endpoints_are_files = core == "shm";
                 quirks.spins_on_peers = core == "shm" && library < version(1, 18);
+                // The remedy depends on how it closes one, which is known only up to here.
+                quirks.follows_closed_regions =
+                    core == "shm" && (version(1, 18)..=version(2, 6)).contains(&library);
+                quirks.exposes_devices = false;
                 quirks.virtual_addresses = false;
                 quirks.delivers_plain_atomics = library >= version(2, 6);
             }

@@ -278,6 +278,9 @@ impl Region {
     ///
     /// No peer's read, write or atomic on any part of the region may be under way.
     pub unsafe fn release(&self) {
+        if let Some(exposure) = &mut *self.whole.exposure() {
+            exposure.is_at_risk = false;
+        }
         self.revoke();
         self.whole.is_released.store(true, Ordering::Relaxed);
     }

@@ -15,6 +15,8 @@ pub(crate) struct Registration {
     id: usize,
     key: u64,
     binding: Binding,
+    /// A peer's transfer may be under way when it is closed.
+    pub(super) is_at_risk: bool,
 }
 
 /// A descriptor, with the domain for which it is good.
@@ -54,6 +56,7 @@ impl Registration {
             shared: Arc::downgrade(shared),
             id: registered.id,
             key: registered.key,
+            is_at_risk: access & !Self::AS_EITHER != 0,
             binding: Binding {
                 domain: shared.id,
                 descriptor: registered.descriptor,
@@ -87,7 +90,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         if let Some(shared) = self.shared.upgrade() {
-            shared.lock().deregister(self.id);
+            shared.lock().deregister(self.id, self.is_at_risk);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::transmit::Transfer;
 use super::{Reactor, Ticket, WaitList};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// While a transfer has one, it posts only the steps that were released, and is not over.
 pub(crate) struct Hold {
@@ -91,6 +91,15 @@ impl Reactor {
         }
         self.conclude(id.transfer);
         self.pump(endpoint, lane);
+    }
+
+    /// Fails the transfer while the holder still has its memory, which its future then does not get back.
+    pub(crate) fn break_hold(&mut self, id: HoldId, error: Error) {
+        if let Some(transfer) = self.held(id) {
+            let (endpoint, lane) = (transfer.endpoint, transfer.lane);
+            self.give_up(id.transfer, error);
+            self.pump(endpoint, lane);
+        }
     }
 
     fn held(&mut self, id: HoldId) -> Option<&mut Transfer> {

@@ -10,7 +10,7 @@ use slab::Slab;
 use super::{EndpointId, Reactor};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fid::Fid;
-use crate::memory::{Hmem, Span};
+use crate::memory::{Backing, Hmem, Span};
 
 #[derive(Default)]
 pub(super) struct Registrations {
@@ -131,7 +131,14 @@ impl Reactor {
         })
     }
 
-    pub(crate) fn deregister(&mut self, id: usize) {
-        self.registrations.open.remove(id);
+    /// `is_at_risk` says that a peer's transfer may be under way.
+    pub(crate) fn deregister(&mut self, id: usize, is_at_risk: bool) {
+        if let Some((region, _)) = self.registrations.open.remove(id)
+            && is_at_risk
+            && self.provider.quirks.follows_closed_regions
+        {
+            let _owner = Box::new(super::shm::close_region(region));
+            self.hold_back(Backing::Foreign { len: 0, _owner });
+        }
     }
 }

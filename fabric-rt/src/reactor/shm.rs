@@ -1,4 +1,4 @@
-//! Keeps shm from following a pointer to an endpoint that is gone.
+//! Keeps shm from following a pointer to an endpoint or a region that is gone.
 //!
 //! Each shm endpoint is a mapped file. Endpoints of one process reach each other through the owner's
 //! own mapping, which closing unmaps whoever still points into it. So the mapping is made to outlive
@@ -10,8 +10,11 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use fabric_sys as sys;
+
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
+use crate::fid::Fid;
 
 /// Enough of the file to hold the fields that say where it is mapped, and how long it is.
 const HEADER_LEN: usize = 256;
@@ -115,6 +118,33 @@ impl Drop for Remains {
             // SAFETY: the provider left this mapping behind, and every endpoint that knew it is closed.
             let _ = unsafe { rustix::mm::munmap(std::ptr::without_provenance_mut(start), len) };
         }
+    }
+}
+
+/// Closes a region, and gives what must be kept for as long as a peer's transfer may be under way.
+///
+/// Closing takes the key away and frees the object, which is one flat block from `malloc`. So a copy
+/// is closed in its place.
+pub(super) fn close_region(region: Fid<sys::fid_mr>) -> impl Send + Sync {
+    struct Block(usize);
+    impl Drop for Block {
+        fn drop(&mut self) {
+            // SAFETY: it came from `malloc`, and the provider has forgotten it.
+            unsafe { libc::free(std::ptr::with_exposed_provenance_mut(self.0)) };
+        }
+    }
+    let original = region.as_ptr().cast::<libc::c_void>();
+    // SAFETY: the lock. The copy is as long as the original, and takes over its place as the open object.
+    unsafe {
+        let len = libc::malloc_usable_size(original);
+        let copy = libc::malloc(len);
+        if copy.is_null() {
+            return None;
+        }
+        libc::memcpy(copy, original, len);
+        std::mem::forget(region);
+        // The provider's table still leads to the original if it refuses.
+        (sys::fi_close(copy.cast()) == 0).then(|| Block(original.expose_provenance()))
     }
 }
 

@@ -236,16 +236,20 @@ impl Reactor {
                     "no completion within {limit:?}; the peer is gone or stalled, or a key is wrong"
                 ),
             };
-            transfer
-                .failure
-                .get_or_insert(Error::new(ErrorKind::TimedOut, cause));
-            transfer.stuck.get_or_insert(Stuck::UntilCompletion);
-            self.dequeue(id);
-            self.conclude(id);
+            self.give_up(id, Error::new(ErrorKind::TimedOut, cause));
         }
         lanes
             .into_iter()
             .for_each(|(endpoint, lane)| self.pump(endpoint, lane));
+    }
+
+    /// Fails a transfer without waiting for whoever has its memory.
+    pub(super) fn give_up(&mut self, id: usize, error: Error) {
+        let transfer = &mut self.transfers[id];
+        transfer.failure.get_or_insert(error);
+        transfer.stuck.get_or_insert(Stuck::UntilCompletion);
+        self.dequeue(id);
+        self.conclude(id);
     }
 
     fn enqueue(

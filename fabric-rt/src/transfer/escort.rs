@@ -12,6 +12,7 @@ use crate::device::{Copying, DeviceRegion, Work};
 use crate::drive::Pace;
 use crate::driver::Route;
 use crate::error::{Error, ErrorKind, Result};
+use crate::executor::own_runtime;
 use crate::memory::Direction;
 use crate::reactor::HoldId;
 
@@ -34,6 +35,7 @@ struct Escort {
     /// It keeps the endpoint's slot, and the domain.
     route: Route,
     hold: HoldId,
+    copies: Copies,
     result: Option<Result<()>>,
 }
 
@@ -53,20 +55,20 @@ impl Errands {
         let mut escort = Escort {
             route: route.clone(),
             hold,
+            copies: Copies::default(),
             result: None,
         };
         drop(route.shared().tasks.spawn(async move {
-            let mut copies = Copies::default();
-            let result = escort.run(self, &mut copies).await;
+            let result = escort.run(self).await;
             // The buffers go back to their owner only once the device has let go of them too.
-            escort.result = Some(result.and(copies.finish_all().await));
+            escort.result = Some(result.and(escort.copies.finish_all().await));
             drop(escort);
         }));
     }
 }
 
 impl Escort {
-    async fn run(&self, errands: Errands, copies: &mut Copies) -> Result<()> {
+    async fn run(&mut self, errands: Errands) -> Result<()> {
         if !self.await_conditions(errands.conditions).await? {
             return Ok(());
         }
@@ -75,9 +77,9 @@ impl Escort {
             if !self.release(*step) {
                 return Ok(());
             }
-            let more = unstarted.by_ref().take(COPIES_AHEAD - copies.0.len());
-            (copies.0).extend(more.map(|(_, range)| range.start_copy(Direction::Outgoing)));
-            copies.finish_oldest().await?;
+            let more = unstarted.by_ref().take(COPIES_AHEAD - self.copies.0.len());
+            (self.copies.0).extend(more.map(|(_, range)| range.start_copy(Direction::Outgoing)));
+            self.copies.finish_oldest().await?;
         }
         if !self.release(usize::MAX) || errands.uploads.is_empty() {
             return Ok(());
@@ -89,11 +91,11 @@ impl Escort {
             }
             for step in landed {
                 if let Ok(at) = (errands.uploads).binary_search_by_key(&step, |(step, _)| *step) {
-                    if copies.0.len() == COPIES_AHEAD {
-                        copies.finish_oldest().await?;
+                    if self.copies.0.len() == COPIES_AHEAD {
+                        self.copies.finish_oldest().await?;
                     }
                     let copy = errands.uploads[at].1.start_copy(Direction::Incoming);
-                    copies.0.push_back(copy);
+                    self.copies.0.push_back(copy);
                 }
             }
         }
@@ -131,21 +133,34 @@ impl Escort {
 
 impl Drop for Escort {
     fn drop(&mut self) {
-        let result = self.result.take().unwrap_or_else(|| {
-            let cause =
-                "the domain was shut down, or a condition panicked, before its data was ready";
-            Err(Error::new(ErrorKind::Closed, cause))
-        });
-        self.route.shared().lock().end_hold(self.hold, result);
+        let (route, hold) = (self.route.clone(), self.hold);
+        let cause = "the domain was shut down, or a condition panicked, before its data was ready";
+        let cancelled = || Error::new(ErrorKind::Closed, cause);
+        if self.copies.0.is_empty() {
+            let result = self.result.take().unwrap_or_else(|| Err(cancelled()));
+            return route.shared().lock().end_hold(hold, result);
+        }
+        route.shared().lock().break_hold(hold, cancelled());
+        let mut copies = std::mem::take(&mut self.copies);
+        // Without the runtime, the transfer's memory is leaked.
+        if let Ok(runtime) = own_runtime() {
+            runtime.spawn(async move {
+                let result = copies.finish_all().await;
+                route.shared().lock().end_hold(hold, result);
+            });
+        }
     }
 }
 
 impl Copies {
     async fn finish_oldest(&mut self) -> Result<()> {
-        match self.0.pop_front() {
-            Some(copy) => copy.await,
-            None => Ok(()),
-        }
+        // It stays in the list meanwhile, in case this is dropped.
+        let Some(copy) = self.0.front_mut() else {
+            return Ok(());
+        };
+        let result = copy.await;
+        self.0.pop_front();
+        result
     }
 
     async fn finish_all(&mut self) -> Result<()> {

@@ -31,7 +31,7 @@ pub(super) async fn measure(case: &Case, side: &Side, link: &mut Link) -> Result
     let payload: Vec<_> = (0..case.window() * case.size).map(byte).collect();
     let blank = vec![BLANK; payload.len()];
     let contents = if is_source { &payload } else { &blank };
-    let mut store = Store::new(link, gpu(case, side.role)?, contents, side.role).await?;
+    let store = Store::new(link, gpu(case, side.role)?, contents, side.role).await?;
     let (theirs, their_place): (RemoteRegion, String) =
         side.control.exchange(&(store.remote(), store.place()))?;
 
@@ -126,7 +126,7 @@ impl Store {
         let mut buffer = link.register(gpu.zeroed(contents.len())?, access).await?;
         gpu.stream().memcpy_htod(contents, &mut buffer.view_mut())?;
         if role == Role::Target {
-            buffer.publish().await?;
+            buffer = buffer.publish().await?;
         }
         Ok(Self::Cuda(buffer))
     }
@@ -145,13 +145,13 @@ impl Store {
         }
     }
 
-    async fn contents(&mut self, role: Role) -> Result<Vec<u8>> {
-        let buffer = match self {
+    async fn contents(self, role: Role) -> Result<Vec<u8>> {
+        let mut buffer = match self {
             Self::Host(region) => return Ok(region.to_vec()),
             Self::Cuda(buffer) => buffer,
         };
         if role == Role::Target {
-            buffer.collect().await?;
+            buffer = buffer.collect().await?;
         }
         let stream = buffer.gpu().stream();
         let bytes = stream.clone_dtoh(&buffer.view())?;

@@ -7,7 +7,7 @@ use fabric_rt::driver::Annotate;
 
 use super::{Halo, Sender};
 use crate::Result;
-use crate::device::{Device, DeviceRegion};
+use crate::device::{Device, DeviceRegion, Work};
 use crate::job::lend;
 
 /// A [`Halo`] in a device's memory, from [`HaloBuilder::open_on`](super::HaloBuilder::open_on). Its
@@ -19,8 +19,8 @@ use crate::job::lend;
 pub struct DeviceHalo<T> {
     halo: Halo<T>,
     device: Box<dyn Device>,
-    /// A message is held, and has not reached the device yet.
-    is_landing: bool,
+    /// The copy of the message that is held. One that was left behind could land on a later message.
+    landing: Option<Work>,
 }
 
 impl<T: Pod> DeviceHalo<T> {
@@ -28,7 +28,7 @@ impl<T: Pod> DeviceHalo<T> {
         Self {
             halo,
             device: Box::new(device),
-            is_landing: false,
+            landing: None,
         }
     }
 
@@ -82,7 +82,7 @@ impl<T: Pod> DeviceHalo<T> {
     ///
     /// If the future is dropped, the message is still held.
     pub async fn start_recv(&mut self) -> Result<()> {
-        if self.is_landing {
+        if self.landing.is_some() {
             return Ok(());
         }
         if let Some(kernels) = self.held().and_then(|_| self.device.kernels()) {
@@ -108,10 +108,14 @@ impl<T: Pod> DeviceHalo<T> {
         let Some(message) = self.held() else {
             return Ok(None);
         };
-        self.is_landing = true;
-        message.collect().await.during("wait_recv")?;
-        self.is_landing = false;
-        Ok(Some(message))
+        let collect = || -> Work {
+            let message = message.clone();
+            Box::pin(async move { message.collect().await })
+        };
+        let collected = self.landing.get_or_insert_with(collect).await;
+        // After a failure, the next call tries again.
+        self.landing = collected.is_err().then(collect);
+        collected.map(|()| Some(message)).during("wait_recv")
     }
 
     fn held(&self) -> Option<DeviceRegion> {

@@ -45,8 +45,11 @@ async fn a_buffer_is_sent_received_written_and_read(row: Row) -> Outcome {
 
 async fn a_peer_reads_and_writes_a_buffer_from_its_own_gpu(row: Row) -> Outcome {
     let rig = Rig::new(row).await?;
-    let mut exposed = rig.buffer(1, LEN, Access::READ_WRITE).await?;
-    exposed.publish().await?;
+    let exposed = rig
+        .buffer(1, LEN, Access::READ_WRITE)
+        .await?
+        .publish()
+        .await?;
     let theirs = rig
         .other
         .register(rig.gpu.zeroed(LEN)?, Access::empty())
@@ -57,7 +60,7 @@ async fn a_peer_reads_and_writes_a_buffer_from_its_own_gpu(row: Row) -> Outcome 
 
     (rig.gpu.stream()).memcpy_htod(&pattern(2, LEN), &mut theirs.view_mut())?;
     rig.other.peer.write(theirs, exposed.remote()).await?;
-    exposed.collect().await?;
+    let exposed = exposed.collect().await?;
     assert_same(&rig.read(&exposed)?, &pattern(2, LEN));
     Ok(())
 }

@@ -37,8 +37,13 @@ async fn streams_and_events_are_futures(row: Row) -> Outcome {
     first.await?;
     assert!(poll!(&mut second).is_pending());
     assert_fails(flag.set(1 << 63), ErrorKind::InvalidInput);
+
+    // Dropping it ends every wait, also one that follows a write which is still queued.
+    flag.set_on(stream, 3)?;
+    flag.wait_on(stream, 4)?;
     drop(flag);
-    Ok(second.await?)
+    second.await?;
+    Ok(rig.gpu.finished(stream).await?)
 }
 
 async fn a_transfer_waits_for_its_own_kernels_and_no_others(row: Row) -> Outcome {

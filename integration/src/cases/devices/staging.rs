@@ -16,6 +16,7 @@ cases! {
         a_failed_copy_fails_its_write_with_no_arrival,
         a_read_ends_only_with_its_last_copy,
         memory_outlives_a_copy_whatever_is_dropped,
+        a_shutdown_gives_back_no_buffer_that_is_being_copied_to,
     ],
     reliable => [
         a_late_copy_keeps_its_place_in_the_order,
@@ -117,6 +118,21 @@ async fn memory_outlives_a_copy_whatever_is_dropped(row: Row) -> Outcome {
     drop((read, write, published));
     rig.own.domain().shutdown().await;
     assert_eq!(rig.device.live_ranges(), 6, "each has memory and a mirror");
+    rig.device.release_copies();
+    rig.finish().await
+}
+
+async fn a_shutdown_gives_back_no_buffer_that_is_being_copied_to(row: Row) -> Outcome {
+    let rig = Rig::staged(row).await?;
+    let source = rig.other.register(9, Access::READ).await?;
+    let region = rig.region(1, 9, Access::empty()).await?;
+    rig.device.hold_copies_after(0);
+    let read = rig.own.peer.read(region, source.remote()).start();
+    rig.device.until_copies(1).await;
+    rig.own.domain().shutdown().await;
+    let error = read.await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Closed);
+    assert!(error.into_buffer().is_none());
     rig.device.release_copies();
     rig.finish().await
 }

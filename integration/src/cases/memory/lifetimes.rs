@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
-use fabric_async::{Access, ErrorKind};
+use fabric_async::{Access, Capabilities, ErrorKind};
 use futures::future::join_all;
 
 use super::{BRIEF, PAGE, TABLE, Watch, assert_fails, assert_same, limit_for, read_all, until};
@@ -16,6 +16,11 @@ cases! {
         dropped_regions_are_held_back_up_to_the_limit,
         a_released_region_is_not_held_back,
     ],
+    shm => [a_write_in_pieces_survives_a_revocation_between_two],
+}
+
+fn shm(row: &Row) -> bool {
+    row.provider == "shm"
 }
 
 async fn writes_in_flight_miss_what_replaces_a_dropped_region(row: Row) -> Outcome {
@@ -51,6 +56,41 @@ async fn withdraw_under_writes(row: Row, drops_it: bool) -> Outcome {
     assert_eq!(outcomes[3].is_ok(), refusal.starts_with("false success"));
     assert_same(&successor.to_vec(), &vec![0; len]);
     assert!(kept.is_none_or(|region| region.to_vec()[0] == 1));
+    Ok(())
+}
+
+/// With `HMEM`, as where processes may not read each other, shm moves a write through bounce buffers.
+async fn a_write_in_pieces_survives_a_revocation_between_two(row: Row) -> Outcome {
+    const LEN: usize = 2048 * PAGE;
+    let builder = row
+        .domain_builder()
+        .capabilities(Capabilities::RMA | Capabilities::HMEM);
+    let (a, b) = row
+        .join(&Link::on(builder.build()?), &Link::on(builder.build()?))
+        .await?;
+    let region = b.register(LEN, Access::READ_WRITE).await?;
+    let remote = region.remote();
+    read_all(&a, remote.slice(..1)?).await?;
+
+    // While the writer's thread is blocked, it sends no more pieces.
+    let (go_on, gate) = std::sync::mpsc::channel::<()>();
+    let write = a.domain().clone().spawn(async move {
+        let write = a.peer.write(vec![1; LEN], remote).start();
+        let _ = gate.recv();
+        write.await
+    });
+    let (first, last) = (region.atomic_u64(0)?, region.atomic_u64(LEN - 8)?);
+    until(|| first.load(Ordering::Relaxed) != 0).await;
+    assert_eq!(last.load(Ordering::Relaxed), 0);
+    region.revoke();
+    // One of these takes the place of whatever the provider has freed.
+    let scribbles: Vec<_> = (0..512)
+        .map(|number| vec![0x5a_u8; 16 + number % 32 * 8])
+        .collect();
+    drop(go_on);
+    write.await??;
+    drop(scribbles);
+    assert_same(&region.to_vec(), &vec![1; LEN]);
     Ok(())
 }
 

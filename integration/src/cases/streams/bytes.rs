@@ -66,7 +66,7 @@ async fn writes_of_any_size_arrive_on_their_own_streams(row: Row) -> Outcome {
     for _ in 0..3 {
         pairs.push(meet(&listener, &client).await?);
     }
-    let converse = async |(number, (mut a, mut b)): (usize, (FabricStream, FabricStream))| {
+    let converse = |(number, (mut a, mut b)): (usize, (FabricStream, FabricStream))| async move {
         for edge in [64, 192, 256, 4 * KIB, 16 * KIB, 64 * KIB] {
             // A frame's header takes 24 bytes.
             for len in [edge - 25 + number, edge - 1 + number] {
