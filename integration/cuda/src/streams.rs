@@ -15,9 +15,10 @@ type Mark = Arc<OnceLock<()>>;
 type Event = Mutex<Option<Mark>>;
 type Callback = unsafe extern "C" fn(usize, Status, *mut c_void);
 
-/// By handle: the queue unless the stream was destroyed, and the mark of its last job.
-static STREAMS: Mutex<BTreeMap<usize, (Option<mpsc::Sender<Job>>, Option<Mark>)>> =
-    Mutex::new(BTreeMap::new());
+/// The queue, unless the stream was destroyed, and the mark of its last job.
+type Stream = (Option<mpsc::Sender<Job>>, Option<Mark>);
+
+static STREAMS: Mutex<BTreeMap<usize, Stream>> = Mutex::new(BTreeMap::new());
 
 /// Gives the mark that follows the job.
 pub(crate) fn enqueue(stream: usize, job: impl FnOnce() + Send + 'static) -> Mark {
@@ -50,8 +51,8 @@ fn query(mark: Option<Mark>) -> Result<(), Status> {
 }
 
 fn with_word<T>(address: u64, work: impl FnOnce(&AtomicU64) -> T) -> T {
-    // SAFETY: it is mapped host memory, which the host uses atomically too.
     memory::with_live([address], 8, |[word]| {
+        // SAFETY: it is mapped host memory, which the host uses atomically too.
         work(unsafe { AtomicU64::from_ptr(word.cast()) })
     })
 }

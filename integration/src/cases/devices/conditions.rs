@@ -90,7 +90,7 @@ async fn a_condition_that_fails_or_is_dropped_sends_nothing_and_holds_up_nothing
     let dropped = a
         .peer
         .send("dropped")
-        .after(async { Ok(drop(never.await)) })
+        .after(async { never.await.or(Ok(())) })
         .start();
     let behind = a.peer.send("behind").start();
     drop(dropped);

@@ -135,7 +135,7 @@ async fn triggered_puts_reach_a_window_on_a_device(row: Row) -> Outcome {
             let mut exposure = window.post().await?;
             let (trigger, triggered) = oneshot::channel::<()>();
             let mut epoch = origin.start().await?;
-            epoch.put_prepared_after(&put, async { Ok(drop(triggered.await)) })?;
+            epoch.put_prepared_after(&put, async { triggered.await.or(Ok(())) })?;
             let mut completed = pin!(epoch.complete());
             assert!(
                 poll!(&mut completed).is_pending() && poll!(pin!(exposure.landed())).is_pending()
