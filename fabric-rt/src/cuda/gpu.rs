@@ -45,6 +45,16 @@ struct Allocated(Arc<CudaStream>, u64);
 struct Pinned(Arc<CudaContext>, usize);
 
 impl Gpu {
+    /// The number of GPUs that this process can see. It blocks, the first time for long.
+    ///
+    /// # Errors
+    ///
+    /// [`NoDevice`](ErrorKind::NoDevice) if there is no driver, one that is too old, or no GPU.
+    pub fn count() -> Result<usize> {
+        check_driver()?;
+        Ok(usize::try_from(CudaContext::device_count()?).unwrap_or(0))
+    }
+
     /// Opens the GPU with this number, and a new stream on it. It blocks, the first time for long.
     ///
     /// # Errors
@@ -52,8 +62,7 @@ impl Gpu {
     /// [`NoDevice`](ErrorKind::NoDevice) if there is no driver, one that is too old, or no such GPU.
     pub fn open(ordinal: usize) -> Result<Self> {
         let open = || {
-            check_driver()?;
-            let count = usize::try_from(CudaContext::device_count()?).unwrap_or(0);
+            let count = Self::count()?;
             if ordinal >= count {
                 let cause =
                     format!("there are only {count}, numbered from 0; see CUDA_VISIBLE_DEVICES");

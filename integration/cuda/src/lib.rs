@@ -29,6 +29,7 @@ type Status = c_int;
 
 const INVALID_VALUE: Status = 1;
 const OUT_OF_MEMORY: Status = 2;
+const NO_DEVICE: Status = 100;
 const INVALID_CONTEXT: Status = 201;
 const NOT_READY: Status = 600;
 const NOT_SUPPORTED: Status = 801;
@@ -81,7 +82,8 @@ queries! {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_: c_uint) -> Status {
-    0
+    let is_hidden = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list == "none");
+    if is_hidden { NO_DEVICE } else { 0 }
 }
 
 #[unsafe(no_mangle)]

@@ -100,6 +100,8 @@ fn prepare_environment(suite: Suite) {
     if suite == Suite::Layer {
         // The imitations need few of rxm's buffers, and filling its 4,096 is most of a case's time.
         set("FI_OFI_RXM_MSG_RX_SIZE", "512".as_ref());
+        // The library sets this for rxm, but cannot know that rxm is underneath.
+        set("FI_OFI_RXM_SAR_LIMIT", "0".as_ref());
         let variable = fabric_async::raw::sys::LIBRARY_VARIABLE;
         if let Some(real) = env::var_os(variable).filter(|real| !real.is_empty()) {
             set("FABRIC_LAYER_REAL", &real);

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use cudarc::driver::{CudaContext, CudaModule, CudaSlice, LaunchConfig, PushKernelArg, sys};
+use cudarc::driver::{CudaModule, CudaSlice, LaunchConfig, PushKernelArg};
 use fabric_async::cuda::{CudaBuffer, Gpu};
 use fabric_async::device::DeviceRegion;
 use fabric_async::{Access, Domain, Endpoint};
@@ -40,7 +40,7 @@ pub(crate) async fn open(
     options: &Options,
     plan: Plan,
 ) -> Result<(Endpoint, CudaLearner)> {
-    let gpu = Gpu::open(launch.local_rank() % gpu_count().max(1))?;
+    let gpu = Gpu::open(launch.local_rank() % Gpu::count()?.max(1))?;
     let stream = Arc::clone(gpu.stream());
     let kernels = stream.context().load_module(kernels::compile()?);
     let kernels = kernels.context("the driver refuses the kernels; is it older than NVRTC?")?;
@@ -66,16 +66,6 @@ pub(crate) async fn open(
         kernels,
     };
     Ok((endpoint, learner))
-}
-
-/// Where it is 0, `Gpu::open` says why.
-fn gpu_count() -> usize {
-    // cudarc would panic without a driver.
-    // SAFETY: this loads NVIDIA's library, whose initialisers ask nothing of us.
-    match unsafe { sys::is_culib_present() } {
-        true => CudaContext::device_count().map_or(0, |count| count as usize),
-        false => 0,
-    }
 }
 
 impl Learner for CudaLearner {

@@ -98,19 +98,21 @@ async fn parts_split_and_join(row: Row) -> Outcome {
 
 async fn what_is_missing_is_named(row: Row) -> Outcome {
     let gpu = open_gpu()?;
-    assert_fails(Gpu::open(1000), ErrorKind::NoDevice);
+    assert_fails(Gpu::open(Gpu::count()?), ErrorKind::NoDevice);
     assert_fails(gpu.zeroed::<u8>(0), ErrorKind::InvalidInput);
     assert_fails(gpu.zeroed::<u64>(1 << 44), ErrorKind::Exhausted);
     assert!(gpu.zeroed::<u64>(usize::MAX).is_err());
     let per_thread = gpu.stream().context().per_thread_stream();
     assert_fails(Gpu::on_stream(&per_thread), ErrorKind::InvalidInput);
-    let hidden = ["env", "CUDA_VISIBLE_DEVICES="];
+    let hidden = ["env", "CUDA_VISIBLE_DEVICES=none"];
     Child::launch(row, "has_no_gpu", &hidden)?.finish().await
 }
 
-/// It has either no driver, or one that sees no device.
+/// Unless this machine has a driver, the first attempt finds none. The second finds one without a device.
 async fn has_no_gpu(_: Row) -> Outcome {
-    let error = Gpu::open(0).expect_err("there is none");
-    assert_eq!(error.kind(), ErrorKind::NoDevice, "{error}");
+    assert_fails(Gpu::open(0), ErrorKind::NoDevice);
+    let error = open_gpu().expect_err("there is none");
+    assert_eq!(error.kind(), ErrorKind::NoDevice);
+    assert!(error.to_string().contains("there is no GPU"), "{error}");
     Ok(())
 }
