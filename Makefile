@@ -17,7 +17,7 @@ test:
 
 ## Runs the cases whose names begin with `sized_` at their full size: 1 GiB each way, and 1,000 streams.
 test-full-size:
-	@scripts/require rust libfabric
+	@scripts/require rust libfabric namespaces
 	FABRIC_TEST_FULL_SIZE=1 \
 	cargo test --workspace --all-features --no-fail-fast --test software --test layer -- ::sized_
 

@@ -178,9 +178,6 @@ impl Quirks {
                 quirks.messages_outlive_shutdown = true;
                 quirks.shutdown_closes_twice = true;
                 quirks.hides_bind_errors = true;
-                // It leaves part of a header in the socket until the rest comes. Those bytes keep their
-                // whole packet charged, which can close a small buffer's window for good.
-                quirks.variable = Some(c"FI_SOCKETS_MAX_BUF_SZ=1048576");
             }
             "udp" => {
                 quirks.truncation = Truncation::Mishandled;

@@ -17,6 +17,15 @@ pub(crate) async fn on_the_near_host(row: Row, role: &str) -> Outcome {
         .context("on a host that needs user namespaces, and ip from the Debian package iproute2")
 }
 
+/// Runs a role on a host of its own, whose sockets start with receive buffers of 2 MiB.
+pub(crate) async fn with_large_socket_buffers(row: Row, role: &str) -> Outcome {
+    let script = r#"PATH="$PATH:/usr/sbin:/sbin" ip link set lo up
+        echo 4096 2097152 6291456 >/proc/sys/net/ipv4/tcp_rmem
+        exec "$0""#;
+    let launcher = ["unshare", "--map-root-user", "--net", "sh", "-ec", script];
+    Child::launch(row, role, &launcher)?.finish().await
+}
+
 /// Starts a role on the far host, from one on the near host. The links are up once the role runs.
 pub(crate) fn start_far(row: Row, role: &str) -> anyhow::Result<Child> {
     let near = "nsenter --net --target $PPID";

@@ -8,7 +8,7 @@ use futures::{FutureExt, StreamExt};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::support::*;
-use crate::harness::{Outcome, Row, cases, is_full_size, reliable};
+use crate::harness::{Outcome, Row, cases, is_full_size, network, reliable, roles};
 
 cases! {
     reliable => [
@@ -24,6 +24,8 @@ cases! {
         incoming_gives_each_client,
     ],
 }
+
+roles![exchange_bulk];
 
 async fn write_bulk(mut to: OwnedWriteHalf, seed: usize, mibs: usize) -> io::Result<(usize, u32)> {
     let (mut block, mut checksum) = (pattern(seed, MIB), crc32fast::Hasher::new());
@@ -46,6 +48,14 @@ async fn read_bulk(mut from: OwnedReadHalf) -> io::Result<(usize, u32)> {
 }
 
 async fn sized_bulk_goes_each_way_at_once_with_a_matching_checksum(row: Row) -> Outcome {
+    match row.provider {
+        // The book says that it needs them.
+        "sockets" => network::with_large_socket_buffers(row, "exchange_bulk").await,
+        _ => exchange_bulk(row).await,
+    }
+}
+
+async fn exchange_bulk(row: Row) -> Outcome {
     let mibs = if is_full_size() { 1024 } else { 32 };
     let (a, b) = pair(row).await?;
     let ((from_b, to_b), (from_a, to_a)) = (a.into_split(), b.into_split());

@@ -41,6 +41,7 @@ pub(super) const CASES: &[&[Case]] = &[
 ];
 pub(super) const ROLES: &[&[Role]] = &[
     apart::ROLES,
+    bytes::ROLES,
     choice::APART_ROLES,
     closing::ROLES,
     dead_peers::APART_ROLES,
