@@ -108,7 +108,8 @@ impl Filter {
         Self::masked(tag, 0)
     }
 
-    /// Accepts messages whose tag equals `tag` in every bit that `ignore` leaves clear.
+    /// Accepts messages whose tag equals `tag` in every bit that `ignore` leaves clear. shm
+    /// refuses a mask before libfabric 1.19.
     pub fn masked(tag: u64, ignore: u64) -> Self {
         Self {
             tag: Some(tag),

@@ -151,6 +151,11 @@ impl Port {
         filter
             .tag
             .map_or(Ok(()), |_| provider.require(Capabilities::TAGGED))?;
+        if filter.ignore != 0 && !provider.quirks.masks_tags {
+            let cause = "a mask would send messages to the wrong receives; \
+                         tcp;ofi_rxm takes masks, and shm from libfabric 1.19";
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
         if filter.source.is_none() {
             return Ok(());
         }

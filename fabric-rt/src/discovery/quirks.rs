@@ -22,6 +22,9 @@ pub(crate) struct Quirks {
     pub(crate) truncation: Truncation,
     /// It knows `FI_PEEK`. Without this it receives the message into no buffer, and so loses it.
     pub(crate) peeks: bool,
+    /// It knows ignore masks. Without this, a message that comes before its receive is matched under
+    /// the mask of some earlier receive, so that one use of a mask misdirects exact tags too.
+    pub(crate) masks_tags: bool,
     /// A receive from one peer works without a tag too, rather than take anybody's message.
     pub(crate) directs_untagged: bool,
     /// A new untagged receive is offered only to the domain's longest stalled connection, which may be
@@ -118,6 +121,7 @@ impl Quirks {
         injects: Injects::NeedCompletions,
         truncation: Truncation::Reported,
         peeks: true,
+        masks_tags: true,
         directs_untagged: true,
         poses_as_multi_receive: false,
         counts_injects: true,
@@ -188,6 +192,7 @@ impl Quirks {
             "shm" | "sm2" => {
                 quirks.local_only = true;
                 quirks.peeks = !before_2;
+                quirks.masks_tags = library >= version(1, 19);
                 quirks.hangs_on_empty_delivery = before_2;
                 quirks.wait_fd = false;
                 quirks.injects = Injects::LeaveAtOnce;

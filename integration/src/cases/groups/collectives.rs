@@ -9,6 +9,7 @@ use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, TryStreamExt};
 
 use super::{LARGE, assert_fails, exercise, shm};
+use crate::cases::messages::masks;
 use crate::harness::{Outcome, Row, cases, grouped, on_each};
 
 cases! {
@@ -95,7 +96,10 @@ async fn the_users_messages_pass_beside_collectives(row: Row) -> Outcome {
     let ranks = row.group(3).await?;
     on_each(&ranks, |group| async move {
         let (next, previous) = ((group.rank() + 1) % 3, (group.rank() + 2) % 3);
-        let any_of_ours = Filter::masked(0, Group::TAG_LIMIT - 1);
+        let any_of_ours = match masks(&row) {
+            true => Filter::masked(0, Group::TAG_LIMIT - 1),
+            false => Filter::tag(Group::TAG_LIMIT - 1),
+        };
         let tagged = (group.endpoint()).recv_matching(Vec::with_capacity(64), any_of_ours);
         exercise(&group, 1).await?;
         let peer = group.peer(next)?;

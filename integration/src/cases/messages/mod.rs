@@ -59,6 +59,10 @@ fn peeks(row: &Row) -> bool {
     row.says_yes(BOOK, "Peeks")
 }
 
+pub(super) fn masks(row: &Row) -> bool {
+    tagged(row) && row.says_yes(BOOK, "Tag masks")
+}
+
 /// Waits until a message that `filter` accepts has come and has no receive.
 async fn peek_until_found(end: &End, filter: Filter) -> anyhow::Result<Envelope> {
     loop {

@@ -4,6 +4,7 @@ use fabric_async::{ErrorKind, Receives};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use super::{KIB, assert_same, number_of, numbered, pair_into, ping};
+use crate::cases::connections::support::block_thread_of;
 use crate::harness::{End, Outcome, Row, cases, reliable};
 
 cases! {
@@ -111,6 +112,8 @@ async fn a_full_window_refuses_try_send_until_ready(row: Row) -> Outcome {
     ping(&a, &b).await?;
     let message = |number| numbered(number, 5000);
 
+    // A receiver at work can make the provider refuse for a moment, which is not the window.
+    let receiver_is_still = block_thread_of(b.domain()).await?;
     // A task on the domain's thread that never yields lets nobody read a completion.
     let peer = a.peer.clone();
     let filling = a.domain().spawn(async move {
@@ -124,6 +127,7 @@ async fn a_full_window_refuses_try_send_until_ready(row: Row) -> Outcome {
         accepted
     });
     let accepted = filling.await?;
+    drop(receiver_is_still);
     assert!((1..=257).contains(&accepted), "{accepted}");
 
     let total = accepted + 300;

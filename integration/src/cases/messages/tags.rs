@@ -4,8 +4,8 @@ use fabric_async::{ErrorKind, Filter};
 use futures::future::try_join_all;
 
 use super::{
-    KIB, assert_fails, assert_same, filled, numbered, pattern, peek_until_found, peeks, ping, post,
-    tagged,
+    KIB, assert_fails, assert_same, filled, masks, numbered, pattern, peek_until_found, peeks,
+    ping, post, tagged,
 };
 use crate::harness::{Outcome, Row, cases, connected};
 
@@ -13,6 +13,7 @@ cases! {
     tagged => [
         a_message_goes_to_the_oldest_receive_that_accepts_it,
         unexpected_messages_wait_for_their_receives,
+        a_mask_applies_to_its_own_receive_alone,
     ],
     tagged_on_sockets => [what_dropped_receives_leave_is_bounded],
     peeks => [peeking_describes_a_message_and_leaves_it],
@@ -28,12 +29,16 @@ const WIDEST: u64 = (1 << 48) - 1;
 
 async fn a_message_goes_to_the_oldest_receive_that_accepts_it(row: Row) -> Outcome {
     let (a, b) = row.pair().await?;
+    let masked = |tag, ignore, exact| match masks(&row) {
+        true => Filter::masked(tag, ignore),
+        false => Filter::tag(exact),
+    };
     // Each filter, with the position among `tags` of the message that it must get.
     let filters = [
         (Filter::tag(WIDEST), 5),
-        (Filter::masked(0x1f, 0x0f), 1),
+        (masked(0x1f, 0x0f, 0x12), 1),
         (Filter::tag(0x12), 2),
-        (Filter::masked(0, u64::MAX), 0),
+        (masked(0, u64::MAX, 0x22), 0),
         (Filter::tag(0), 4),
         (Filter::tag(0x12), 3),
     ];
@@ -76,6 +81,30 @@ async fn unexpected_messages_wait_for_their_receives(row: Row) -> Outcome {
     for number in (1..12).step_by(2).chain((0..12).step_by(2)) {
         let received = filled(post(&b, len(number), Filter::tag(number as u64 % 2))).await?;
         assert_same(received.buffer(), &numbered(number, len(number)));
+    }
+    try_join_all(sends).await?;
+    Ok(())
+}
+
+async fn a_mask_applies_to_its_own_receive_alone(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let any = Filter::masked(0, u64::MAX);
+    let tag_of = async |receive| anyhow::Ok(filled(receive).await?.envelope().tag());
+    if masks(&row) {
+        let early = post(&b, 4, any);
+        a.peer.send("9").tag(9).await?;
+        assert_eq!(tag_of(early).await?, Some(9));
+    } else {
+        assert_fails(post(&b, 4, any).await, ErrorKind::Unsupported);
+    }
+
+    // These come before their receives.
+    let sends = [1, 2, 3].map(|tag| a.peer.send("late").tag(tag).start());
+    ping(&a, &b).await?;
+    assert_eq!(tag_of(post(&b, 4, Filter::tag(3))).await?, Some(3));
+    for tag in [1, 2] {
+        let filter = if masks(&row) { any } else { Filter::tag(tag) };
+        assert_eq!(tag_of(post(&b, 4, filter)).await?, Some(tag));
     }
     try_join_all(sends).await?;
     Ok(())
