@@ -116,9 +116,11 @@ impl Provider {
     pub(super) fn describe(info: &Info, kind: EndpointKind) -> Self {
         let (name, fabric) = (info.provider_name(), info.fabric_name());
         let library_version = info.library().version();
-        let quirks = Quirks::of(&name, &fabric, kind, library_version);
+        let mut quirks = Quirks::of(&name, &fabric, kind, library_version);
         let (general, domain, endpoint) = (info.general(), info.domain(), info.endpoint());
         let (transmit, receive) = (info.transmit(), info.receive());
+        let tells_senders_apart = general.caps & (sys::FI_SOURCE | sys::FI_DIRECTED_RECV) != 0;
+        quirks.removes_addresses &= !(quirks.names_removed_peers && tells_senders_apart);
         let prefixed = general.mode & sys::FI_MSG_PREFIX != 0;
         let prefix_size = if prefixed {
             endpoint.msg_prefix_size

@@ -51,6 +51,8 @@ pub(crate) struct Quirks {
     pub(crate) endpoint_close_lets_go: bool,
     /// Removing an address is safe while that peer is still sending. shm unmaps what it then reads.
     pub(crate) removes_addresses: bool,
+    /// A removed peer's messages go on naming its place in the address vector, which the next peer takes.
+    pub(crate) names_removed_peers: bool,
     /// It crashes on the first reply from an endpoint of the same process that needs an answer, unless
     /// each side sends under another spelling of the name, which makes it treat the peer as foreign.
     pub(crate) needs_alias_within_process: bool,
@@ -58,6 +60,8 @@ pub(crate) struct Quirks {
     pub(crate) endpoints_are_files: bool,
     /// It waits for ever for a lock that a peer holds; see `reactor::turnstile`.
     pub(crate) spins_on_peers: bool,
+    /// It uses a link, and its record of it, after closing them; see `reactor::rxm`.
+    pub(crate) follows_ended_links: bool,
     /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
     /// endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
@@ -133,9 +137,11 @@ impl Quirks {
         hides_bind_errors: false,
         endpoint_close_lets_go: true,
         removes_addresses: true,
+        names_removed_peers: false,
         needs_alias_within_process: false,
         endpoints_are_files: false,
         spins_on_peers: false,
+        follows_ended_links: false,
         region_close_lets_go: false,
         follows_closed_regions: false,
         exposes_devices: true,
@@ -168,6 +174,7 @@ impl Quirks {
                 quirks.counts_injects = !(connected && before_2);
                 if !connected && layer.is_empty() {
                     quirks.directs_untagged = false;
+                    quirks.names_removed_peers = true;
                     quirks.poses_as_multi_receive = core == "tcp";
                 }
                 if core == "net" {
@@ -261,6 +268,9 @@ impl Quirks {
             // It would cut messages of 16 to 128 KiB into pieces. The receiver crashes or loops for ever
             // if the link ends between two of them, or if they overflow the receive.
             quirks.variable = Some(c"FI_OFI_RXM_SAR_LIMIT=0");
+            quirks.names_removed_peers = true;
+            // The remedy depends on its structures, which are known only up to here.
+            quirks.follows_ended_links = library <= version(2, 6);
         }
         if layer == "ofi_rxd" {
             quirks.wait_fd = false;

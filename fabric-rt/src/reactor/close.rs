@@ -260,7 +260,7 @@ impl Reactor {
                 Some((Some(own), _)) if self.provider.quirks.endpoints_are_files => {
                     super::shm::close(own, || fid.close())
                 }
-                _ => fid.close(),
+                _ => self.rxm.close(fid),
             };
         }
         endpoint.status = Status::Closed;

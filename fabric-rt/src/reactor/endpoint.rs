@@ -236,6 +236,7 @@ impl Reactor {
         if provider.quirks.spins_on_peers {
             self.queues.get(queue).turnstile = opened.as_ref().and_then(Turnstile::open);
         }
+        self.rxm.adopt(&fid);
         let fid_address = fid.fid().addr();
         let id = EndpointId(self.endpoints.insert(Endpoint {
             fid: Some(fid),

@@ -9,7 +9,7 @@ use super::contexts::{Context, Purpose};
 use super::endpoint::Status;
 use super::post::{Answer, Wire};
 use super::unclaimed::Unclaimed;
-use super::{EndpointId, Outcome, Reactor, Ticket, WaitList};
+use super::{EndpointId, Outcome, Reactor, Ticket, WaitList, rxm};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
@@ -233,6 +233,14 @@ impl Reactor {
                 return self.finish_receive(id, Ok(Match::Nothing));
             }
             None if completion.code != 0 => Some(Err(completion.error())),
+            // Only a receive takes it away, so peeking again would never end.
+            None if rxm::is_lost(completion) => {
+                let empty = Completion {
+                    flags: 0,
+                    ..*completion
+                };
+                self.interpret(endpoint, &empty, usize::MAX)
+            }
             _ if was_cancelled => None,
             span => self.interpret(
                 endpoint,

@@ -23,6 +23,7 @@ mod post;
 mod receives;
 mod registrations;
 mod rest;
+mod rxm;
 mod shm;
 mod transmit;
 mod turnstile;
@@ -87,6 +88,7 @@ pub(crate) struct Reactor {
     queues: Queues,
     /// `None` once the domain is closed.
     roots: Option<Roots>,
+    rxm: rxm::Guard,
 
     contexts: Contexts,
     transfers: Slab<Transfer>,
@@ -142,7 +144,7 @@ impl Reactor {
                     );
                 }
                 Fid::open("fi_domain", |out| {
-                    sys::fi_domain(fabric.as_ptr(), info.as_ptr(), out, none)
+                    sys::fi_domain(fabric.as_ptr(), info.as_ptr(), out, rxm::Guard::mark())
                 })
             };
             let domain = match provider.quirks.cache_ignores_rights {
@@ -151,6 +153,8 @@ impl Reactor {
             };
             (fabric, domain)
         };
+        // SAFETY: the domain is new, and has the mark.
+        let rxm = unsafe { rxm::Guard::new(&domain, info, &provider.quirks) };
         let connected = provider.endpoint_kind() == EndpointKind::Connected;
         let events = connected.then(|| EventQueue::open(&fabric)).transpose()?;
         Ok(Self {
@@ -166,6 +170,7 @@ impl Reactor {
                 domain,
                 fabric,
             }),
+            rxm,
             contexts: Contexts::default(),
             transfers: Slab::new(),
             receives: Slab::new(),

@@ -5,7 +5,7 @@ use fabric_sys as sys;
 use super::completions::Completion;
 use super::endpoint::Status;
 use super::unclaimed::too_large;
-use super::{EndpointId, Reactor, post};
+use super::{EndpointId, Reactor, post, rxm};
 use crate::discovery::Truncation;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::overflow_area;
@@ -24,8 +24,9 @@ impl Reactor {
         if completion.code != 0 || completion.len > room {
             return self.receive_failed(id, completion, room).map(Err);
         }
-        // A write with immediate data used the receive up, and has been counted as an arrival.
-        if completion.has(sys::FI_REMOTE_WRITE) {
+        // A write with immediate data used the receive up, and has been counted as an arrival. Or a
+        // message did that never will be whole.
+        if completion.has(sys::FI_REMOTE_WRITE) || rxm::is_lost(completion) {
             return None;
         }
         let endpoint = &mut self.endpoints[id.0];

@@ -43,8 +43,8 @@ pub(super) struct Route {
 
 /// The largest frame on a shared endpoint of `provider`.
 pub(super) fn frame_size(provider: &Provider) -> usize {
-    // rxm fetches anything larger from its sender, and crashes if that one has died. Hardware pins each
-    // buffer whole.
+    // rxm fetches anything larger from its sender, which holds a receive up if that one is frozen.
+    // Hardware pins each buffer whole.
     match provider.is_hardware() || provider.name().ends_with("ofi_rxm") {
         true => 16 << 10,
         false => FRAME_SIZE,

@@ -49,9 +49,6 @@ impl Rig {
         links[0].receives = Receives::caller_posted();
         links[1].receives = Receives::pooled(LEN, 4);
         let (own, other) = row.join(&links[0], &links[1]).await?;
-        // The book says that on verbs, rxm must have set a link up before the peer closes it.
-        own.peer.send("hello").await?;
-        other.recv().await?;
         Ok(Self { device, own, other })
     }
 

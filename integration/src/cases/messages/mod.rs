@@ -3,6 +3,7 @@
 mod addresses;
 mod counters;
 mod dead_peers;
+mod departed;
 mod endpoints;
 mod handlers;
 mod leftovers;
@@ -26,6 +27,7 @@ pub(super) const CASES: &[&[Case]] = &[
     addresses::CASES,
     counters::CASES,
     dead_peers::CASES,
+    departed::CASES,
     endpoints::CASES,
     handlers::CASES,
     leftovers::CASES,
@@ -37,7 +39,7 @@ pub(super) const CASES: &[&[Case]] = &[
     sending::CASES,
     tags::CASES,
 ];
-pub(super) const ROLES: &[&[Role]] = &[dead_peers::ROLES, leftovers::ROLES];
+pub(super) const ROLES: &[&[Role]] = &[dead_peers::ROLES, departed::ROLES, leftovers::ROLES];
 
 const BOOK: &str = include_str!("../../../../book/src/tables/receives.md");
 pub(super) const KIB: usize = 1024;

@@ -1,0 +1,181 @@
+//! What rxm's waiting messages point to once their link has ended.
+//!
+//! The structures here are the heads of rxm's own, which are the same from 1.17 to 2.6.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_void};
+use std::hash::{BuildHasher, RandomState};
+use std::ptr::{self, NonNull};
+use std::sync::LazyLock;
+
+use fabric_sys as sys;
+
+use super::super::completions::Completion;
+
+/// rxm's record of a link, which is the context of the core's endpoint.
+#[repr(C)]
+pub(super) struct Record {
+    state: c_int,
+    peer: *mut Peer,
+    pub(super) link: *mut sys::fid_ep,
+    pub(super) endpoint: *mut sys::fid_ep,
+}
+
+#[repr(C)]
+struct Peer {
+    vector: *mut c_void,
+    position: sys::fi_addr_t,
+    node: *mut c_void,
+    index: c_int,
+}
+
+/// The header of a message on the wire.
+#[repr(C)]
+pub(super) struct Packet {
+    _version: u8,
+    protocol: u8,
+    _segment: [u8; 6],
+    /// Its lower half is the sender's `Peer::index`.
+    link_id: u64,
+    _control: [u64; 2],
+    _operation: [u8; 4],
+    flags: u32,
+    size: u64,
+    data: u64,
+}
+
+/// The packet holds the whole message.
+const EAGER: u8 = 0;
+/// The packet says where the receiver is to fetch the message.
+const RENDEZVOUS: u8 = 2;
+
+/// One of rxm's receive buffers: its own words, one of which may point to a record, and then a packet.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Landing {
+    pub(super) words: *mut *mut Record,
+    pub(super) packet: *mut Packet,
+}
+
+/// The immediate data of the empty message that stands for one that can no longer be fetched.
+static LOST: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
+
+/// Whether this is a large message whose sender left before it had a receive.
+#[inline]
+pub(in super::super) fn is_lost(completion: &Completion) -> bool {
+    completion.has(sys::FI_REMOTE_CQ_DATA) && completion.data == *LOST
+}
+
+/// The graves of one endpoint, by the peer's position in the address vector.
+#[derive(Default)]
+pub(super) struct Graves(HashMap<sys::fi_addr_t, Grave>);
+
+/// rxm points to it, so it is no `Box`.
+struct Grave(NonNull<(Record, Peer)>);
+
+impl Graves {
+    /// Takes every message of an ended link away from its record.
+    ///
+    /// # Safety
+    ///
+    /// `record` is still rxm's, its link is closed, and the landings are this endpoint's.
+    pub(super) unsafe fn bury(
+        &mut self,
+        record: *mut Record,
+        landings: impl Iterator<Item = Landing>,
+    ) {
+        // SAFETY: the caller's promise.
+        let Peer {
+            position, index, ..
+        } = unsafe { (*record).peer.read() };
+        for Landing { words, packet } in landings {
+            let count = (packet.addr() - words.addr()) / size_of::<usize>();
+            // SAFETY: all of the landing is rxm's, and was zeroed when it was made. A packet is written
+            // only if it came over the closed link, so nothing is arriving in it.
+            unsafe {
+                let mut all = (0..count).map(|index| words.add(index));
+                // Where nobody asks for sources, rxm finds the record by the packet, and only when it must.
+                let word = all.find(|&word| *word == record);
+                let link_id = (&raw const (*packet).link_id).read_volatile();
+                if word.is_none() && link_id as c_int != index {
+                    continue;
+                }
+                match (*packet).protocol {
+                    EAGER => {}
+                    RENDEZVOUS => (*packet).mark_as_lost(),
+                    // Segments need more of a record than a grave has. The rest never wait.
+                    _ => continue,
+                }
+                if let Some(word) = word {
+                    let grave = self.0.entry(position);
+                    *word = grave.or_insert_with(|| Grave::new(position)).record();
+                }
+            }
+        }
+    }
+}
+
+impl Record {
+    /// Whether the handshake has begun.
+    pub(super) fn has_started(&self) -> bool {
+        self.state != 0
+    }
+
+    /// No message can have come then.
+    pub(super) fn is_connecting(&self) -> bool {
+        self.state == 1
+    }
+}
+
+impl Landing {
+    /// Keeps what it last held from being taken for a message that waits.
+    ///
+    /// # Safety
+    ///
+    /// It is about to be posted.
+    #[inline]
+    pub(super) unsafe fn clear(self) {
+        // SAFETY: the caller's promise; a buffer has room for a header.
+        unsafe { (*self.packet).link_id = u64::MAX };
+    }
+}
+
+impl Packet {
+    /// rxm has no way to fail a waiting message that does not leak its receive.
+    fn mark_as_lost(&mut self) {
+        (self.protocol, self.size, self.data) = (EAGER, 0, *LOST);
+        self.flags |= sys::FI_REMOTE_CQ_DATA as u32;
+    }
+}
+
+impl Grave {
+    fn new(position: sys::fi_addr_t) -> Self {
+        let record = Record {
+            state: 0,
+            peer: ptr::null_mut(),
+            link: ptr::null_mut(),
+            endpoint: ptr::null_mut(),
+        };
+        let peer = Peer {
+            vector: ptr::null_mut(),
+            position,
+            node: ptr::null_mut(),
+            index: -1,
+        };
+        let remains = NonNull::from(Box::leak(Box::new((record, peer))));
+        // SAFETY: it was just made.
+        unsafe { (*remains.as_ptr()).0.peer = &raw mut (*remains.as_ptr()).1 };
+        Self(remains)
+    }
+
+    fn record(&self) -> *mut Record {
+        // SAFETY: it lives as long as the grave.
+        unsafe { &raw mut (*self.0.as_ptr()).0 }
+    }
+}
+
+impl Drop for Grave {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box, and what pointed to it is gone with the endpoint.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}

@@ -1,0 +1,128 @@
+//! Keeps rxm from following pointers to a link that has ended.
+//!
+//! rxm reaches each peer over a connection of its core provider. It closes that *link* when the peer
+//! leaves, dies or is removed, and makes two mistakes:
+//!
+//! - It closes the link first and handles its last completions afterwards, which posts to freed
+//!   memory. [`link`] puts the closing off until they are handled.
+//! - Messages that wait for a receive go on pointing to the link's record, which the next link reuses.
+//!   They would get the wrong source, and a large one would be fetched from nobody or from the wrong
+//!   peer. [`graves`] gives them a record of their own.
+//!
+//! Both work by standing between rxm and the core, in the operation tables of the core's objects.
+//! rxm calls those only from within our own calls, so *the lock* covers everything here.
+
+mod graves;
+mod hook;
+mod link;
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::ffi::c_void;
+use std::rc::Rc;
+
+use fabric_sys as sys;
+
+use self::graves::Graves;
+pub(super) use self::graves::is_lost;
+use crate::discovery::{Info, Quirks};
+use crate::fid::Fid;
+
+/// It does nothing on other providers.
+#[derive(Default)]
+pub(super) struct Guard(Option<Rc<Watch>>);
+
+/// What the hooks of one domain share.
+struct Watch {
+    is_hardware: bool,
+    /// By the address of their endpoint. One that was made through the raw handles has none.
+    graves: RefCell<HashMap<usize, Graves>>,
+    hooked_queues: RefCell<HashSet<*mut sys::fid_cq>>,
+}
+
+// SAFETY: every other owner of the `Rc` is a hook of this domain, which runs only under the lock.
+unsafe impl Send for Guard {}
+
+impl Guard {
+    /// The context to open a domain with. rxm passes it on, and so marks the core's domain.
+    pub(super) fn mark() -> *mut c_void {
+        static MARK: u8 = 0;
+        (&raw const MARK).cast_mut().cast()
+    }
+
+    /// # Safety
+    ///
+    /// `domain` was just opened from `info`, with the mark as its context.
+    pub(super) unsafe fn new(domain: &Fid<sys::fid_domain>, info: &Info, quirks: &Quirks) -> Self {
+        // In its other protocol, rxm keeps no messages.
+        if !quirks.follows_ended_links || info.endpoint().protocol != sys::FI_PROTO_RXM {
+            return Self::default();
+        }
+        // With this, a thread of rxm's own would call the hooks without the lock.
+        let has_thread = std::env::var_os("FI_OFI_RXM_DATA_AUTO_PROGRESS").is_some();
+        // SAFETY: these versions of rxm take a domain from `calloc`.
+        let Some(core) = (unsafe { core_of(domain) }).filter(|_| !has_thread) else {
+            tracing::warn!("rxm is not guarded, so a peer that leaves may crash this process");
+            return Self::default();
+        };
+        let watch = Rc::new(Watch {
+            is_hardware: quirks.hardware,
+            graves: RefCell::default(),
+            hooked_queues: RefCell::default(),
+        });
+        // SAFETY: the core's domain is as new as rxm's.
+        unsafe { link::hook_domain(core, &watch) };
+        Self(Some(watch))
+    }
+
+    /// Comes before the endpoint makes any progress.
+    pub(super) fn adopt(&self, endpoint: &Fid<sys::fid_ep>) {
+        if let Some(watch) = &self.0 {
+            let address = endpoint.fid().addr();
+            watch.graves.borrow_mut().insert(address, Graves::default());
+        }
+    }
+
+    /// Closes the endpoint, and says whether the provider agreed to.
+    pub(super) fn close(&self, endpoint: Fid<sys::fid_ep>) -> bool {
+        let address = endpoint.fid().addr();
+        let graves = (self.0.as_ref()).and_then(|watch| watch.graves.borrow_mut().remove(&address));
+        let is_closed = endpoint.close();
+        if !is_closed {
+            std::mem::forget(graves);
+        }
+        is_closed
+    }
+}
+
+/// Finds the core's domain among the words of rxm's, whose layout differs between versions.
+///
+/// # Safety
+///
+/// `domain` is one block from `malloc`, with no uninitialised byte.
+unsafe fn core_of(domain: &Fid<sys::fid_domain>) -> Option<*mut sys::fid_domain> {
+    let start = domain.as_ptr().cast::<*mut sys::fid_domain>();
+    // SAFETY: the caller's promise.
+    let words = unsafe { libc::malloc_usable_size(start.cast()) } / size_of::<usize>();
+    // SAFETY: each word is within the block.
+    let mut candidates = (0..words).map(|position| unsafe { start.add(position).read() });
+    candidates.find(|&candidate| {
+        let is_core = |head: sys::fid| {
+            head.fclass == sys::FI_CLASS_DOMAIN as usize && head.context == Guard::mark()
+        };
+        candidate != domain.as_ptr() && read_if_mapped(candidate.cast()).is_some_and(is_core)
+    })
+}
+
+/// Has the kernel do the reading, so that a word that is no pointer gives an error and no fault.
+fn read_if_mapped(address: *mut sys::fid) -> Option<sys::fid> {
+    let mut copy = sys::fid::default();
+    let span = |start: *mut sys::fid| libc::iovec {
+        iov_base: start.cast(),
+        iov_len: size_of::<sys::fid>(),
+    };
+    let (to, from) = (span(&raw mut copy), span(address));
+    // SAFETY: it writes only `copy`, for which any bytes are valid.
+    let read = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
+    (read == size_of::<sys::fid>() as isize).then_some(copy)
+}

@@ -1,0 +1,146 @@
+//! Messages that outlive their sender, or its place among the peers, are never taken for another's.
+
+use std::time::Duration;
+
+use fabric_async::{Capabilities, Endpoint, ErrorKind, Filter, Peer, Receives};
+use futures::FutureExt;
+
+use super::{BOOK, KIB, assert_same, filled, numbered, peek_until_found, ping, post};
+use crate::cases::connections::support::block_thread_of;
+use crate::harness::{Child, End, Link, Outcome, Row, cases, connectionless, roles};
+
+cases! {
+    names_sources => [a_removed_peer_is_not_taken_for_the_next],
+    rxm => [
+        what_a_dead_sender_left_keeps_its_source_or_is_dropped,
+        what_a_dead_sender_left_is_dropped_where_nobody_asks_for_sources,
+        a_sender_may_die_before_its_messages_are_read,
+    ],
+}
+
+roles![send_and_stall];
+
+/// More than rxm sends at once, so the receiver has to fetch it.
+const LARGE: usize = 100 * KIB;
+
+fn names_sources(row: &Row) -> bool {
+    connectionless(row) && row.says_yes(BOOK, "A stranger has no source")
+}
+
+fn rxm(row: &Row) -> bool {
+    row.provider.ends_with("ofi_rxm")
+}
+
+async fn a_removed_peer_is_not_taken_for_the_next(row: Row) -> Outcome {
+    let (old, own) = row.pair().await?;
+    ping(&old, &own).await?;
+    own.endpoint().remove(own.peer.id())?;
+    let new = Link::on(old.domain().clone()).endpoint().await?;
+    let to_new = own.endpoint().insert(new.address())?;
+
+    old.peer.send("old").await?;
+    assert_eq!(own.message().await?.source(), None);
+    new.insert(own.endpoint().address())?.send("new").await?;
+    assert_eq!(own.message().await?.source(), Some(to_new.id()));
+    Ok(())
+}
+
+/// Says its address. When told, sends a large and then a small message, with tags and without.
+async fn send_and_stall(row: Row) -> Outcome {
+    let endpoint = Link::on(row.domain()?).endpoint().await?;
+    println!("{}", endpoint.address());
+    let peer = endpoint.insert(&Child::hear().await?.parse()?)?;
+    peer.send("").tag(0).await?;
+    Child::hear().await?;
+    let _large = [
+        peer.send(numbered(1, LARGE)).start(),
+        peer.send(numbered(1, LARGE)).tag(1).start(),
+    ];
+    peer.send(numbered(2, 8 * KIB)).await?;
+    peer.send(numbered(2, 8 * KIB)).tag(1).await?;
+    peer.send(numbered(3, 8 * KIB)).tag(2).await?;
+    println!("sent");
+    std::future::pending().await
+}
+
+/// An endpoint that takes the caller's buffers, with a link to a sender that waits for its word.
+async fn meet_sender(row: Row, mut link: Link) -> anyhow::Result<(End, Child)> {
+    link.receives = Receives::caller_posted();
+    let (endpoint, mut child) = (link.endpoint().await?, Child::start(row, "send_and_stall")?);
+    let own = End::of_endpoint(&endpoint, &child.read_line().await?.parse()?)?;
+    child.write_line(endpoint.address()).await?;
+    filled(post(&own, 8, Filter::tag(0))).await?;
+    Ok((own, child))
+}
+
+/// Returns once the provider has ended the link, and refuses to make another.
+async fn until_link_has_ended(dead: &Peer) {
+    let probe = || dead.send("").tag(0).timeout(Duration::from_millis(100));
+    while !matches!(probe().await, Err(error) if error.kind() == ErrorKind::TimedOut) {}
+}
+
+/// A peer whose link takes the place of the dead one's.
+async fn meet_successor(row: Row, own: &End) -> anyhow::Result<(Endpoint, Peer, Peer)> {
+    let other = Link::on(row.domain()?).endpoint().await?;
+    let to_own = other.insert(own.endpoint().address())?;
+    let to_other = own.endpoint().insert(other.address())?;
+    to_own.send("").tag(0).await?;
+    filled(post(own, 8, Filter::tag(0))).await?;
+    Ok((other, to_own, to_other))
+}
+
+async fn check_leftovers(row: Row, link: Link) -> Outcome {
+    let has_sources = (link.domain.provider().capabilities()).contains(Capabilities::SOURCE);
+    let (own, mut child) = meet_sender(row, link).await?;
+    child.write_line("go").await?;
+    peek_until_found(&own, Filter::tag(2)).await?;
+    child.kill().await?;
+    until_link_has_ended(&own.peer).await;
+    let (_other, to_own, to_other) = meet_successor(row, &own).await?;
+
+    assert!(own.peek(Filter::tag(1)).await?.is_some());
+    for filter in [Filter::untagged(), Filter::tag(1)] {
+        let small = filled(post(&own, LARGE, filter)).await?;
+        assert_same(small.buffer(), &numbered(2, 8 * KIB));
+        assert_eq!(
+            small.envelope().source(),
+            has_sources.then(|| own.peer.id())
+        );
+    }
+    let receive = post(&own, LARGE, Filter::tag(1));
+    to_own.send(numbered(4, LARGE)).tag(1).await?;
+    let large = filled(receive).await?;
+    assert_same(large.buffer(), &numbered(4, LARGE));
+    assert_eq!(
+        large.envelope().source(),
+        has_sources.then(|| to_other.id())
+    );
+    Ok(())
+}
+
+async fn what_a_dead_sender_left_keeps_its_source_or_is_dropped(row: Row) -> Outcome {
+    check_leftovers(row, Link::on(row.domain()?)).await
+}
+
+async fn what_a_dead_sender_left_is_dropped_where_nobody_asks_for_sources(row: Row) -> Outcome {
+    let domain = row.domain_builder().capabilities(Capabilities::TAGGED);
+    check_leftovers(row, Link::on(domain.build()?)).await
+}
+
+/// The provider then finds the messages and the end of their link at the same look.
+async fn a_sender_may_die_before_its_messages_are_read(row: Row) -> Outcome {
+    let (own, mut child) = meet_sender(row, Link::on(row.domain()?)).await?;
+    let mut receive = post(&own, LARGE, Filter::tag(1));
+    assert!((&mut receive).now_or_never().is_none());
+    let blocker = block_thread_of(own.domain()).await?;
+    child.write_line("go").await?;
+    child.read_line().await?;
+    child.kill().await?;
+    drop(blocker);
+
+    until_link_has_ended(&own.peer).await;
+    let (_other, to_own, _) = meet_successor(row, &own).await?;
+    to_own.send(numbered(2, 8 * KIB)).tag(1).await?;
+    assert_same(filled(receive).await?.buffer(), &numbered(2, 8 * KIB));
+    Ok(())
+}
