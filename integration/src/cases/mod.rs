@@ -8,6 +8,7 @@ mod groups;
 mod matrix;
 mod memory;
 mod messages;
+mod model;
 mod one_sided;
 mod streams;
 
@@ -27,6 +28,7 @@ fn on_fabrics() -> impl Iterator<Item = &'static Case> {
         connections::CASES,
         messages::CASES,
         memory::CASES,
+        model::ALL,
         devices::CASES,
         #[cfg(feature = "cuda")]
         cuda::CASES,

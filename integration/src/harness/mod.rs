@@ -117,6 +117,7 @@ fn prepare_environment(suite: Suite) {
 fn run_with_deadline(case: &'static Case, row: Row) -> Outcome {
     let is_slow = row.suite == Suite::Verbs || is_full_size();
     let limit = Duration::from_secs(if is_slow { 240 } else { 60 });
+    let limit = limit.saturating_add(Duration::from_secs(model_scripts()?.unwrap_or(0)) * 5);
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || {
         let outcome = panic::catch_unwind(|| block_on(|| (case.run)(row)));
@@ -140,6 +141,14 @@ fn block_on(make: impl FnOnce() -> LocalBoxFuture<'static, Outcome>) -> Outcome 
 /// Whether the cases that take long at their full size are to have it, as in `make test-full-size`.
 pub(crate) fn is_full_size() -> bool {
     env::var_os("FABRIC_TEST_FULL_SIZE").is_some()
+}
+
+/// How many scripts each case of the model is to play, if that is set, as in `make test-model`.
+pub(crate) fn model_scripts() -> anyhow::Result<Option<u64>> {
+    const VARIABLE: &str = "FABRIC_MODEL_SCRIPTS";
+    let count = env::var(VARIABLE).ok().map(|count| count.parse::<u32>());
+    let count = anyhow::Context::context(count.transpose(), VARIABLE)?;
+    Ok(count.map(u64::from))
 }
 
 // The rows that a case can apply to.
