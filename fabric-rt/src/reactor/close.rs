@@ -131,11 +131,16 @@ impl Reactor {
         let mut expired = Vec::new();
         for (id, endpoint) in &mut self.endpoints {
             if let Some(limit) = endpoint.deadline.expire(now) {
-                let cause = match endpoint.status {
-                    Status::Connecting => format!("the peer did not answer within {limit:?}"),
-                    _ => format!("what was sent was not delivered within {limit:?}"),
+                let too_late = |what| {
+                    let cause = format!("{what} within {limit:?}");
+                    Some(Error::new(ErrorKind::TimedOut, cause))
                 };
-                expired.push((EndpointId(id), Error::new(ErrorKind::TimedOut, cause)));
+                let error = match endpoint.status {
+                    Status::Connecting => too_late("the peer did not answer"),
+                    Status::Draining => endpoint.end_of_grace(),
+                    _ => too_late("what was sent was not delivered"),
+                };
+                expired.extend(error.map(|error| (EndpointId(id), error)));
             }
             self.sweep_wanted |= endpoint.deadline.is_running();
             if let (Some(inbox), Some(_)) = (&mut endpoint.inbox, &endpoint.peers) {
@@ -222,17 +227,11 @@ impl Reactor {
                 }
             }
             Status::Draining if self.has_leftovers(endpoint) => {
-                // Only a receive that stays empty proves that there are none.
-                let is_listening = endpoint.matching.posted > 0
-                    || endpoint
-                        .inbox
-                        .as_ref()
-                        .is_some_and(|inbox| inbox.posted() > 0);
+                self.endpoints[id.0].deadline = Deadline::Never;
                 self.fail_queued_transfers(id);
-                match (is_listening, heard) {
-                    (true, false) => self.close_endpoint(id),
-                    (true, true) => self.mark_unsettled(id),
-                    (false, _) => {}
+                match heard {
+                    true => self.mark_unsettled(id),
+                    false => self.end_empty_receives(id),
                 }
             }
             Status::Draining => self.close_endpoint(id),

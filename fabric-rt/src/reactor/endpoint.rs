@@ -336,14 +336,6 @@ impl Reactor {
         let endpoint = &self.endpoints[id.0];
         endpoint.status <= Status::Open || self.has_leftovers(endpoint)
     }
-
-    /// Whether the provider may still hold messages that came before the peer's shutdown.
-    pub(super) fn has_leftovers(&self, endpoint: &Endpoint) -> bool {
-        self.provider.quirks.messages_outlive_shutdown
-            && endpoint.status == Status::Draining
-            && endpoint.failure.is_none()
-            && !endpoint.closing
-    }
 }
 
 /// The most completions that an endpoint can have waiting.

@@ -53,6 +53,8 @@ pub(super) struct Inbox {
     straggler: Deadline,
     /// A message was dropped while closing, so all later ones are too.
     overflowed: bool,
+    /// A receive stayed empty after the peer's shutdown, so no more are posted.
+    is_exhausted: bool,
 }
 
 struct Slot {
@@ -85,11 +87,17 @@ impl Inbox {
             early: BTreeMap::new(),
             straggler: Deadline::Never,
             overflowed: false,
+            is_exhausted: false,
         })
     }
 
     pub(super) fn posted(&self) -> usize {
         self.posted
+    }
+
+    #[inline]
+    fn has_ended(&self) -> bool {
+        self.is_exhausted && self.posted == 0
     }
 
     fn is_backlogged(&self) -> bool {
@@ -224,10 +232,15 @@ impl Reactor {
     pub(crate) fn has_delivery(&mut self, id: EndpointId, ticket: Option<Ticket>) -> bool {
         let endpoint = &mut self.endpoints[id.0];
         match &mut endpoint.inbox {
-            Some(inbox) if inbox.ready.is_empty() && endpoint.status < Status::Ended => self
-                .waiters
-                .enlist::<()>(&mut inbox.readers, ticket)
-                .is_some(),
+            Some(inbox)
+                if inbox.ready.is_empty()
+                    && endpoint.status < Status::Ended
+                    && !inbox.has_ended() =>
+            {
+                self.waiters
+                    .enlist::<()>(&mut inbox.readers, ticket)
+                    .is_some()
+            }
             _ => true,
         }
     }
@@ -299,6 +312,7 @@ impl Reactor {
         while let Some(&slot) = inbox.spare.front()
             && let Some(buffer) = &inbox.slots[slot].buffer
             && (endpoint.closing || !inbox.is_backlogged())
+            && !inbox.is_exhausted
         {
             let context = self.contexts.take(id, Purpose::Pooled { slot });
             // SAFETY: the lock; the slot keeps the buffer untouched until its completion (rule 1).
@@ -342,7 +356,9 @@ impl Reactor {
             .buffer
             .as_ref()
             .map_or(0, Buffer::capacity);
-        let is_released = !takes_many || completion.has(sys::FI_MULTI_RECV);
+        let was_withdrawn =
+            completion.code == libc::ECANCELED && self.has_leftovers(&self.endpoints[id.0]);
+        let is_released = !takes_many || completion.has(sys::FI_MULTI_RECV) || was_withdrawn;
         // Some providers release a buffer that takes many messages with an entry of its own.
         let is_only_release =
             takes_many && is_released && completion.len == 0 && !completion.has(sys::FI_RECV);
@@ -371,7 +387,8 @@ impl Reactor {
             arrived => inbox.accept_any(slot, completion, arrived),
         }
         self.sweep_wanted |= !is_connection && !inbox.early.is_empty();
-        if !inbox.ready.is_empty() {
+        inbox.is_exhausted |= was_withdrawn;
+        if !inbox.ready.is_empty() || inbox.is_exhausted {
             self.waiters.wake_all(&mut inbox.readers);
         }
         if is_released {

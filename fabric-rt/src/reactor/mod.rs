@@ -15,6 +15,7 @@ mod events;
 mod holds;
 mod inbox;
 mod lane;
+mod leftovers;
 mod listen;
 mod matching;
 mod orphans;

@@ -391,6 +391,10 @@ impl Reactor {
         if broke_it && endpoint.is_connection() {
             // Messages that came before the break may still be on their way out of the provider.
             endpoint.failure.get_or_insert_with(|| error.clone());
+            // If it was being kept open for those, nothing else would close it now.
+            if endpoint.status == Status::Draining {
+                self.mark_unsettled(id);
+            }
         }
         error
     }

@@ -15,7 +15,10 @@ cases! {
         unexpected_messages_wait_for_their_receives,
         a_mask_applies_to_its_own_receive_alone,
     ],
-    tagged_on_sockets => [what_dropped_receives_leave_is_bounded],
+    tagged_on_sockets => [
+        what_dropped_receives_leave_is_bounded,
+        tagged_messages_outlive_the_end_of_the_untagged_ones,
+    ],
     peeks => [peeking_describes_a_message_and_leaves_it],
 }
 
@@ -26,6 +29,20 @@ fn tagged_on_sockets(row: &Row) -> bool {
 
 /// The bits of a tag that every provider has.
 const WIDEST: u64 = (1 << 48) - 1;
+
+async fn tagged_messages_outlive_the_end_of_the_untagged_ones(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    a.peer.send("last words").tag(1).await?;
+    a.shutdown().await?;
+    assert!(b.recv().await?.is_none());
+    assert!(post(&b, KIB, Filter::tag(2)).await?.is_none());
+    assert_eq!(
+        filled(post(&b, KIB, Filter::tag(1))).await?.buffer(),
+        b"last words"
+    );
+    assert!(post(&b, KIB, Filter::tag(1)).await?.is_none());
+    Ok(b.shutdown().await?)
+}
 
 async fn a_message_goes_to_the_oldest_receive_that_accepts_it(row: Row) -> Outcome {
     let (a, b) = row.pair().await?;
