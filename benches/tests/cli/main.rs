@@ -4,6 +4,7 @@ mod allreduce;
 mod gpu;
 mod one_sided;
 mod process;
+mod soak;
 
 use std::io::Write;
 use std::net::TcpStream;

@@ -68,25 +68,33 @@ impl Bench {
     /// Starts a `--listen` on loopback and returns its address too.
     pub(crate) fn listen() -> (Self, String) {
         let bench = Self::start("latency --listen 127.0.0.1:0");
-        let line = bench.stderr.recv_timeout(DEADLINE).unwrap();
+        let line = bench.remark();
         let address = line.strip_prefix("listening on ").expect(&line).to_owned();
         (bench, address)
     }
 
+    /// The next line of its standard error.
+    pub(crate) fn remark(&self) -> String {
+        self.stderr.recv_timeout(DEADLINE).unwrap()
+    }
+
+    pub(crate) fn children(&self) -> Vec<Pid> {
+        let parent = Some(self.child.id().to_string());
+        (fs::read_dir("/proc").unwrap())
+            .filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?))
+            .filter(|&pid| status(pid, "PPid") == parent)
+            .collect()
+    }
+
     /// Waits until this many workers are spinning.
     pub(crate) fn workers(&self, count: usize) -> Vec<Pid> {
-        let parent = Some(self.child.id().to_string());
         // Set-up sleeps or runs in the kernel, so half a second of user time means the loop.
         let spins = |pid: &Pid| {
             let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero()));
             stat.is_ok_and(|stat| stat.split(' ').nth(13).unwrap().parse::<u64>().unwrap() > 50)
         };
         eventually("the workers", || {
-            let workers: Vec<_> = (fs::read_dir("/proc").unwrap())
-                .filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?))
-                .filter(|&pid| status(pid, "PPid") == parent)
-                .filter(spins)
-                .collect();
+            let workers: Vec<_> = self.children().into_iter().filter(spins).collect();
             (workers.len() == count).then_some(workers)
         })
     }

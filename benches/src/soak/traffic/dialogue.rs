@@ -1,0 +1,164 @@
+//! Rounds in which both sides send a burst of payloads at once, and check the other's.
+
+use anyhow::{Context, Result};
+use fabric_async::net::{Channel, FabricStream};
+use fabric_async::{Connection, Peer};
+use futures::future::try_join;
+
+use super::dice::Dice;
+use super::inlet::Inlet;
+use super::outlet::Outlet;
+use super::payload::{Author, Checker, Fault, HEADER_LEN, Then};
+use crate::soak::plan::{Flow, Kind, Plan};
+use crate::soak::{member, tally};
+
+/// More than may be in flight to one peer.
+const LONG_BURST: usize = 300;
+
+#[derive(Clone, Copy)]
+pub(in crate::soak) enum Role {
+    Client,
+    Server,
+}
+
+pub(in crate::soak) struct Dialogue {
+    mouth: Mouth,
+    ear: Ear,
+}
+
+struct Mouth {
+    outlet: Outlet,
+    author: Author,
+    dice: Dice,
+}
+
+struct Ear {
+    kind: Kind,
+    inlet: Inlet,
+    checker: Checker,
+    dice: Dice,
+}
+
+impl Dialogue {
+    pub(in crate::soak) fn on_connection(flow: Flow, role: Role, connection: Connection) -> Self {
+        let outlet = Outlet::Connection(connection.clone());
+        Self::new(flow, role, outlet, Inlet::Connection(connection))
+    }
+
+    pub(in crate::soak) fn on_stream(flow: Flow, role: Role, stream: FabricStream) -> Self {
+        if flow.kind == Kind::Channel {
+            let (sender, receiver) = Channel::new(stream).into_split();
+            return Self::new(
+                flow,
+                role,
+                Outlet::Channel(sender),
+                Inlet::Channel(receiver),
+            );
+        }
+        let (reader, writer) = stream.into_split();
+        Self::new(flow, role, Outlet::Stream(writer), Inlet::Stream(reader))
+    }
+
+    pub(in crate::soak) fn between_endpoints(
+        flow: Flow,
+        role: Role,
+        peer: &Peer,
+        inlet: Inlet,
+    ) -> Self {
+        let outlet = match flow.kind {
+            Kind::Tags => Outlet::Tagged(peer.clone(), flow.id),
+            _ => Outlet::Untagged(peer.clone()),
+        };
+        Self::new(flow, role, outlet, inlet)
+    }
+
+    fn new(flow: Flow, role: Role, outlet: Outlet, inlet: Inlet) -> Self {
+        let mut dice = Dice::new(flow.id ^ role as u64);
+        Self {
+            mouth: Mouth {
+                outlet,
+                author: Author::new(flow.id),
+                dice: Dice::new(dice.u64(..)),
+            },
+            ear: Ear {
+                kind: flow.kind,
+                inlet,
+                checker: Checker::new(flow.id),
+                dice,
+            },
+        }
+    }
+
+    /// The client's part: that many rounds, or fewer if it is dismissed, and the closing.
+    pub(in crate::soak) async fn lead(mut self, plan: &Plan, rounds: u64) -> Result<()> {
+        for round in 1.. {
+            let is_last = round == rounds || member::is_dismissed();
+            let then = if is_last {
+                Then::EndOfFlow
+            } else {
+                Then::EndOfRound
+            };
+            let both = try_join(self.mouth.speak(then), self.ear.listen());
+            let outcome = plan.step("a round", both).await;
+            outcome.with_context(|| format!("after payload {}", self.ear.checker.last_seen))?;
+            if is_last {
+                break;
+            }
+            self.ear.dice.pause(plan.pause).await;
+        }
+        let Mouth {
+            outlet, mut dice, ..
+        } = self.mouth;
+        plan.step("closing", outlet.close(&mut dice)).await
+    }
+
+    /// The server's part. It has no time limit, since the client has, and a dead one must be noticed.
+    pub(in crate::soak) async fn follow(&mut self) -> Result<()> {
+        let (mouth, ear) = (&mut self.mouth, &mut self.ear);
+        while try_join(mouth.speak(Then::EndOfRound), ear.listen())
+            .await?
+            .1
+            != Then::EndOfFlow
+        {}
+        if ear.inlet.has_end() && ear.inlet.recv(&mut ear.dice).await?.is_some() {
+            return Err(Fault::Corrupt("a payload follows the last".into()).into());
+        }
+        Ok(())
+    }
+
+    pub(in crate::soak) fn has_heard(&self) -> bool {
+        self.ear.checker.last_seen > 0
+    }
+}
+
+impl Mouth {
+    /// The burst's last send is never dropped, so a loss shows within the round, or as a stall.
+    async fn speak(&mut self, last: Then) -> Result<()> {
+        let (count, largest) = match self.dice.one_in(100) {
+            true => (LONG_BURST, 1 << 10),
+            false => (self.dice.usize(1..=6), self.outlet.largest()),
+        };
+        for left in (0..count).rev() {
+            let then = if left == 0 { last } else { Then::More };
+            let payload = self.author.write(self.dice.size(HEADER_LEN, largest), then);
+            if self.outlet.send(payload, left > 0, &mut self.dice).await? {
+                self.author.confirm();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Ear {
+    async fn listen(&mut self) -> Result<Then> {
+        loop {
+            let payload = self.inlet.recv(&mut self.dice).await?;
+            let payload = payload.context("the link ended in the midst of the flow")?;
+            let then = self.checker.check(&payload)?;
+            tally::checked(self.kind, payload.len());
+            if then != Then::More {
+                return Ok(then);
+            }
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The ways to receive a payload, each with receives that are dropped and tried again.
+
+use anyhow::Result;
+use bytes::Bytes;
+use fabric_async::net::{ChannelReceiver, OwnedReadHalf};
+use fabric_async::{Cancelled, Connection, Endpoint, Filter};
+use tokio::io::AsyncReadExt;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::dice::Dice;
+use super::outlet::LARGEST_TAGGED;
+use super::payload::{HEADER_LEN, Header, LARGEST};
+
+pub(in crate::soak) enum Inlet {
+    Connection(Connection),
+    /// From an [`Exchange`](super::Exchange).
+    Untagged(UnboundedReceiver<Bytes>),
+    Tagged(Endpoint, u64),
+    Stream(OwnedReadHalf),
+    Channel(ChannelReceiver),
+}
+
+impl Inlet {
+    /// Whether the peer's closing shows here.
+    pub(super) fn has_end(&self) -> bool {
+        !matches!(self, Self::Untagged(_) | Self::Tagged(..))
+    }
+
+    /// The next payload, or `None` at the end.
+    pub(super) async fn recv(&mut self, dice: &mut Dice) -> Result<Option<Bytes>> {
+        match self {
+            Self::Connection(connection) => {
+                Ok(dice.persist(|| connection.recv()).await?.map(Bytes::from))
+            }
+            Self::Untagged(messages) => Ok(messages.recv().await),
+            Self::Tagged(endpoint, tag) => recv_tagged(endpoint, *tag, dice).await,
+            Self::Stream(reader) => {
+                let mut bytes = vec![0; HEADER_LEN];
+                if !fill(reader, &mut bytes, dice).await? {
+                    return Ok(None);
+                }
+                let mut payload = vec![0; Header::read(&bytes)?.len];
+                payload[..HEADER_LEN].copy_from_slice(&bytes);
+                let is_whole = fill(reader, &mut payload[HEADER_LEN..], dice).await?;
+                Ok(is_whole.then(|| payload.into()))
+            }
+            Self::Channel(receiver) => loop {
+                if let Some(outcome) = dice.race(receiver.recv()).await {
+                    return Ok(outcome?);
+                }
+            },
+        }
+    }
+}
+
+async fn recv_tagged(endpoint: &Endpoint, tag: u64, dice: &mut Dice) -> Result<Option<Bytes>> {
+    loop {
+        let buffer = Vec::<u8>::with_capacity(LARGEST_TAGGED);
+        let mut receive = endpoint.recv_matching(buffer, Filter::tag(tag));
+        if let Some(outcome) = dice.race(&mut receive).await {
+            return Ok(outcome?.map(|received| received.into_buffer().into()));
+        }
+        // Otherwise the receive is dropped, and any message that it had must go to the next.
+        if dice.bool()
+            && let Cancelled::TooLate(received) = receive.cancel().await?
+        {
+            return Ok(Some(received.into_buffer().into()));
+        }
+    }
+}
+
+/// Gives `false` if the stream ends first.
+async fn fill(reader: &mut OwnedReadHalf, mut rest: &mut [u8], dice: &mut Dice) -> Result<bool> {
+    while !rest.is_empty() {
+        let len = dice.size(16, LARGEST).min(rest.len());
+        match dice.race(reader.read(&mut rest[..len])).await.transpose()? {
+            Some(0) => return Ok(false),
+            count => rest = &mut rest[count.unwrap_or(0)..],
+        }
+    }
+    Ok(true)
+}
