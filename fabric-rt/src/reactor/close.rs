@@ -272,14 +272,15 @@ impl Reactor {
 
     fn end_endpoint(&mut self, id: EndpointId) {
         let never_closed = self.endpoints[id.0].never_closed;
-        let peer_let_go = self.provider.quirks.endpoint_close_lets_go;
         let vanished = match self.endpoints[id.0].posted {
             0 => Vec::new(),
             _ => self.contexts.held_by(id),
         };
         for (context, purpose) in vanished {
             match purpose {
-                Purpose::Step { transfer, .. } if never_closed || !peer_let_go => {
+                Purpose::Step { transfer, .. }
+                    if never_closed || !self.has_peer_let_go(transfer) =>
+                {
                     self.strand_step(transfer)
                 }
                 Purpose::Receive { receive } if never_closed => self.strand_receive(receive),

@@ -7,6 +7,7 @@ use fabric_sys as sys;
 
 use super::completions::Completion;
 use super::contexts::Purpose;
+use super::departed::Process;
 use super::endpoint::Status;
 use super::post::{Answer, Wire};
 use super::turnstile::Turnstile;
@@ -28,6 +29,7 @@ pub(super) struct Lane {
     /// Where its messages come from, which differs only if it is sent to under an alias.
     pub(super) source: sys::fi_addr_t,
     pub(super) turnstile: Option<Turnstile>,
+    pub(super) process: Process,
     /// `None` once the peer is removed.
     pub(super) serial: Option<NonZeroU64>,
     /// Transfers with steps left to post, in the order of their first poll (rule 4).
@@ -66,6 +68,7 @@ impl Lane {
             address,
             source: address,
             turnstile: None,
+            process: Process::Unknown,
             serial: Some(serial),
             queue: VecDeque::new(),
             taken: 0,

@@ -10,6 +10,7 @@ mod close;
 mod completions;
 mod contexts;
 mod counters;
+mod departed;
 mod endpoint;
 mod events;
 mod holds;
@@ -232,6 +233,9 @@ impl Reactor {
             self.sweep_wanted = false;
             self.sweep_transfers(now);
             self.sweep_endpoints(now);
+            if self.provider.quirks.endpoints_are_files {
+                self.sweep_departed();
+            }
         }
         found
     }

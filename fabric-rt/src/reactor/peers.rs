@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use fabric_sys as sys;
 
+use super::departed::Process;
 use super::endpoint::{Endpoint, Status};
 use super::lane::Lane;
 use super::turnstile::Turnstile;
@@ -126,6 +127,9 @@ impl Reactor {
         }
         let position = peers.insert_into_vector(address)?;
         let mut lane = Lane::new(position, serial);
+        if self.provider.quirks.endpoints_are_files {
+            lane.process = Process::of_shm_peer(address);
+        }
         if self.provider.quirks.spins_on_peers {
             lane.turnstile = Turnstile::open(address);
         }

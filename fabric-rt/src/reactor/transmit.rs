@@ -18,7 +18,7 @@ pub(super) struct Transfer {
     pub(super) in_flight: usize,
     is_queued: bool,
     /// An orderly close is waiting for it.
-    is_counted: bool,
+    pub(super) is_counted: bool,
     /// The provider may hold its memory for a long time yet, so its future should not wait.
     stuck: Option<Stuck>,
     pub(super) failure: Option<Error>,

@@ -24,7 +24,11 @@ cases! {
         a_sender_killed_within_a_middling_message_holds_up_no_other,
     ],
     reliable => [a_send_to_a_frozen_peer_times_out, sends_left_pending_go_whole, sends_pending_at_a_kill_end],
-    shm => [a_peer_frozen_at_any_instant_blocks_no_call],
+    shm => [
+        a_peer_frozen_at_any_instant_blocks_no_call,
+        a_close_frees_what_a_dead_peer_never_took,
+        a_close_keeps_what_a_frozen_peer_may_yet_take,
+    ],
     shm_with_spinlocks => [a_peer_killed_at_any_instant_hangs_nothing],
 }
 
@@ -299,6 +303,30 @@ async fn stop_within_a_message(row: Row) -> Outcome {
 
 fn shm(row: &Row) -> bool {
     row.provider == "shm"
+}
+
+async fn a_close_frees_what_a_dead_peer_never_took(row: Row) -> Outcome {
+    let (end, child) = start_echo(row).await?;
+    child.freeze_at_rest()?;
+    let bytes = Bytes::from(vec![1; LARGE]);
+    end.peer.send(bytes.clone()).try_detach()?;
+    child.kill().await?;
+    // Waiting for the peer would give `TimedOut`.
+    assert_fails(end.shutdown().await, ErrorKind::ConnectionLost);
+    end.domain().shutdown().await;
+    assert!(bytes.is_unique());
+    Ok(())
+}
+
+async fn a_close_keeps_what_a_frozen_peer_may_yet_take(row: Row) -> Outcome {
+    let (end, child) = start_echo(row).await?;
+    child.freeze_at_rest()?;
+    let bytes = Bytes::from(vec![1; LARGE]);
+    let send = end.peer.send(bytes.clone()).timeout(LIMIT);
+    assert_fails(send.await, ErrorKind::TimedOut);
+    end.domain().shutdown().await;
+    assert!(!bytes.is_unique());
+    Ok(())
 }
 
 /// The book says that on 2.x a kill can leave an endpoint stuck.
