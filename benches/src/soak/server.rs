@@ -1,8 +1,10 @@
 //! The server. A flow may break only if its client is gone, and no payload may ever be wrong.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fabric_async::net::{FabricListener, FabricStream};
@@ -76,6 +78,19 @@ pub(super) async fn run(plan: &'static Plan) -> Result<()> {
     tokio::select! {
         Some(outcome) = doormen.join_next() => outcome?,
         () = until(member::is_dismissed) => Ok(()),
+        never = trim_while_idle() => match never {},
+    }
+}
+
+/// glibc keeps tens of MiB that were freed, which would hide a leak from the sample that is taken at rest.
+async fn trim_while_idle() -> Infallible {
+    loop {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        #[cfg(target_env = "gnu")]
+        if duties() == 0 {
+            // SAFETY: it only gives free pages back.
+            unsafe { libc::malloc_trim(0) };
+        }
     }
 }
 

@@ -62,7 +62,10 @@ impl Exchange {
     pub(in crate::soak) async fn forget(&self, flows: &[Flow]) {
         let forget = async |flow: &Flow| {
             lock(&self.routes).remove(&flow.id);
-            while flow.kind == Kind::Tags {
+            if flow.kind != Kind::Tags {
+                return;
+            }
+            loop {
                 let buffer = Vec::<u8>::with_capacity(LARGEST_TAGGED);
                 let receive = self.endpoint.recv_matching(buffer, Filter::tag(flow.id));
                 if !matches!(timeout(QUIET, receive).await, Ok(Ok(Some(_)))) {

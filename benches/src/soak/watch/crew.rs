@@ -105,8 +105,12 @@ impl<'a> Crew<'a> {
         (self.members.values()).all(|member| member.state == State::Working)
     }
 
-    /// Kills or dismisses one of the clients that are at work, if there is any, and starts another.
+    /// Kills or dismisses one of the clients that are at work, and starts another. It does nothing while
+    /// one is starting, or a busy machine would be left with no traffic.
     pub(super) fn replace(&mut self, choice: usize, kills: bool, seed: u64) -> Result<()> {
+        if (self.members.values()).any(|member| member.state == State::Starting) {
+            return Ok(());
+        }
         let clients = self.members.values_mut().skip(1);
         let mut working: Vec<_> = clients.filter(|c| c.state == State::Working).collect();
         let Some(position) = choice.checked_rem(working.len()) else {

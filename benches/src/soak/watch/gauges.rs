@@ -154,7 +154,7 @@ mod tests {
             Gauges(values)
         };
         let sample = |time: u64| {
-            let peak = if time % 7 == 0 { 3 } else { 2 };
+            let peak = if time.is_multiple_of(7) { 3 } else { 2 };
             with(REST.map(|value| peak * value), under_load * time / 300)
         };
         let samples: Vec<_> = (0..300).map(sample).collect();
