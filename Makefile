@@ -3,7 +3,7 @@
 # rustup's own directory, in case scripts/require has only just installed it.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-full-size test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu lint book
+.PHONY: demo test test-full-size test-model test-loom test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu lint book
 
 ## Runs an echo server and its clients on loopback.
 demo:
@@ -20,6 +20,18 @@ test-full-size:
 	@scripts/require rust libfabric namespaces
 	FABRIC_TEST_FULL_SIZE=1 \
 	cargo test --workspace --all-features --no-fail-fast --test software --test layer -- ::sized_
+
+## Plays many more random scripts under injected faults than `make test` does, from a new seed.
+test-model:
+	@scripts/require rust libfabric
+	FABRIC_MODEL_SCRIPTS=$${FABRIC_MODEL_SCRIPTS:-200} FABRIC_MODEL_SEED=$${FABRIC_MODEL_SEED:-$$(date +%s)} \
+	cargo test --workspace --all-features --no-fail-fast --test software --test layer -- ::model::
+
+## Runs fabric-rt's loom models. A failure aborts, so nothing is captured.
+test-loom:
+	@scripts/require rust libfabric
+	RUSTFLAGS='--cfg fabric_loom' CARGO_TARGET_DIR=target/loom CARGO_PROFILE_DEV_DEBUG=false \
+	cargo test --package fabric-rt --lib -- --nocapture models::
 
 ## Compiles the CUDA kernels with NVRTC, from NVIDIA's package on PyPI. It needs no GPU.
 test-kernels:

@@ -44,6 +44,10 @@ mod fid;
 mod immediate;
 mod memory;
 mod message;
+#[cfg(all(test, fabric_loom))]
+mod models;
+#[cfg_attr(all(test, fabric_loom), path = "models/platform.rs")]
+mod platform;
 mod reactor;
 mod receive;
 #[cfg(feature = "serde")]

@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::shared::Signals;
@@ -13,6 +13,7 @@ use crate::discovery::{Capabilities, EndpointKind, Offer, Provider, Selection, T
 use crate::error::{Annotate, Error, Result};
 use crate::executor::{self, Tasks, ThreadSettings};
 use crate::memory::{Access, Pool, page_size};
+use crate::platform::Mutex;
 use crate::reactor::Reactor;
 
 /// How a domain trades processor time for latency.
@@ -199,7 +200,7 @@ impl DomainBuilder {
         })
     }
 
-    pub(super) fn open(&self, Offer { provider, info }: Offer) -> Result<Domain> {
+    pub(crate) fn open(&self, Offer { provider, info }: Offer) -> Result<Domain> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let provider = Arc::new(provider);
         let start = || {

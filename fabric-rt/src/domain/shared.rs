@@ -2,14 +2,15 @@
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use super::Policy;
 use crate::discovery::{Info, Provider};
 use crate::executor::Tasks;
 use crate::memory::Pool;
+use crate::platform::{AtomicBool, AtomicUsize, Mutex, MutexGuard};
 use crate::reactor::{Deferred, Reactor};
 
 pub(crate) struct Shared {

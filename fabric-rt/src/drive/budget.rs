@@ -5,10 +5,12 @@ use std::task::{Context, Poll, Waker, ready};
 
 use tokio::task::coop::{self, RestoreOnPending};
 
+use crate::platform;
+
 /// Operations between yields on executors that have no budget. Tokio's, of 128, runs out first.
 const OWN_BUDGET: u16 = 256;
 
-thread_local! {
+platform::thread_local! {
     static LEFT: Cell<u16> = const { Cell::new(OWN_BUDGET) };
 }
 

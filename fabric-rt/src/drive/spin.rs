@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Pace;
 use crate::domain::{Policy, Shared};
+use crate::platform::{self, TURNS_PER_LOOK};
 use crate::reactor::{Reactor, Ticket, WaiterId};
 
 /// How long one poll may spin before it lets the executor run other tasks. It covers a round trip on
@@ -15,8 +16,6 @@ const YIELD_COST: Duration = Duration::from_micros(10);
 /// A waiter that holds up no other task may spin for this many windows. Its peer has tasks of its own to
 /// run, and once either side sleeps, answers come too late for the other ever to earn a spin.
 const YIELDING_WINDOWS: u32 = 3;
-/// Turns between two looks at the clock.
-const TURNS_PER_LOOK: usize = 16;
 
 /// How far a waiter has got with spinning.
 #[derive(Clone, Copy, Debug, Default)]
@@ -119,7 +118,7 @@ impl Spinner<'_> {
     }
 
     fn under_lease(&mut self, spin: &mut Spin) -> Spun {
-        let (shared, now) = (self.shared, Instant::now());
+        let (shared, now) = (self.shared, platform::now());
         let lease = &mut self.reactor.lease;
         if lease.is_taken(self.id, now) {
             *spin = Spin::Standby;
@@ -168,7 +167,7 @@ impl Spinner<'_> {
             return Spun::Ready;
         }
         if now < end {
-            let paused = if may_burst { Instant::now() } else { now };
+            let paused = if may_burst { platform::now() } else { now };
             *spin = Spin::Until {
                 end,
                 paused,
@@ -207,7 +206,7 @@ impl Spinner<'_> {
                 break BurstEnd::Interrupted;
             }
             if turns % TURNS_PER_LOOK == 0 {
-                let now = Instant::now();
+                let now = platform::now();
                 if now - *start.get_or_insert(now) >= BURST.min(self.shared.spin_window) {
                     break BurstEnd::OutOfTime;
                 }

@@ -1,15 +1,13 @@
 //! The loop of a domain's thread: run tasks, turn the reactor, and spin or sleep when there is nothing.
 
 use std::time::{Duration, Instant};
-use std::{hint, thread};
 
 use super::bell::Readable;
 use crate::domain::{Locked, Policy, Shared};
 use crate::drive::{Backoff, TICK, Watch};
+use crate::platform::{self, TURNS_PER_LOOK};
 use crate::reactor::Rest;
 
-/// Turns for each taking of the lock and each look at the clock, while spinning.
-const TURNS_PER_LOCK: usize = 16;
 /// Each look at a lease interrupts its holder, so one that has long been in use is looked at less often.
 const LONGEST_LEASE: Duration = Duration::from_millis(8);
 /// Where nothing can wake us, we nap for this share of the time that things have been quiet.
@@ -46,7 +44,7 @@ struct Spin {
 
 impl<'a> Backstop<'a> {
     pub(super) fn new(shared: &'a Shared) -> Self {
-        let now = Instant::now();
+        let now = platform::now();
         Self {
             shared,
             spin: None,
@@ -65,7 +63,7 @@ impl<'a> Backstop<'a> {
     pub(super) fn round(&mut self) {
         let (shared, tasks) = (self.shared, &self.shared.tasks);
         let has_run = tasks.run_batch();
-        let now = Instant::now();
+        let now = platform::now();
         if has_run {
             self.last_activity = now;
             self.begin_spin(now, true);
@@ -91,7 +89,7 @@ impl<'a> Backstop<'a> {
             spin.has_waited = true;
         }
         if is_busy || self.spin.is_some() {
-            for _ in 1..TURNS_PER_LOCK {
+            for _ in 1..TURNS_PER_LOOK {
                 if found > 0
                     || !reactor.waiters.deferred.is_empty()
                     || shared.is_contended()
@@ -125,7 +123,7 @@ impl<'a> Backstop<'a> {
             self.give_way();
         } else {
             // Serving a large read or write makes a turn long.
-            self.rest(reactor, Instant::now());
+            self.rest(reactor, platform::now());
         }
     }
 
@@ -154,8 +152,8 @@ impl<'a> Backstop<'a> {
         for attempt in 0..128 {
             match (self.shared.is_contended(), attempt) {
                 (false, _) => return,
-                (true, ..64) => hint::spin_loop(),
-                (true, _) => thread::yield_now(),
+                (true, ..64) => platform::spin_loop(),
+                (true, _) => platform::yield_now(),
             }
         }
     }
@@ -213,7 +211,7 @@ impl<'a> Backstop<'a> {
         drop(reactor);
 
         let readable = self.shared.tasks.bell.sleep(&self.rest.fds, timeout);
-        let woke_at = Instant::now();
+        let woke_at = platform::now();
         self.has_events |= readable.any_from(self.rest.completion_fds)
             || self.rest.until.is_some_and(|until| woke_at >= until)
             || self.rest.fds.is_empty();
@@ -230,7 +228,7 @@ impl<'a> Backstop<'a> {
     fn listen(&mut self, now: Instant) {
         let end = now + self.shared.spin_window / 2;
         while !self.shared.tasks.bell.answer() {
-            let (readable, now) = (Readable::now(&self.rest.fds), Instant::now());
+            let (readable, now) = (Readable::now(&self.rest.fds), platform::now());
             if readable.any() {
                 self.has_events |= !readable.any_before(self.rest.completion_fds);
                 self.spins.paid_off();

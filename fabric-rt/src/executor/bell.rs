@@ -1,14 +1,13 @@
 //! Wakes the domain's thread, at the cost of a system call only when it is asleep.
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::ptr;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, eventfd};
 use smallvec::SmallVec;
 
 use crate::error::{Error, Result};
+use crate::platform::{AtomicU8, Signal, poll};
 
 const AWAKE: u8 = 0;
 const ASLEEP: u8 = 1;
@@ -16,23 +15,21 @@ const RUNG: u8 = 2;
 
 pub(crate) struct Bell {
     state: AtomicU8,
-    fd: OwnedFd,
+    signal: Signal,
 }
 
 impl Bell {
     pub(super) fn new() -> Result<Self> {
-        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         Ok(Self {
             state: AtomicU8::new(AWAKE),
-            fd: fd.map_err(|error| Error::from_io("eventfd", error))?,
+            signal: Signal::new().map_err(|error| Error::from_io("eventfd", error))?,
         })
     }
 
     /// Ends the current sleep, or else the next one. The sleeper sees all that was written before.
     pub(crate) fn ring(&self) {
         if self.state.swap(RUNG, Ordering::AcqRel) == ASLEEP {
-            // It fails only if the count is about to overflow, and then the sleeper wakes anyway.
-            let _ = rustix::io::write(&self.fd, &1_u64.to_ne_bytes());
+            self.signal.raise();
         }
     }
 
@@ -47,10 +44,10 @@ impl Bell {
         let mut readable = Readable::default();
         if self.state.swap(ASLEEP, Ordering::AcqRel) != RUNG {
             let mut entries = entries_for(fds);
-            entries.extend(entries_for(&[self.fd.as_raw_fd()]));
+            entries.extend(entries_for(&[self.signal.fd()]));
             poll(&mut entries, timeout);
             if entries.pop().is_some_and(|bell| bell.revents != 0) {
-                let _ = rustix::io::read(&self.fd, &mut [0; 8]);
+                self.signal.clear();
             }
             readable = Readable::among(&entries);
         }
@@ -101,22 +98,4 @@ fn entries_for(fds: &[RawFd]) -> SmallVec<[libc::pollfd; 8]> {
         revents: 0,
     };
     fds.iter().map(entry).collect()
-}
-
-/// A descriptor may have been closed meanwhile, which like a signal only ends the wait early.
-fn poll(entries: &mut [libc::pollfd], timeout: Option<Duration>) {
-    let timeout = timeout.map(|timeout| libc::timespec {
-        tv_sec: timeout.as_secs() as _,
-        tv_nsec: timeout.subsec_nanos().into(),
-    });
-    let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
-    // SAFETY: the array has the length given, and the time-out is null or alive.
-    unsafe {
-        libc::ppoll(
-            entries.as_mut_ptr(),
-            entries.len() as _,
-            timeout,
-            ptr::null(),
-        )
-    };
 }

@@ -2,8 +2,8 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError};
 use std::task::Waker;
 
 use slab::Slab;
@@ -11,6 +11,7 @@ use slab::Slab;
 use super::bell::Bell;
 use super::join::{self, JoinHandle, Supervised};
 use crate::error::Result;
+use crate::platform::{self, AtomicBool, Mutex, MutexGuard};
 
 /// Polls between two turns of the reactor, so that busy tasks cannot starve it.
 const BATCH: usize = 64;
@@ -18,7 +19,7 @@ const BATCH: usize = 64;
 type Runnable = async_task::Runnable<Arc<Tasks>>;
 pub(super) type Task<T> = async_task::Task<T, Arc<Tasks>>;
 
-thread_local! {
+platform::thread_local! {
     /// The address of the `Tasks` that this thread runs, or zero.
     static CURRENT_ADDRESS: Cell<usize> = const { Cell::new(0) };
     static CURRENT: RefCell<Option<Arc<Tasks>>> = const { RefCell::new(None) };

@@ -9,6 +9,7 @@ use tokio::runtime::{Handle, Runtime, RuntimeFlavor};
 use super::backstop::Backstop;
 use crate::domain::Shared;
 use crate::error::{Error, Result};
+use crate::platform;
 
 /// The default of 50 µs would be most of the shortest naps.
 const TIMER_SLACK_NANOS: u64 = 1_000;
@@ -58,7 +59,7 @@ pub(crate) fn start_thread(shared: &Arc<Shared>, settings: &ThreadSettings) -> R
             backstop.round();
         }
     };
-    let spawned = std::thread::Builder::new().name(name).spawn(main);
+    let spawned = platform::spawn(name, main);
     spawned.map_err(|error| Error::from_io("spawning its thread", error))?;
     Ok(tokio)
 }

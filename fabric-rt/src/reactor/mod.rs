@@ -35,7 +35,6 @@ mod waiters;
 mod words;
 
 use std::collections::{BTreeSet, HashMap};
-use std::ptr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -70,6 +69,7 @@ use crate::drive::Lease;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fid::Fid;
 use crate::memory::HeldBack;
+use crate::platform;
 
 /// How often the event queues are read while the reactor is being turned without a pause.
 const CHORES_PERIOD: Duration = Duration::from_millis(1);
@@ -133,12 +133,12 @@ impl Reactor {
         if let Some(variable) = provider.quirks.variable {
             sys::set_default_variable(variable);
         }
-        let none = ptr::null_mut();
         // SAFETY: `info` came from the library, and both calls write an object that we then own.
         let (fabric, domain) = unsafe {
             let attributes = info.general().fabric_attr;
-            let open_fabric = info.library().fi_fabric;
-            let fabric = Fid::open("fi_fabric", |out| open_fabric(attributes, out, none))?;
+            let fabric = Fid::open("fi_fabric", |out| {
+                platform::open_fabric(info.library(), attributes, out)
+            })?;
             let open_domain = |keeps_rights: bool| {
                 if !keeps_rights {
                     tracing::warn!(
@@ -186,8 +186,8 @@ impl Reactor {
             hungry: Vec::new(),
             unsettled: Vec::new(),
             sweep_wanted: false,
-            next_sweep: Instant::now(),
-            next_chores: Instant::now(),
+            next_sweep: platform::now(),
+            next_chores: platform::now(),
             stopping: false,
             stop_watchers: WaitList::default(),
             provider,

@@ -13,7 +13,7 @@ use super::buffers::Buffers;
 use super::operation::{Ending, Kind, Operation, State, Value};
 use super::script::{Close, FLOOD, LARGEST, Script, Side, Start, Step, Touch, Verb, Weather};
 use crate::cases::pattern;
-use crate::harness::{End, Link, Outcome, Row, connected};
+use crate::harness::{End, Link, Outcome, Row, Suite, connected};
 
 /// Set in the label of a message, and in no address.
 pub(super) const MESSAGE: u64 = 1 << 63;
@@ -174,9 +174,9 @@ impl Play<'_> {
     fn fit(&self, verb: Verb) -> Verb {
         match verb {
             Verb::Send { tag, mut len } => {
-                // rxm crashes if a larger message is received after its sender has closed.
-                let has_rxm = matches!(self.row.provider, "tcp;ofi_rxm" | "efa" | "cxi");
-                if has_rxm && self.script.weather == Weather::Closing {
+                // The rxm under the imitations is out of the library's reach, and crashes if a larger
+                // message is received after its sender has closed.
+                if self.row.suite == Suite::Layer && self.script.weather == Weather::Closing {
                     len = len.min(16_000);
                 }
                 let tag = tag.filter(|_| self.row.has(Capabilities::TAGGED));

@@ -1,0 +1,91 @@
+//! An operation completes while its future is being dropped, or polled with another waker.
+
+use std::sync::Arc;
+use std::task::Poll;
+
+use bytes::Bytes;
+
+use super::world::{Timers, World};
+use super::{Event, MESSAGE, Scene, Stage, Task, race, spawn, spawn_sender};
+use crate::{Domain, Filter, Receives};
+
+/// A buffer that is too large to inject, and checks the moment of its release.
+pub(super) struct Loan {
+    domain: Domain,
+    released: Arc<Event>,
+}
+
+impl Loan {
+    pub(super) fn on(stage: &Stage) -> (Bytes, Arc<Event>) {
+        let released = Arc::new(Event::default());
+        let loan = Self {
+            domain: stage.domain.clone(),
+            released: Arc::clone(&released),
+        };
+        (Bytes::from_owner(loan), released)
+    }
+}
+
+impl AsRef<[u8]> for Loan {
+    fn as_ref(&self) -> &[u8] {
+        &[0; 1 << 16]
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        assert!(
+            World::with(|state| state.card.lent.is_empty()),
+            "the provider has it"
+        );
+        // A destructor may call the library, so it must not run under the lock.
+        drop(self.domain.shared().lock());
+        self.released.set();
+    }
+}
+
+fn spawn_completer() {
+    spawn(|| World::change(|state| state.card.complete_send()));
+}
+
+#[test]
+fn a_dropped_sends_buffer_is_released_after_its_completion() {
+    Scene::sleeping().check(|stage| {
+        let (buffer, released) = Loan::on(stage);
+        let send = Task::pending(stage.route.send(buffer));
+        race(Timers::Running);
+        spawn_completer();
+        drop(send);
+        released.wait();
+    });
+}
+
+#[test]
+fn a_completion_wakes_the_latest_waker() {
+    Scene::sleeping().check(|stage| {
+        let mut send = Task::pending(stage.route.send(Loan::on(stage).0));
+        race(Timers::Running);
+        spawn_completer();
+        match send.poll() {
+            Poll::Ready(sent) => sent.unwrap(),
+            Poll::Pending => send.finish().unwrap(),
+        };
+    });
+}
+
+#[test]
+fn a_dropped_receives_message_goes_to_the_next() {
+    let scene = Scene {
+        receives: Receives::caller_posted(),
+        ..Scene::sleeping()
+    };
+    scene.check(|stage| {
+        let receive = || (stage.port).recv_into(Vec::with_capacity(1), Filter::untagged());
+        let dropped = Task::pending(receive());
+        race(Timers::Running);
+        spawn_sender();
+        drop(dropped);
+        let received = Task::new(receive()).finish().unwrap().unwrap();
+        assert_eq!(*received.buffer(), [MESSAGE]);
+    });
+}

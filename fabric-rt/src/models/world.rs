@@ -1,0 +1,118 @@
+//! What lies outside the library in a model: the clock, the descriptors and the provider's state.
+
+use std::cell::{Cell, RefCell};
+use std::os::fd::RawFd;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use loom::sync::{Condvar, Mutex};
+
+use super::provider::Card;
+
+pub(crate) const BELL: RawFd = 1_000;
+pub(super) const QUEUE: RawFd = 1_001;
+/// What a look at the clock takes. It outlasts a burst, so each burst is one turn.
+pub(super) const LOOK: Duration = Duration::from_micros(50);
+
+/// When a sleep that has a time limit reaches it.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Timers {
+    /// At any point after another thread has had a turn.
+    #[default]
+    Running,
+    /// Never, so that no timer can make up for a lost wake-up.
+    Stopped,
+}
+
+pub(crate) struct World {
+    state: Mutex<State>,
+    changed: Condvar,
+    clock: Cell<Instant>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) is_bell_raised: bool,
+    pub(super) card: Card,
+    pub(super) timers: Timers,
+    /// The domain's thread sleeps with no time limit.
+    is_idle: bool,
+}
+
+thread_local! {
+    /// All the threads of a model share it.
+    static WORLD: RefCell<Option<Rc<World>>> = const { RefCell::new(None) };
+}
+
+impl World {
+    pub(super) fn reset() {
+        WORLD.set(Some(Rc::new(Self {
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            clock: Cell::new(Instant::now()),
+        })));
+    }
+
+    pub(crate) fn now() -> Instant {
+        let clock = &Self::current().clock;
+        clock.replace(clock.get() + LOOK)
+    }
+
+    /// For what can make no descriptor readable.
+    pub(super) fn with<T>(work: impl FnOnce(&mut State) -> T) -> T {
+        work(&mut Self::current().state.lock().unwrap())
+    }
+
+    pub(crate) fn change<T>(work: impl FnOnce(&mut State) -> T) -> T {
+        let result = Self::with(work);
+        Self::current().changed.notify_all();
+        result
+    }
+
+    /// Waits until the domain's thread has nothing left to wake it.
+    pub(super) fn settle() {
+        let world = Self::current();
+        let mut state = world.state.lock().unwrap();
+        while !state.is_idle || state.is_bell_raised || state.card.has_fired {
+            state = world.changed.wait(state).unwrap();
+        }
+    }
+
+    pub(crate) fn poll(entries: &mut [libc::pollfd], timeout: Option<Duration>) {
+        let world = Self::current();
+        let end = timeout.map(|timeout| world.clock.get() + timeout);
+        let mut state = world.state.lock().unwrap();
+        while !state.mark_readable(entries) && timeout != Some(Duration::ZERO) {
+            if let (Some(end), Timers::Running) = (end, state.timers) {
+                drop(state);
+                loom::thread::yield_now();
+                if !world.state.lock().unwrap().mark_readable(entries) {
+                    world.clock.set(world.clock.get().max(end));
+                }
+                return;
+            }
+            state.is_idle = end.is_none();
+            world.changed.notify_all();
+            state = world.changed.wait(state).unwrap();
+            state.is_idle = false;
+        }
+    }
+
+    fn current() -> Rc<Self> {
+        WORLD.with_borrow(Clone::clone).expect("a model is running")
+    }
+}
+
+impl State {
+    /// Says whether any is.
+    fn mark_readable(&self, entries: &mut [libc::pollfd]) -> bool {
+        for entry in &mut *entries {
+            let is_readable = match entry.fd {
+                BELL => self.is_bell_raised,
+                _ => self.card.has_fired,
+            };
+            entry.revents = if is_readable { libc::POLLIN } else { 0 };
+        }
+        entries.iter().any(|entry| entry.revents != 0)
+    }
+}
