@@ -31,6 +31,21 @@ fn a_spinner_that_gives_up_hands_back_with_no_timer() {
     });
 }
 
+/// Spinning disarms the descriptor on which the domain's thread has just gone to sleep.
+#[test]
+fn a_spinner_that_gives_up_has_the_descriptor_armed_again() {
+    Scene::spinning().check(|stage| {
+        race(Timers::Stopped);
+        stage.domain.rouse();
+        let mut receive = Task::pending(stage.port.recv());
+        while receive.is_woken() {
+            assert!(receive.poll().is_pending());
+        }
+        spawn_sender();
+        assert_message(receive.finish());
+    });
+}
+
 #[test]
 fn a_spinner_that_is_dropped_hands_on_with_no_timer() {
     tireless().check(|stage| {

@@ -26,6 +26,8 @@ use crate::{Capabilities, Domain, EndpointKind, Policy, Receives};
 
 /// `LOOM_MAX_PREEMPTIONS` replaces it.
 const PREEMPTIONS: usize = 2;
+/// Enough for the domain's thread to get from work to its deepest sleep.
+const HASTY_SLEEPS: usize = 3;
 const STACK_WORDS: usize = 1 << 15;
 const MESSAGE: u8 = 7;
 
@@ -117,7 +119,11 @@ impl Scene {
             ..PortSettings::default()
         };
         let (port, _) = Port::open(&domain, &settings, None).unwrap();
-        let route = port.insert(&provider::address(2)).unwrap();
+        // Checking a time limit would keep waking the domain's thread.
+        let route = port
+            .insert(&provider::address(2))
+            .unwrap()
+            .with_time_limit(Duration::MAX);
         World::settle();
         let stage = Stage {
             domain,
@@ -132,7 +138,7 @@ impl Scene {
 
 /// Ends the part of a model that only sets it up.
 fn race(timers: Timers) {
-    World::with(|state| state.timers = timers);
+    World::with(|state| (state.timers, state.hasty_sleeps) = (timers, HASTY_SLEEPS));
     loom::explore();
 }
 
@@ -186,6 +192,10 @@ impl<F: Future> Task<F> {
     fn poll(&mut self) -> Poll<F::Output> {
         let waker = Waker::from(Arc::clone(self.woken.insert(Arc::default())));
         self.future.as_mut().poll(&mut Context::from_waker(&waker))
+    }
+
+    fn is_woken(&self) -> bool {
+        (self.woken.iter()).any(|woken| *woken.is_set.lock().unwrap())
     }
 
     fn finish(mut self) -> F::Output {

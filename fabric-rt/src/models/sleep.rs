@@ -53,7 +53,7 @@ fn a_completion_that_no_descriptor_announces_is_found() {
 #[test]
 fn a_refused_post_is_tried_again() {
     Scene::sleeping().check(|stage| {
-        World::with(|state| (state.card.is_prompt, state.card.refusals) = (true, 3));
+        World::with(|state| (state.card.is_prompt, state.card.refusals) = (true, 8));
         race(Timers::Running);
         let (buffer, released) = Loan::on(stage);
         stage.route.send(buffer).try_detach().unwrap();

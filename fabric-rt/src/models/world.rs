@@ -17,7 +17,7 @@ pub(super) const LOOK: Duration = Duration::from_micros(50);
 /// When a sleep that has a time limit reaches it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Timers {
-    /// At any point after another thread has had a turn.
+    /// At once, unless loom runs another thread meanwhile.
     #[default]
     Running,
     /// Never, so that no timer can make up for a lost wake-up.
@@ -35,6 +35,8 @@ pub(crate) struct State {
     pub(crate) is_bell_raised: bool,
     pub(super) card: Card,
     pub(super) timers: Timers,
+    /// How many more timed sleeps may end with no other thread having run. Polling must not starve those.
+    pub(super) hasty_sleeps: usize,
     /// The domain's thread sleeps with no time limit.
     is_idle: bool,
 }
@@ -84,8 +86,12 @@ impl World {
         let mut state = world.state.lock().unwrap();
         while !state.mark_readable(entries) && timeout != Some(Duration::ZERO) {
             if let (Some(end), Timers::Running) = (end, state.timers) {
+                let is_hasty = state.hasty_sleeps > 0;
+                state.hasty_sleeps -= usize::from(is_hasty);
                 drop(state);
-                loom::thread::yield_now();
+                if !is_hasty {
+                    loom::thread::yield_now();
+                }
                 if !world.state.lock().unwrap().mark_readable(entries) {
                     world.clock.set(world.clock.get().max(end));
                 }
