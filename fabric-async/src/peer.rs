@@ -30,7 +30,7 @@ use crate::atomic::{AtomicCall, Element, RemoteAtomic};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Peer {
-    route: Route,
+    pub(crate) route: Route,
 }
 
 impl Peer {

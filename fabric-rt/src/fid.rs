@@ -8,6 +8,7 @@ use std::ptr::{self, NonNull};
 use fabric_sys as sys;
 
 use crate::error::{Error, ErrorKind, Result, check};
+use crate::foreign::log;
 
 /// Owns an open object whose type starts with a `fid`, and closes it when dropped.
 pub(crate) struct Fid<T>(NonNull<T>);
@@ -67,7 +68,7 @@ impl<T> Fid<T> {
         // SAFETY: the lock; both callers give the object up.
         let closed = check("fi_close", unsafe { sys::fi_close(self.fid()) });
         closed
-            .inspect_err(|error| tracing::warn!(%error, object = std::any::type_name::<T>()))
+            .inspect_err(|error| log!(warn, %error, object = std::any::type_name::<T>()))
             .is_ok()
     }
 }

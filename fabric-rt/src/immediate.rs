@@ -8,7 +8,7 @@ use futures_core::Stream;
 use crate::domain::Domain;
 use crate::drive::{Pace, Wait};
 use crate::error::{Annotate, ErrorKind, Result};
-use crate::reactor::{Reactor, Ticket};
+use crate::reactor::{Holder, Reactor, Ticket};
 
 /// The immediate data of peers' writes, in the order in which they landed; from [`Domain::arrivals`].
 ///
@@ -83,8 +83,8 @@ impl Drop for Arrivals {
 }
 
 impl Immediate {
-    pub(crate) fn assign(domain: &Domain) -> Self {
-        let (value, id) = domain.shared().lock().arrivals.assign();
+    pub(crate) fn assign(domain: &Domain, holder: Holder) -> Self {
+        let (value, id) = domain.shared().lock().arrivals.assign(holder);
         Self {
             domain: domain.clone(),
             value,
@@ -132,6 +132,11 @@ impl Immediate {
             .during("await arrivals")
             .on(self.domain.provider())
     }
+}
+
+/// Reserves a value that only [`own_immediate`](crate::driver::own_immediate) can send.
+pub fn assign_own_immediate(domain: &Domain) -> Immediate {
+    Immediate::assign(domain, Holder::Library)
 }
 
 /// Takes `count` arrivals if that can be done at once, which costs less than [`Immediate::wait`].

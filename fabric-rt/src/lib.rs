@@ -41,6 +41,7 @@ pub mod driver;
 mod error;
 mod executor;
 mod fid;
+mod foreign;
 mod immediate;
 mod memory;
 mod message;

@@ -148,9 +148,7 @@ impl Port {
     #[inline]
     fn check_filter(&self, filter: &Filter) -> Result<()> {
         let provider = &self.shared().provider;
-        filter
-            .tag
-            .map_or(Ok(()), |_| provider.require(Capabilities::TAGGED))?;
+        (filter.tag).map_or(Ok(()), |tag| provider.check_tag(tag & !filter.ignore))?;
         if filter.ignore != 0 && !provider.quirks.masks_tags {
             let cause = "a mask would send messages to the wrong receives; \
                          tcp;ofi_rxm takes masks, and shm from libfabric 1.19";

@@ -8,7 +8,8 @@
 //! Peers are kept out by three promises, which the `unsafe` blocks cite:
 //!
 //! - **A.** Only the one peer of a [`Pairing`](super::pairing::Pairing) learns a key and its
-//!   immediate values, and it writes only if both sides have the same settings.
+//!   immediate values, and it writes only if both sides have the same settings. No public call sends
+//!   those values.
 //! - **B.** That peer writes to a slot only after it has learnt, through [`Incoming::release`], that
 //!   the slot's last message was given up; [`flow`](super::slots::flow) has the rule. Each stripe is
 //!   one write, whose immediate value arrives after its bytes.
@@ -22,7 +23,7 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use fabric_rt::driver::glance_at;
+use fabric_rt::driver::{glance_at, own_immediate};
 use futures_util::future::Either;
 
 use super::epoch::Landed;
@@ -218,8 +219,11 @@ impl Outgoing {
         // A failure is left for the long way to meet, which records it.
         if self.is_idle(buffer)
             && self.memory.on_device.is_none()
-            && let Ok(true) =
-                peer.inject_write(&self.lend(buffer)?[stripe.clone()], to, Some(immediate))
+            && let Ok(true) = peer.route.inject_own_write(
+                &self.lend(buffer)?[stripe.clone()],
+                to,
+                Some(immediate),
+            )
         {
             return Ok(());
         }
@@ -362,6 +366,8 @@ impl Incoming {
     /// Gives up the message that is held, and says how many have been given up.
     #[inline]
     pub(super) fn release(&mut self) -> u64 {
+        // The reads of the slot come before whatever tells the peer.
+        fence(Ordering::Release);
         self.turn.release()
     }
 
@@ -435,7 +441,7 @@ impl Exposed {
 #[inline]
 fn start_write<B: Source>(peer: &Peer, source: B, to: RemoteRegion, immediate: u64) -> Transfer<B> {
     let write = peer.write(source, to).completion(CompletionLevel::Injected);
-    write.immediate(immediate).start()
+    own_immediate(write, immediate).start()
 }
 
 #[cold]

@@ -4,6 +4,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tokio::sync::OnceCell;
 
+use fabric_rt::driver::assign_own_immediate;
+
 use super::Group;
 use super::epoch::Mailboxes;
 use super::health::NO_LIMIT;
@@ -91,7 +93,7 @@ impl Rail {
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let mut run: Vec<Immediate> = Vec::new();
         while run.len() < count {
-            let next = self.endpoint.domain().assign_immediate();
+            let next = assign_own_immediate(self.endpoint.domain());
             if run
                 .last()
                 .is_some_and(|last| last.value() + 1 != next.value())
@@ -108,7 +110,7 @@ impl Rail {
         let word = self.endpoint.register(size_of::<u64>(), Access::READ_WRITE);
         Ok(Doorbell {
             word: word.await?,
-            rung: self.endpoint.domain().assign_immediate(),
+            rung: assign_own_immediate(self.endpoint.domain()),
         })
     }
 

@@ -2,12 +2,13 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{self, NonNull};
-use std::sync::{PoisonError, RwLock};
+use std::sync::{Once, PoisonError, RwLock};
 use std::{iter, mem, slice};
 
 use fabric_sys::{self as sys, Library};
 
 use super::PciAddress;
+use super::quirks::EARLY_VARIABLES;
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result, check};
 
@@ -84,6 +85,12 @@ impl Info {
 
     /// Asks the library what matches these hints.
     pub(super) fn query(&self) -> Result<Vec<Self>> {
+        static PREPARED: Once = Once::new();
+        PREPARED.call_once(|| {
+            EARLY_VARIABLES
+                .into_iter()
+                .for_each(sys::set_default_variable)
+        });
         let library = self.library;
         let mut next = ptr::null_mut();
         let _inside = DISCOVERY.read().unwrap_or_else(PoisonError::into_inner);

@@ -88,7 +88,7 @@ pub enum TrafficClass {
 #[derive(Clone)]
 pub struct Provider {
     name: String,
-    fabric: String,
+    pub(super) fabric: String,
     domain: String,
     kind: EndpointKind,
     address: Option<IpAddr>,
@@ -98,6 +98,8 @@ pub struct Provider {
     max_message_size: usize,
     inject_size: usize,
     immediate_size: usize,
+    /// The bits of a tag that the provider carries.
+    pub(crate) tag_bits: u64,
     transmit_depth: usize,
     receive_depth: usize,
     pub(crate) transmit_parts: usize,
@@ -143,6 +145,10 @@ impl Provider {
             transmit_depth: transmit.size.max(2),
             receive_depth: receive.size.max(1),
             transmit_parts: transmit.iov_limit.clamp(1, MAX_PARTS),
+            tag_bits: match endpoint.mem_tag_format {
+                0 => u64::MAX,
+                format => u64::MAX >> format.leading_zeros(),
+            },
             receive_parts: receive.iov_limit,
             ordered_write_size: endpoint.max_order_waw_size,
             prefix_size,
@@ -270,6 +276,28 @@ impl Provider {
         let able = super::quirks::known_to_have(capability);
         let cause = format!("{capability} is not available: {reason}; it works on {able}");
         Error::new(ErrorKind::Unsupported, cause)
+    }
+
+    /// Providers would refuse a wider tag, or cut it short and so mistake it for another.
+    #[inline]
+    pub(crate) fn check_tag(&self, tag: u64) -> Result<()> {
+        self.require(Capabilities::TAGGED)?;
+        if tag & !self.tag_bits != 0 {
+            let bits = self.tag_bits.count_ones();
+            let cause = format!("the tag {tag:#x} is wider than the provider's {bits} bits");
+            return Err(Error::invalid(cause));
+        }
+        Ok(())
+    }
+
+    /// An offset this large would wrap round in the target's check of its range.
+    #[inline]
+    pub(crate) fn check_remote_address(&self, address: u64) -> Result<()> {
+        if address >> 63 != 0 && !self.demands(sys::FI_MR_VIRT_ADDR) {
+            let cause = format!("{address:#x} is no offset into a region");
+            return Err(Error::invalid(cause));
+        }
+        Ok(())
     }
 
     #[inline]

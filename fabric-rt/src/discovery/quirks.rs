@@ -30,6 +30,9 @@ pub(crate) struct Quirks {
     /// A new untagged receive is offered only to the domain's longest stalled connection, which may be
     /// another endpoint's. One that takes many messages is offered to all, so each is posted as such.
     pub(crate) poses_as_multi_receive: bool,
+    /// Only `fi_writedata` gives a write immediate data. It takes one buffer and no flags, and so
+    /// completes at the endpoint's default level.
+    pub(crate) needs_writedata: bool,
     /// Counters count `fi_inject`.
     pub(crate) counts_injects: bool,
     /// The provider's own codes with which it reports a truncation in place of `FI_ETRUNC`.
@@ -111,6 +114,17 @@ pub(crate) enum Truncation {
     Mishandled,
 }
 
+/// Settings that providers take from the environment as soon as any provider is asked for.
+pub(super) const EARLY_VARIABLES: [&CStr; 2] = [
+    // efa would reach peers on the same host by shm's direct copy, which checks no key.
+    c"FI_EFA_ENABLE_SHM_TRANSFER=0",
+    // Without it, cxi has no writes with immediate data.
+    c"FI_CXI_ENABLE_WRITEDATA=1",
+];
+
+/// efa lists this fabric first. It has no tags, atomics or order, so it is chosen only by name.
+pub(super) const BARE_FABRIC: &str = "efa-direct";
+
 /// Keeps a region out of the registration cache, where its key would outlive its closing.
 const VERBS_NO_CACHE: u64 = 1 << 60;
 
@@ -128,6 +142,7 @@ impl Quirks {
         masks_tags: true,
         directs_untagged: true,
         poses_as_multi_receive: false,
+        needs_writedata: false,
         counts_injects: true,
         truncation_codes: &[],
         hangs_on_empty_delivery: false,
@@ -137,7 +152,7 @@ impl Quirks {
         hides_bind_errors: false,
         endpoint_close_lets_go: true,
         removes_addresses: true,
-        names_removed_peers: false,
+        names_removed_peers: true,
         needs_alias_within_process: false,
         endpoints_are_files: false,
         spins_on_peers: false,
@@ -174,7 +189,6 @@ impl Quirks {
                 quirks.counts_injects = !(connected && before_2);
                 if !connected && layer.is_empty() {
                     quirks.directs_untagged = false;
-                    quirks.names_removed_peers = true;
                     quirks.poses_as_multi_receive = core == "tcp";
                 }
                 if core == "net" {
@@ -189,11 +203,13 @@ impl Quirks {
                 quirks.messages_outlive_shutdown = true;
                 quirks.shutdown_closes_twice = true;
                 quirks.hides_bind_errors = true;
+                quirks.names_removed_peers = false;
             }
             "udp" => {
                 quirks.truncation = Truncation::Mishandled;
                 if layer.is_empty() {
                     quirks.injects = Injects::LeaveAtOnce;
+                    quirks.names_removed_peers = false;
                 }
             }
             "shm" | "sm2" => {
@@ -244,17 +260,22 @@ impl Quirks {
             "efa" => {
                 quirks.hardware = true;
                 quirks.wait_fd = false;
-                // It reaches peers on the same host through shm.
+                // It can be told to reach peers on the same host through shm.
                 quirks.endpoint_close_lets_go = false;
                 quirks.removes_addresses = false;
             }
             "cxi" => {
                 quirks.hardware = true;
+                quirks.needs_writedata = true;
+                // It binds such a counter to an endpoint, but counts only on a region.
+                quirks.broken = Capabilities::RMA_EVENT;
                 quirks.wait_fd = false;
             }
             "psm2" | "psm3" | "opx" => {
                 // psm3 also runs on plain sockets, and then names its fabric after them.
                 quirks.hardware = !fabric.starts_with("TCP") && !fabric.starts_with("UDP");
+                // At the end of a write it looks for the counter in the region, which may be closed.
+                quirks.broken.set(Capabilities::RMA_EVENT, core != "opx");
                 quirks.wait_fd = false;
             }
             _ => {}
@@ -268,7 +289,6 @@ impl Quirks {
             // It would cut messages of 16 to 128 KiB into pieces. The receiver crashes or loops for ever
             // if the link ends between two of them, or if they overflow the receive.
             quirks.variable = Some(c"FI_OFI_RXM_SAR_LIMIT=0");
-            quirks.names_removed_peers = true;
             // The remedy depends on its structures, which are known only up to here.
             quirks.follows_ended_links = library <= version(2, 6);
         }

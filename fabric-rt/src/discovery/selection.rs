@@ -5,13 +5,14 @@ use std::net::IpAddr;
 
 use fabric_sys as sys;
 
+use super::quirks::BARE_FABRIC;
 use super::{
     Capabilities, EndpointKind, Info, Injects, Ordering, PciAddress, Provider, TrafficClass,
 };
 use crate::error::{Error, ErrorKind, Result};
 
-/// Every mode that the runtime can meet.
-const MODES: u64 = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_RX_CQ_DATA | sys::FI_MSG_PREFIX;
+/// Every mode that the runtime can meet on any kind of endpoint.
+const MODES: u64 = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_RX_CQ_DATA;
 /// Every way of registering memory that the runtime can meet.
 const MR_MODES: u32 = sys::FI_MR_LOCAL
     | sys::FI_MR_VIRT_ADDR
@@ -181,6 +182,13 @@ impl Selection {
         }
         hints.general_mut().caps = request.capabilities.bits();
         hints.general_mut().mode = MODES;
+        // efa takes up the offer on reliable endpoints too, and then misplaces data.
+        if request.kind == EndpointKind::Datagram {
+            hints.general_mut().mode |= sys::FI_MSG_PREFIX;
+        }
+        if known.is_some_and(|provider| provider.quirks.needs_writedata) {
+            hints.transmit_mut().op_flags = sys::FI_DELIVERY_COMPLETE;
+        }
         hints.endpoint_mut().type_ = request.kind.to_raw();
         hints.transmit_mut().msg_order = request.ordering.bits();
         hints.receive_mut().msg_order = request.ordering.bits();
@@ -218,6 +226,7 @@ impl Selection {
             || interface_addresses.iter().any(has_address);
         on_interface
             && is_named(&self.fabric, provider.fabric_name())
+            && (self.fabric.is_some() || provider.fabric_name() != BARE_FABRIC)
             && is_named(&self.domain, provider.domain_name())
             && self.address.as_ref().is_none_or(has_address)
             && self
@@ -295,5 +304,34 @@ fn join_or(parts: Vec<String>, separator: &str, empty: &str) -> String {
     match parts.is_empty() {
         true => empty.to_owned(),
         false => parts.join(separator),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn any_provider() -> Provider {
+        Selection::default().offers().unwrap().remove(0).provider
+    }
+
+    #[test]
+    fn the_bare_fabric_of_efa_is_chosen_only_by_name() {
+        let mut provider = any_provider();
+        assert!(Selection::default().accepts(&provider, &[]));
+        provider.fabric = BARE_FABRIC.to_owned();
+        assert!(!Selection::default().accepts(&provider, &[]));
+        let by_name = Selection {
+            fabric: Some(BARE_FABRIC.to_owned()),
+            ..Selection::default()
+        };
+        assert!(by_name.accepts(&provider, &[]));
+    }
+
+    #[test]
+    fn discovery_sets_what_providers_read_as_they_load() {
+        any_provider();
+        assert!(std::env::var_os("FI_EFA_ENABLE_SHM_TRANSFER").is_some());
+        assert!(std::env::var_os("FI_CXI_ENABLE_WRITEDATA").is_some());
     }
 }

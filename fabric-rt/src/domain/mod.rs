@@ -20,6 +20,7 @@ use crate::error::{Annotate, Result};
 use crate::executor::JoinHandle;
 use crate::immediate::{Arrivals, Immediate};
 use crate::memory::{Access, Buffer, Pool, Registrable, Site};
+use crate::reactor::Holder;
 
 /// One provider on one interface, with a thread that keeps it going and runs tasks.
 ///
@@ -180,9 +181,9 @@ impl Domain {
 
     /// Reserves an immediate value that nobody else on this domain has, to be told to the writer.
     ///
-    /// Such values lie from 2³¹ to 2³² − 1. Keep those that you choose yourself below that.
+    /// Such values are at least 2³¹, and fit 32 bits. Keep those that you choose yourself below 2³¹.
     pub fn assign_immediate(&self) -> Immediate {
-        Immediate::assign(self)
+        Immediate::assign(self, Holder::User)
     }
 
     /// Reserves the immediate `value`. Arrivals of it that nobody has read yet are counted.

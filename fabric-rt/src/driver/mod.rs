@@ -13,7 +13,7 @@ pub use self::route::{Batch, RawPeer, Route};
 pub use crate::domain::{candidates, default_domain};
 pub use crate::error::Annotate;
 pub use crate::executor::own_runtime;
-pub use crate::immediate::glance_at;
+pub use crate::immediate::{assign_own_immediate, glance_at};
 pub use crate::reactor::{AtomicForm, AtomicKind};
 
 /// The number of bytes that a transfer of `source` would move.
@@ -26,4 +26,10 @@ pub fn len_of(source: &impl crate::Source) -> usize {
 #[inline]
 pub fn unchunked<B: Send>(transfer: crate::Transfer<B>) -> crate::Transfer<B> {
     transfer.unchunked()
+}
+
+/// Like [`Transfer::immediate`](crate::Transfer::immediate), for the library's own values.
+#[inline]
+pub fn own_immediate<B: Send>(transfer: crate::Transfer<B>, value: u64) -> crate::Transfer<B> {
+    transfer.own_immediate(value)
 }

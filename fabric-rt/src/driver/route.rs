@@ -8,13 +8,13 @@ use fabric_sys as sys;
 
 use super::{AtomicKind, Port};
 use crate::address::Address;
-use crate::discovery::{Capabilities, EndpointKind};
+use crate::discovery::{Capabilities, EndpointKind, Injects};
 use crate::domain::Shared;
 use crate::drive::{Pace, budget};
 use crate::error::Result;
 use crate::memory::{Access, Buffer, Direction, Memory, Pool, RemoteRegion, Source, Target};
 use crate::message::PeerId;
-use crate::reactor::{Destination, Step, Verb};
+use crate::reactor::{Destination, Step, Verb, refuse_own_immediate};
 use crate::transfer::{Action, Transfer};
 
 /// An endpoint and one of its peers.
@@ -129,9 +129,23 @@ impl Route {
         to: RemoteRegion,
         immediate: Option<u64>,
     ) -> Result<bool> {
+        let is_allowed = immediate.map_or(Ok(()), refuse_own_immediate);
+        is_allowed.map_err(|error| self.port.explain(error, "write"))?;
+        self.inject_own_write(bytes, to, immediate)
+    }
+
+    /// The same, and the immediate value may be the library's own.
+    #[inline]
+    pub fn inject_own_write(
+        &self,
+        bytes: &[u8],
+        to: RemoteRegion,
+        immediate: Option<u64>,
+    ) -> Result<bool> {
         let shared = self.shared();
         let inject = || {
             shared.provider.require(Capabilities::RMA)?;
+            shared.provider.check_remote_address(to.address())?;
             to.admit(bytes.len(), Access::WRITE)?;
             let mut step = Step {
                 verb: Verb::Write {
@@ -169,6 +183,13 @@ impl Route {
         from: RemoteRegion,
     ) -> Transfer<Vec<B>> {
         Transfer::of_many(self, buffers, Action::Rma(Direction::Incoming, from))
+    }
+
+    /// A transfer whose success, or the loss of the link, proves that the provider has finished the
+    /// answers that it owed this peer. It is `None` where the provider has no such thing.
+    pub fn flush(&self) -> Option<Transfer<Vec<u8>>> {
+        (self.shared().provider.quirks.injects == Injects::FlushedByEmptyWrite)
+            .then(|| Transfer::of_one(self, Vec::new(), Action::Flush))
     }
 
     /// Starts an empty batch.

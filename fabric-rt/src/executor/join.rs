@@ -160,7 +160,7 @@ pub(super) type Ending<T> = Contained<Result<T, JoinError>>;
 impl<T> Drop for Contained<T> {
     fn drop(&mut self) {
         let value = self.0.take();
-        let _ = panic::catch_unwind(AssertUnwindSafe(|| drop(value)));
+        crate::foreign::contain(|| drop(value));
     }
 }
 

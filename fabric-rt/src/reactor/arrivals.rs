@@ -2,6 +2,7 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use slab::Slab;
 
@@ -10,8 +11,24 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// How many arrivals wait for a reader. Nothing lets us slow their writers down, so more are lost.
 const BACKLOG: usize = 1 << 20;
-/// Values that are handed out lie between this and `u32::MAX`, which every provider can carry.
-const FIRST_ASSIGNED: u64 = 1 << 31;
+/// The values that each [`Holder`] is assigned. Every provider can carry them.
+const RANGES: [Range<u64>; 2] = [1 << 31..0xFA00_0000, 0xFA00_0000..0xFB00_0000];
+
+#[derive(Clone, Copy)]
+pub(crate) enum Holder {
+    User,
+    /// Its protocols lend memory on the strength of an arrival, so no user may send one (rule 6).
+    Library,
+}
+
+#[inline]
+pub(crate) fn refuse_own_immediate(value: u64) -> Result<()> {
+    if RANGES[Holder::Library as usize].contains(&value) {
+        let cause = format!("{value:#x} is among the immediate values that the library keeps");
+        return Err(Error::invalid(cause));
+    }
+    Ok(())
+}
 
 #[derive(Default)]
 pub(crate) struct Arrivals {
@@ -24,7 +41,7 @@ pub(crate) struct Arrivals {
     reservations: Slab<Reservation>,
     /// How many values were ever handed out. They are taken in turn, so that a late arrival for one
     /// holder is not counted for the next.
-    assigned: u64,
+    assigned: [u64; 2],
     is_closed: bool,
 }
 
@@ -59,10 +76,14 @@ impl Arrivals {
     }
 
     /// Reserves a value that nobody else has.
-    pub(crate) fn assign(&mut self) -> (u64, usize) {
+    pub(crate) fn assign(&mut self, holder: Holder) -> (u64, usize) {
+        let (range, assigned) = (
+            &RANGES[holder as usize],
+            &mut self.assigned[holder as usize],
+        );
         loop {
-            let value = FIRST_ASSIGNED + self.assigned % FIRST_ASSIGNED;
-            self.assigned += 1;
+            let value = range.start + *assigned % (range.end - range.start);
+            *assigned += 1;
             if let Entry::Vacant(free) = self.reserved.entry(value) {
                 let id = self.reservations.insert(Reservation::default());
                 return (value, *free.insert(id));
@@ -72,6 +93,7 @@ impl Arrivals {
 
     /// Reserves `value`, with the arrivals of it that have come already.
     pub(crate) fn reserve(&mut self, value: u64) -> Result<usize> {
+        refuse_own_immediate(value)?;
         if self.reserved.contains_key(&value) || self.was_assigned(value) {
             return Err(Error::new(
                 ErrorKind::AddrInUse,
@@ -139,7 +161,8 @@ impl Arrivals {
     }
 
     fn was_assigned(&self, value: u64) -> bool {
-        (FIRST_ASSIGNED..FIRST_ASSIGNED + self.assigned.min(FIRST_ASSIGNED)).contains(&value)
+        let mut all = RANGES.iter().zip(self.assigned);
+        all.any(|(range, count)| range.contains(&value) && value - range.start < count)
     }
 }
 
@@ -150,7 +173,7 @@ mod tests {
     #[test]
     fn overflow_is_reported_once_and_spares_reserved_values() {
         let (mut arrivals, mut waiters) = (Arrivals::default(), Waiters::default());
-        let (reserved, id) = arrivals.assign();
+        let (reserved, id) = arrivals.assign(Holder::User);
         for _ in 0..BACKLOG + 3 {
             arrivals.record(7, &mut waiters);
             arrivals.record(reserved, &mut waiters);
@@ -170,9 +193,9 @@ mod tests {
     #[test]
     fn a_late_arrival_reaches_no_later_holder() {
         let (mut arrivals, mut waiters) = (Arrivals::default(), Waiters::default());
-        let (old, _) = arrivals.assign();
+        let (old, _) = arrivals.assign(Holder::User);
         arrivals.release(old);
-        let (_, new) = arrivals.assign();
+        let (_, new) = arrivals.assign(Holder::User);
         arrivals.record(old, &mut waiters);
         assert_eq!(arrivals.count(new), 0);
         assert!(arrivals.check_unreserved(&waiters, None).is_none());

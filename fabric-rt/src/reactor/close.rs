@@ -13,6 +13,7 @@ use super::contexts::Purpose;
 use super::endpoint::{Status, queue_entries};
 use super::{Deadline, EndpointId, Reactor, Ticket, domain_stopped};
 use crate::error::{Error, ErrorKind, Result};
+use crate::foreign::log;
 use crate::memory::Backing;
 
 /// How many batches one turn reads in the hope of emptying the queues.
@@ -73,7 +74,7 @@ impl Reactor {
             return;
         }
         if let Some(error) = failure.filter(|_| endpoint.failure.is_none()) {
-            tracing::debug!(provider = self.provider.name(), %error, "an endpoint failed");
+            log!(debug, provider = self.provider.name(), %error, "an endpoint failed");
             endpoint.failure = Some(error);
         }
         if endpoint.status < Status::Draining {
@@ -86,7 +87,7 @@ impl Reactor {
     }
 
     pub(super) fn abort_queue(&mut self, queue: u64, error: &Error) {
-        tracing::error!(provider = self.provider.name(), %error, "a completion queue failed");
+        log!(error, provider = self.provider.name(), %error, "a completion queue failed");
         for id in self.endpoint_ids() {
             if self.endpoints[id.0].queue == queue {
                 self.end_link(id, Some(error.clone()));

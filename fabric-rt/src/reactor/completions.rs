@@ -14,6 +14,7 @@ use super::{EndpointId, Reactor};
 use crate::discovery::{Capabilities, EndpointKind, Provider};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fid::Fid;
+use crate::foreign::log;
 
 /// Entries read in one call. It bounds how long a turn holds the lock.
 const BATCH: usize = 64;
@@ -347,7 +348,7 @@ impl Reactor {
                 self.complete(context, endpoint, purpose, completion)
             }
             None if completion.code != 0 => {
-                tracing::debug!(error = %completion.error(), "an operation without a context failed");
+                log!(debug, error = %completion.error(), "an operation without a context failed");
             }
             None => {}
         }

@@ -242,6 +242,7 @@ impl Reactor {
                     // SAFETY: the lock; the submitter keeps the spans valid, and we the context (rule 1).
                     let answer = unsafe {
                         wire.transmit(
+                            &self.provider,
                             step,
                             spans,
                             step.tracked_flags(&self.provider),
@@ -343,7 +344,8 @@ impl Reactor {
         );
         let flags = step.tracked_flags(&self.provider) | sys::FI_INJECT;
         // SAFETY: the lock; the provider copies the bytes at once, and we keep the context (rule 1).
-        let answer = unsafe { wire.transmit(step, &[span], flags, context.as_ptr()) };
+        let answer =
+            unsafe { wire.transmit(&self.provider, step, &[span], flags, context.as_ptr()) };
         if matches!(answer, Ok(Answer::Accepted)) {
             (lane.taken, lane.untracked, lane.unflushed) = (lane.taken + places, 0, true);
             lane.users += 1;

@@ -13,6 +13,7 @@ use crate::address::Address;
 use crate::discovery::Info;
 use crate::error::{Result, check};
 use crate::fid::Fid;
+use crate::foreign::log;
 
 pub(super) struct Listener {
     /// `None` once the domain has stopped.
@@ -72,11 +73,11 @@ impl Listener {
                             data,
                         });
                     } else {
-                        tracing::debug!(?peer, "rejecting a request: the backlog is full");
+                        log!(debug, ?peer, "rejecting a request: the backlog is full");
                         let _ = passive.reject(&info, &[]);
                     }
                 }
-                Some(Event::Failed { error, .. }) => tracing::debug!(%error, "a request failed"),
+                Some(Event::Failed { error, .. }) => log!(debug, %error, "a request failed"),
                 Some(_) => {}
             }
         }

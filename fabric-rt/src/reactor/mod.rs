@@ -41,6 +41,7 @@ use std::time::{Duration, Instant};
 use fabric_sys as sys;
 use slab::Slab;
 
+pub(crate) use self::arrivals::{Holder, refuse_own_immediate};
 pub use self::atomics::{AtomicForm, AtomicKind};
 pub(crate) use self::endpoint::{EndpointId, EndpointSetup, Opening};
 pub(crate) use self::holds::{Hold, HoldId};

@@ -15,6 +15,7 @@ use super::{Destination, EndpointId, Reactor};
 use crate::address::{Address, MAX_ADDRESS_LEN};
 use crate::error::{Error, ErrorKind, Result, check};
 use crate::fid::Fid;
+use crate::foreign::log;
 use crate::message::PeerId;
 
 pub(super) struct Peers {
@@ -212,7 +213,7 @@ impl Reactor {
             // SAFETY: the lock; no operation that names this position is in flight.
             let returned = unsafe { sys::fi_av_remove(vector.as_ptr(), &raw mut position, 1, 0) };
             if let Err(error) = check("fi_av_remove", returned) {
-                tracing::warn!(%error, "a peer stays in the address vector");
+                log!(warn, %error, "a peer stays in the address vector");
             }
         }
     }

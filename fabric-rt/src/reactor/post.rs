@@ -88,6 +88,7 @@ impl Step {
     pub(crate) fn can_inject(&self, len: usize, provider: &Provider) -> bool {
         let plain = match self.verb {
             Verb::Send { .. } => self.flags,
+            Verb::Write { .. } if provider.quirks.needs_writedata => self.flags,
             Verb::Write { .. } => self.flags & !sys::FI_REMOTE_CQ_DATA,
             _ => return false,
         };
@@ -143,6 +144,7 @@ impl Wire {
     /// unless `flags` has `FI_INJECT` (rule 1).
     pub(super) unsafe fn transmit(
         self,
+        provider: &Provider,
         step: &Step,
         spans: &[Span],
         flags: u64,
@@ -174,6 +176,26 @@ impl Wire {
                 };
                 // SAFETY: as above.
                 return unsafe { atomics::post(self, kind, spans[0], target, flags, context) };
+            }
+            Verb::Write { address, key }
+                if provider.quirks.needs_writedata && flags & sys::FI_REMOTE_CQ_DATA != 0 =>
+            {
+                let Span {
+                    start,
+                    len,
+                    descriptor,
+                } = spans[0];
+                let (start, data) = (start.cast_const().cast(), step.data);
+                // SAFETY: passed on from the caller; such a step has one span, and is never injected.
+                let returned = unsafe {
+                    sys::fi_writedata(
+                        endpoint, start, len, descriptor, data, self.peer, address, key, context,
+                    )
+                };
+                return answer("fi_writedata", returned).map_err(|error| match error.code() {
+                    Some(libc::ENOSYS) => error.with_hint("cxi has it from libfabric 2.5"),
+                    _ => error,
+                });
             }
             Verb::Write { address, key } | Verb::Read { address, key } => (address, key, 1),
             Verb::Flush => (0, 0, 0),
@@ -240,7 +262,9 @@ impl Wire {
             match filter.tag {
                 None => sys::fi_recvmsg(self.endpoint, &message, flags),
                 Some(tag) => {
-                    sys::fi_trecvmsg(self.endpoint, &tagged(message, tag, filter.ignore), flags)
+                    let (tag, ignore) =
+                        (tag & provider.tag_bits, filter.ignore & provider.tag_bits);
+                    sys::fi_trecvmsg(self.endpoint, &tagged(message, tag, ignore), flags)
                 }
             }
         };

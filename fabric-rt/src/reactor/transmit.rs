@@ -9,6 +9,7 @@ use super::endpoint::Status;
 use super::{Deadline, Destination, EndpointId, Hold, Plan, Reactor, Step, Ticket, Verb, WaitList};
 use crate::discovery::Injects;
 use crate::error::{Error, ErrorKind, Result};
+use crate::foreign::log;
 
 pub(super) struct Transfer {
     pub(super) endpoint: EndpointId,
@@ -349,14 +350,14 @@ impl Reactor {
             .iter()
             .map(|span| span.len)
             .sum();
-        tracing::warn!(bytes, "leaking a buffer that a peer may still touch");
+        log!(warn, bytes, "leaking a buffer that a peer may still touch");
         self.held_back.count_leak(bytes);
         std::mem::forget(memory);
     }
 
     #[cold]
     pub(super) fn report_undelivered(&mut self, id: EndpointId, error: Error) {
-        tracing::debug!(%error, "a transfer that nobody awaits failed");
+        log!(debug, %error, "a transfer that nobody awaits failed");
         self.endpoints[id.0].undelivered.get_or_insert(error);
     }
 

@@ -8,6 +8,7 @@ use super::unclaimed::too_large;
 use super::{EndpointId, Reactor, post, rxm};
 use crate::discovery::Truncation;
 use crate::error::{Error, ErrorKind, Result};
+use crate::foreign::log;
 use crate::memory::overflow_area;
 use crate::message::Envelope;
 
@@ -98,7 +99,7 @@ impl Reactor {
                 Some(completion.error().with_hint("a message was cut off")),
             ),
             (false, libc::ECANCELED) => {}
-            (false, _) => tracing::warn!(error = %completion.error(), "a message was cut off"),
+            (false, _) => log!(warn, error = %completion.error(), "a message was cut off"),
         }
         None
     }

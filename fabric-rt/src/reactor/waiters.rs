@@ -1,9 +1,10 @@
 //! The wakers of pending futures, and the work that must wait until the lock is released.
 
-use std::panic::{self, AssertUnwindSafe};
 use std::task::Waker;
 
 use smallvec::SmallVec;
+
+use crate::foreign::contain;
 
 /// One pending future's place in the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,11 +46,11 @@ impl Deferred {
     /// A panic here is somebody else's, and must not cost the remaining wakers or this thread.
     #[inline]
     pub(crate) fn run(self) {
-        let _ = panic::catch_unwind(AssertUnwindSafe(|| {
+        contain(|| {
             if let Self::Wake(waker) = self {
                 waker.wake();
             }
-        }));
+        });
     }
 }
 

@@ -110,7 +110,8 @@ impl<B: Send + 'static> Transfer<B> {
     /// [`immediate_size`](crate::Provider::immediate_size).
     ///
     /// On a send, it comes with the message. On a write, the peer sees one [arrival](crate::Arrivals)
-    /// once every byte has landed, even if the write was split or is a batch.
+    /// once every byte has landed, even if the write was split or is a batch. A write cannot have a
+    /// value from `0xFA00_0000` to `0xFAFF_FFFF`, which halos, rings and epochs use.
     #[inline]
     pub fn immediate(mut self, value: u64) -> Self {
         self.options.immediate = Some(value);
@@ -146,6 +147,12 @@ impl<B: Send + 'static> Transfer<B> {
     pub fn after(mut self, condition: impl Future<Output = Result<()>> + Send + 'static) -> Self {
         self.options.condition = Some(Box::new(Mutex::new(Box::pin(condition))));
         self
+    }
+
+    #[inline]
+    pub(crate) fn own_immediate(mut self, value: u64) -> Self {
+        self.options.is_own_immediate = true;
+        self.immediate(value)
     }
 
     /// Keeps a staged write from being cut into chunks, each of which a counter would count.

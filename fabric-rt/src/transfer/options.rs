@@ -10,7 +10,7 @@ use crate::device::Work;
 use crate::discovery::{Capabilities, EndpointKind, Provider};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Access, Direction, RemoteRegion};
-use crate::reactor::{AtomicForm, AtomicKind, Step, Verb};
+use crate::reactor::{AtomicForm, AtomicKind, Step, Verb, refuse_own_immediate};
 
 pub(crate) enum Action {
     /// One message, made of all the buffers.
@@ -21,12 +21,16 @@ pub(crate) enum Action {
     Batch(Vec<(Direction, RemoteRegion)>),
     /// One buffer, laid out as `Verb::Atomic` says.
     Atomic(AtomicKind, RemoteRegion),
+    /// No buffer; see [`Verb::Flush`].
+    Flush,
 }
 
 #[derive(Default)]
 pub(super) struct Options {
     pub(super) tag: Option<u64>,
     pub(super) immediate: Option<u64>,
+    /// The immediate value is the library's own.
+    pub(super) is_own_immediate: bool,
     pub(super) level: Option<CompletionLevel>,
     pub(super) is_fenced: bool,
     pub(super) limit: Option<Duration>,
@@ -43,6 +47,7 @@ impl Action {
             Self::Rma(Direction::Incoming, _) => "read",
             Self::Batch(_) => "batch",
             Self::Atomic(..) => "atomic",
+            Self::Flush => "flush",
         }
     }
 }
@@ -52,10 +57,22 @@ impl Options {
     pub(super) fn check(&self, action: &Action, provider: &Provider) -> Result<()> {
         match (action, self.tag) {
             (Action::Send, None) => {}
-            (Action::Send, Some(_)) => provider.require(Capabilities::TAGGED)?,
+            (Action::Send, Some(tag)) => provider.check_tag(tag)?,
             (_, Some(_)) => return Err(Error::invalid("only a send can have a tag")),
-            (Action::Atomic(..), None) => provider.require(Capabilities::ATOMIC)?,
-            (Action::Rma(..) | Action::Batch(_), None) => provider.require(Capabilities::RMA)?,
+            (Action::Flush, None) => {}
+            (Action::Atomic(_, remote), None) => {
+                provider.require(Capabilities::ATOMIC)?;
+                provider.check_remote_address(remote.address())?;
+            }
+            (Action::Rma(_, remote), None) => {
+                provider.require(Capabilities::RMA)?;
+                provider.check_remote_address(remote.address())?;
+            }
+            (Action::Batch(ranges), None) => {
+                provider.require(Capabilities::RMA)?;
+                (ranges.iter())
+                    .try_for_each(|(_, remote)| provider.check_remote_address(remote.address()))?;
+            }
         }
         if self.is_fenced {
             provider.require(Capabilities::FENCE)?;
@@ -73,12 +90,21 @@ impl Options {
             Action::Send => true,
             Action::Rma(direction, _) => *direction == Direction::Outgoing,
             Action::Batch(ranges) => matches!(ranges.last(), Some((Direction::Outgoing, _))),
-            Action::Atomic(..) => false,
+            Action::Atomic(..) | Action::Flush => false,
         };
         if !can_carry_it {
             return Err(Error::invalid(
                 "immediate data needs a send, a write, or a batch that ends in one",
             ));
+        }
+        if !matches!(action, Action::Send) {
+            if self.is_fenced && provider.quirks.needs_writedata {
+                let cause = "the provider cannot fence a write that has immediate data";
+                return Err(Error::new(ErrorKind::Unsupported, cause));
+            }
+            if !self.is_own_immediate {
+                refuse_own_immediate(value)?;
+            }
         }
         provider.check_immediate(value)
     }

@@ -103,6 +103,10 @@ impl<'a> Planner<'a> {
                             self.end_range(&cursor, position + 1 == ranges.len())
                         })
                 }
+                Action::Flush => {
+                    self.begin_step(Verb::Flush);
+                    Ok(())
+                }
                 Action::Atomic(kind, remote) => {
                     let scratch =
                         part(buffers, 0).ok_or_else(|| Error::invalid("there are no operands"))?;
@@ -308,10 +312,12 @@ impl<'a> Planner<'a> {
                 .lend(self.shared, self.endpoint, memory, cursor.direction)?
         };
 
-        let (most_bytes, most_parts) = (
-            self.shared.provider.max_message_size(),
-            self.shared.provider.transmit_parts,
-        );
+        let provider = &self.shared.provider;
+        let most_bytes = provider.max_message_size();
+        let most_parts = match provider.quirks.needs_writedata && self.options.immediate.is_some() {
+            true => 1,
+            false => provider.transmit_parts,
+        };
         while rest.len > 0 {
             let has_parts_left = self
                 .plan

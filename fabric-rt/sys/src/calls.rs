@@ -94,6 +94,7 @@ dispatch! {
     rma.readmsg => fi_readmsg(ep: fid_ep, msg: *const fi_msg_rma, flags: u64) -> isize;
     rma.write => fi_write(ep: fid_ep, buf: *const c_void, len: usize, desc: Descriptor, peer: fi_addr_t, addr: u64, key: u64, context: Context) -> isize;
     rma.writemsg => fi_writemsg(ep: fid_ep, msg: *const fi_msg_rma, flags: u64) -> isize;
+    rma.writedata => fi_writedata(ep: fid_ep, buf: *const c_void, len: usize, desc: Descriptor, data: u64, peer: fi_addr_t, addr: u64, key: u64, context: Context) -> isize;
     rma.inject => fi_inject_write(ep: fid_ep, buf: *const c_void, len: usize, peer: fi_addr_t, addr: u64, key: u64) -> isize;
     rma.injectdata => fi_inject_writedata(ep: fid_ep, buf: *const c_void, len: usize, data: u64, peer: fi_addr_t, addr: u64, key: u64) -> isize;
 

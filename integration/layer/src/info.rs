@@ -23,6 +23,8 @@ pub(crate) unsafe fn offer(
     let mut failure = error(FI_ENODATA);
     // SAFETY: the caller's contract.
     let hmem = unsafe { hints.as_ref() }.map_or(0, |hints| hints.caps & FI_HMEM);
+    // SAFETY: the caller's contract.
+    let prefix = unsafe { hints.as_ref() }.map_or(0, |hints| hints.mode & FI_MSG_PREFIX);
     let mut search = |hints: Info, profile: Option<&Profile>| {
         let mut next = ptr::null_mut();
         let status = ask(hints.0, &mut next);
@@ -39,6 +41,10 @@ pub(crate) unsafe fn offer(
                 }
                 info.disguise(profile);
                 info.parts().info.caps |= hmem;
+                if profile.takes_any_prefix && prefix != 0 {
+                    info.parts().info.mode |= prefix;
+                    info.parts().ep.msg_prefix_size = 8;
+                }
             }
             offers.push(info);
         }
@@ -182,6 +188,7 @@ impl Info {
         ep.type_ = profile.endpoint;
         ep.protocol = profile.real_protocol;
         ep.msg_prefix_size = 0;
+        ep.mem_tag_format = 0;
         ep.max_order_waw_size = 0;
         // SAFETY: we own the attributes, every version has this field, the name is from `malloc`.
         unsafe {
@@ -212,6 +219,7 @@ impl Info {
         ep.protocol = profile.protocol;
         ep.max_msg_size = profile.max_msg_size;
         ep.msg_prefix_size = profile.prefix_size;
+        ep.mem_tag_format &= profile.tag_bits;
         ep.max_order_raw_size = 0;
         ep.max_order_war_size = 0;
         ep.max_order_waw_size = profile.max_ordered_write();

@@ -21,6 +21,11 @@ pub(crate) struct Profile {
     pub(crate) cq_data_size: usize,
     pub(crate) max_msg_size: usize,
     pub(crate) prefix_size: usize,
+    /// It asks for a prefix if it may, though it needs none, and then does not skip it.
+    pub(crate) takes_any_prefix: bool,
+    /// `fi_writemsg` takes `FI_REMOTE_CQ_DATA`.
+    pub(crate) writemsg_has_data: bool,
+    pub(crate) tag_bits: u64,
     /// Whether receives complete out of order, as transmits always do. They still match in order.
     pub(crate) late_receives: bool,
 }
@@ -50,6 +55,9 @@ const EFA: Profile = Profile {
     cq_data_size: 4,
     max_msg_size: 8 << 20,
     prefix_size: 0,
+    takes_any_prefix: true,
+    writemsg_has_data: true,
+    tag_bits: u64::MAX,
     late_receives: false,
 };
 
@@ -64,6 +72,7 @@ const EFA_DATAGRAM: Profile = Profile {
     cq_data_size: 0,
     max_msg_size: 1472,
     prefix_size: 40,
+    takes_any_prefix: false,
     ..EFA
 };
 
@@ -78,6 +87,9 @@ const CXI: Profile = Profile {
     order: FI_ORDER_SAS | FI_ORDER_WAW | FI_ORDER_RMA_WAW | FI_ORDER_ATOMIC_WAW,
     cq_data_size: 8,
     max_msg_size: 1 << 30,
+    takes_any_prefix: false,
+    writemsg_has_data: false,
+    tag_bits: (1 << 48) - 1,
     late_receives: true,
     ..EFA
 };

@@ -37,6 +37,7 @@ pub(crate) struct Request {
     pub(crate) flags: u64,
     /// An inject call, which has no context and reports only failure.
     pub(crate) silent: bool,
+    pub(crate) by_writemsg: bool,
     pub(crate) context: *mut c_void,
     pub(crate) peer: fi_addr_t,
     pub(crate) buffers: Vec<Buffer>,
@@ -121,6 +122,14 @@ impl Request {
             !self.has(FI_REMOTE_CQ_DATA) || data_size <= profile.cq_data_size,
             "{kind:?} with CQ data {:#x} exceeds cq_data_size",
             self.data
+        );
+        demand!(
+            !self.has(FI_REMOTE_CQ_DATA) || !self.by_writemsg || profile.writemsg_has_data,
+            "fi_writemsg does not take FI_REMOTE_CQ_DATA"
+        );
+        demand!(
+            (self.tag | self.ignore) & !profile.tag_bits == 0,
+            "{kind:?} has a tag or a mask wider than mem_tag_format"
         );
 
         let on_device = self

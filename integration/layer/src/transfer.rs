@@ -34,6 +34,7 @@ pub(crate) fn tables() -> fid_ep {
             readmsg,
             write,
             writemsg,
+            writedata,
             inject: inject_write,
             injectdata
         }),
@@ -60,7 +61,7 @@ macro_rules! entries {
                 let mut request: Request = $request;
                 if entries!(@$flags) {
                     let endpoint = &domain.endpoints[&this.id];
-                    request.flags = endpoint.side(request.kind.receives()).op_flags;
+                    request.flags |= endpoint.side(request.kind.receives()).op_flags;
                 }
                 domain.post(this.id, request)
             }
@@ -88,6 +89,14 @@ entries! {
     default write(
         start: Source, len: usize, desc: Pointer, peer: u64, addr: u64, key: u64, context: Pointer
     ) => aimed(single(Kind::Write, start, len, desc, peer, context), addr, key);
+    default writedata(
+        start: Source, len: usize, desc: Pointer, data: u64, peer: u64, addr: u64, key: u64,
+        context: Pointer
+    ) => Request {
+        data,
+        flags: FI_REMOTE_CQ_DATA,
+        ..aimed(single(Kind::Write, start, len, desc, peer, context), addr, key)
+    };
 
     own inject(start: Source, len: usize, peer: u64) =>
         injected(Kind::Send, start, len, peer);
@@ -113,7 +122,8 @@ entries! {
     own tsendmsg(msg: *const fi_msg_tagged, flags: u64) =>
         Request { tag: (*msg).tag, ..message!(Kind::TaggedSend, *msg, flags) };
     own readmsg(msg: *const fi_msg_rma, flags: u64) => rma(Kind::Read, &*msg, flags);
-    own writemsg(msg: *const fi_msg_rma, flags: u64) => rma(Kind::Write, &*msg, flags);
+    own writemsg(msg: *const fi_msg_rma, flags: u64) =>
+        Request { by_writemsg: true, ..rma(Kind::Write, &*msg, flags) };
 
     own atomicmsg(msg: *const fi_msg_atomic, flags: u64) => atomic(Kind::Atomic, &*msg, flags);
     own readwritemsg(

@@ -7,6 +7,8 @@ use std::time::Duration;
 use bytemuck::Pod;
 use futures_util::future::try_join_all;
 
+use fabric_rt::driver::assign_own_immediate;
+
 use super::signal::{Caller, Listener};
 use super::tally::Tally;
 use super::window::{Link, Target};
@@ -174,7 +176,7 @@ impl<T: Pod> WindowBuilder<T> {
             domain,
             ..
         } = &self.end;
-        let listener = Listener::new(rail, domain.assign_immediate());
+        let listener = Listener::new(rail, assign_own_immediate(domain));
         let offer = Offer {
             terms: [&[size_of::<T>() as u64], &protocol.encode()[..]].concat(),
             doors: vec![rail.door(memory.remote(), &listener.immediate)],

@@ -201,9 +201,8 @@ impl<T: Pod> Origin<T> {
         Ok(match landing {
             Landing::Delivery => write,
             _ if is_out_of_order => write,
-            Landing::CqData => {
-                (write.immediate(self.caller.number.into())).completion(CompletionLevel::Injected)
-            }
+            Landing::CqData => driver::own_immediate(write, self.caller.number.into())
+                .completion(CompletionLevel::Injected),
             Landing::Counter => driver::unchunked(write).completion(CompletionLevel::Injected),
             _ => write.completion(CompletionLevel::Injected),
         })

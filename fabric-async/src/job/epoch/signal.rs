@@ -7,6 +7,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use fabric_rt::driver::own_immediate;
+
 use super::{Close, Ready};
 use crate::job::pairing::{Door, unexpected};
 use crate::job::rail::Rail;
@@ -96,9 +98,10 @@ impl Caller {
             Means::Plain => send(),
             Means::Tagged => send().tag(tag(self.number)),
             Means::Immediate if self.inject_immediate() => return Started::Over(Ok(())),
-            Means::Immediate => (self.peer.write(Vec::new(), self.region))
-                .immediate(self.number.into())
-                .completion(CompletionLevel::Injected),
+            Means::Immediate => {
+                own_immediate(self.peer.write(Vec::new(), self.region), self.number.into())
+                    .completion(CompletionLevel::Injected)
+            }
             Means::Atomic => return self.add_one(),
         };
         Started::Signal(transfer.start())
@@ -107,10 +110,10 @@ impl Caller {
     /// A failure is left for the long way to meet.
     #[inline]
     fn inject_immediate(&self) -> bool {
-        (self
-            .peer
-            .inject_write(&[], self.region, Some(self.number.into())))
-        .unwrap_or(false)
+        self.peer
+            .route
+            .inject_own_write(&[], self.region, Some(self.number.into()))
+            .unwrap_or(false)
     }
 
     fn add_one(&self) -> Started {

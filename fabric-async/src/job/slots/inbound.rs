@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use fabric_rt::driver::own_immediate;
+
 use super::Terms;
 use crate::device::DeviceRegion;
 use crate::job::Group;
@@ -133,8 +135,8 @@ async fn prepare(
 impl Creditor {
     /// Sends one credit, whether or not the receiver is ever polled again.
     fn send(&self, pairing: &Pairing) -> Result<()> {
-        if !(self.peer).inject_write(&[], self.word, Some(self.immediate))? {
-            let write = self.peer.write(b"", self.word).immediate(self.immediate);
+        if !(self.peer.route).inject_own_write(&[], self.word, Some(self.immediate))? {
+            let write = own_immediate(self.peer.write(b"", self.word), self.immediate);
             let queued = write.completion(CompletionLevel::Injected).start();
             pairing.detach(async move { Ok(queued.await.map(drop)?) })?;
         }

@@ -8,31 +8,51 @@
 use bytes::Bytes;
 
 use crate::net::Link;
-use crate::{Access, ForeignMemory, Region, RemoteRegion, Result};
+use crate::{Access, ErrorKind, ForeignMemory, Peer, Region, RemoteRegion, Result, background};
 
 /// If it is dropped rather than settled, the domain holds the bytes back until no peer can reach them.
 #[derive(Debug)]
-pub(crate) struct Loan(Region);
+pub(crate) struct Loan {
+    region: Region,
+    peer: Peer,
+}
 
 impl Loan {
     pub(crate) async fn expose(link: Link, bytes: Bytes) -> Result<Self> {
         // SAFETY: `Bytes` are initialised and immutable, and stay in place while any handle lives.
         let memory = unsafe { ForeignMemory::read_only(bytes.as_ptr(), bytes.len(), bytes) };
-        link.register(memory, Access::READ).await.map(Self)
+        let (region, peer) = (
+            link.register(memory, Access::READ).await?,
+            link.peer()?.clone(),
+        );
+        Ok(Self { region, peer })
     }
 
     pub(crate) fn remote(&self) -> RemoteRegion {
-        self.0.remote()
+        self.region.remote()
     }
 
     pub(super) fn len(&self) -> usize {
-        self.0.len()
+        self.region.len()
     }
 
-    /// The peer has returned it.
+    /// The peer has returned it. One that lies could still be reading, so the provider has its say too.
     pub(super) fn settle(self) {
-        // SAFETY: only this peer was given the key, and it has acknowledged that its read is complete
-        // (rule 2).
-        unsafe { self.0.release() };
+        let Self { region, peer } = self;
+        let Some(flush) = peer.route.flush() else {
+            // SAFETY: only this peer was given the key, and it has acknowledged that its read is
+            // complete (rule 2).
+            return unsafe { region.release() };
+        };
+        region.revoke();
+        let flush = flush.start();
+        // Without a runtime, the region is dropped and held back.
+        let _ = background::detach(async move {
+            if (flush.await.err()).is_none_or(|error| error.kind() == ErrorKind::ConnectionLost) {
+                // SAFETY: only this peer was given the key, which is now void, and the provider has
+                // finished with all that the peer asked for before (rule 2).
+                unsafe { region.release() };
+            }
+        });
     }
 }

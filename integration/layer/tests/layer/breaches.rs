@@ -80,6 +80,9 @@ breaches! {
     wide_data(c"efa", FI_EP_RDM, "exceeds cq_data_size"): |p, m| {
         p.a.write(m, p.b.exposed(64), 1 << 32, FI_REMOTE_CQ_DATA)
     };
+    data_by_writemsg(c"cxi", FI_EP_RDM, "does not take FI_REMOTE_CQ_DATA"): |p, m| {
+        p.a.write(m, p.b.exposed(64), 1, FI_REMOTE_CQ_DATA)
+    };
     fence(c"efa", FI_EP_RDM, "not granted"): |p, m| p.a.write(m, p.b.exposed(64), 0, FI_FENCE);
     no_prefix(c"efa", FI_EP_DGRAM, "no room for a prefix"): |p, m| {
         p.a.send(m.part(0, PREFIX - 1), context())

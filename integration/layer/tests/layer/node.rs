@@ -283,6 +283,24 @@ impl Node {
         unsafe { fi_writemsg(self.ep, &msg, flags | FI_COMPLETION) }
     }
 
+    pub(crate) fn write_data(&self, from: Memory, to: Memory, data: u64) -> isize {
+        let (start, key) = (from.iov().iov_base, to.key());
+        // SAFETY: nothing is freed.
+        unsafe {
+            fi_writedata(
+                self.ep,
+                start,
+                from.len,
+                from.desc,
+                data,
+                PEER,
+                to.addr,
+                key,
+                context(),
+            )
+        }
+    }
+
     pub(crate) fn poll(&mut self) {
         let mut entry = fi_cq_err_entry::default();
         // SAFETY: nothing is freed, and an error entry starts like a tagged one.

@@ -26,11 +26,8 @@ fn connected(provider: &CStr) -> (Pair, Memory, Memory) {
 fn arrivals(provider: &CStr) -> Vec<u64> {
     let (mut pair, from, to) = connected(provider);
     for i in 0..COUNT {
-        assert_eq!(
-            pair.a
-                .write(from.part(i, 1), to.part(i, 1), i as u64, FI_REMOTE_CQ_DATA),
-            0
-        );
+        let (from, to) = (from.part(i, 1), to.part(i, 1));
+        assert_eq!(pair.a.write_data(from, to, i as u64), 0);
     }
     pair.until(|a, b| a.entries.len() == COUNT && b.entries.len() == COUNT);
     assert_eq!(to.bytes(), [1; COUNT]);

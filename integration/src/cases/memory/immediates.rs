@@ -16,6 +16,7 @@ cases! {
     rma => [
         arrivals_carry_their_value_to_the_stream_or_its_holder,
         a_small_write_is_injected_from_a_slice,
+        the_librarys_own_values_are_refused,
         a_split_or_scattered_write_arrives_once_and_last,
         many_arrivals_leave_pooled_receives_intact,
         arrivals_leave_posted_receives_in_their_order,
@@ -31,7 +32,12 @@ async fn a_small_write_is_injected_from_a_slice(row: Row) -> Outcome {
 
     // It is refused while the provider is still connecting, or waits for its peer's credits.
     a.peer.write("\0", remote).await?;
-    until(|| inject(&pattern(1, most), remote, Some(2)).expect("it is in range")).await;
+    if row.provider == "cxi" {
+        assert!(!inject(&pattern(1, most), remote, Some(2))?);
+        a.peer.write(pattern(1, most), remote).immediate(2).await?;
+    } else {
+        until(|| inject(&pattern(1, most), remote, Some(2)).expect("it is in range")).await;
+    }
     assert_eq!(b.domain().arrivals().recv().await?, 2);
     assert_same(
         &region.to_vec()[..=most],
@@ -90,6 +96,24 @@ async fn arrivals_carry_their_value_to_the_stream_or_its_holder(row: Row) -> Out
     let (last, end, ()) = tokio::join!(assigned.wait(1), arrivals.next(), domain.shutdown());
     assert_fails(last, Closed);
     assert!(end.is_none());
+    Ok(())
+}
+
+async fn the_librarys_own_values_are_refused(row: Row) -> Outcome {
+    let (a, b, region) = exposed(row, PAGE).await?;
+    let write = |value| a.peer.write("x", region.remote()).immediate(value);
+    for own in [0xFA00_0000, 0xFAFF_FFFF] {
+        assert_fails(write(own).await, InvalidInput);
+        assert_fails(
+            a.peer.inject_write(b"x", region.remote(), Some(own)),
+            InvalidInput,
+        );
+        assert_fails(b.domain().reserve_immediate(own), InvalidInput);
+    }
+    for free in [0xF9FF_FFFF, 0xFB00_0000] {
+        write(free).await?;
+        assert_eq!(b.domain().arrivals().recv().await?, free);
+    }
     Ok(())
 }
 

@@ -14,7 +14,27 @@ cases! {
         a_refused_write_ends_as_the_book_says,
         a_batch_that_fails_in_part_gives_no_arrival,
     ],
+    has_offsets => [an_offset_that_would_wrap_at_the_target_is_refused],
     has_atomics => [a_refused_atomic_ends_as_the_book_says],
+}
+
+fn has_offsets(row: &Row) -> bool {
+    rma(row) && !row.provider.starts_with("verbs") && row.provider != "efa"
+}
+
+async fn an_offset_that_would_wrap_at_the_target_is_refused(row: Row) -> Outcome {
+    let (a, _b, region) = super::exposed(row, PAGE).await?;
+    let start = region.as_ptr().addr() as u64;
+    let wrapping = (start + 8).wrapping_neg();
+    let remote = RemoteRegion::new(region.remote().key(), wrapping, 8, Access::READ_WRITE)?;
+    let refused = ErrorKind::InvalidInput;
+    super::assert_fails(a.peer.write("12345678", remote).await, refused);
+    super::assert_fails(a.peer.inject_write(b"12345678", remote, None), refused);
+    super::assert_fails(a.peer.read(vec![0; 8], remote).await, refused);
+    if has_atomics(&row) {
+        super::assert_fails(a.peer.atomic::<u64>(remote).load().await, refused);
+    }
+    Ok(())
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -19,6 +19,7 @@ cases! {
         what_dropped_receives_leave_is_bounded,
         tagged_messages_outlive_the_end_of_the_untagged_ones,
     ],
+    has_narrow_tags => [a_tag_that_is_too_wide_is_refused],
     peeks => [peeking_describes_a_message_and_leaves_it],
 }
 
@@ -100,6 +101,24 @@ async fn unexpected_messages_wait_for_their_receives(row: Row) -> Outcome {
         assert_same(received.buffer(), &numbered(number, len(number)));
     }
     try_join_all(sends).await?;
+    Ok(())
+}
+
+fn has_narrow_tags(row: &Row) -> bool {
+    row.provider == "cxi"
+}
+
+async fn a_tag_that_is_too_wide_is_refused(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let refusal = assert_fails(
+        a.peer.send("x").tag(WIDEST + 1).await,
+        ErrorKind::InvalidInput,
+    );
+    assert!(refusal.to_string().contains("48 bits"), "{refusal}");
+    assert_fails(
+        post(&b, 4, Filter::tag(WIDEST + 1)).await,
+        ErrorKind::InvalidInput,
+    );
     Ok(())
 }
 

@@ -1,12 +1,16 @@
 //! A peer that breaks the channel's protocol, written as bytes to a stream.
 
+use bytes::Bytes;
 use fabric_async::net::{Channel, FabricListener, FabricStream, FabricStreamBuilder};
 use fabric_async::{Access, ErrorKind, RemoteRegion};
 use futures::StreamExt;
 use tokio::io::AsyncWriteExt;
+use tokio::sync::oneshot;
 
 use super::apart::address_of;
+use super::mock::{Frame, Kind, Mocks};
 use super::support::*;
+use crate::cases::connections::support::block_thread_of;
 use crate::cases::memory::TABLE as MEMORY;
 use crate::harness::{Child, Outcome, Row, cases};
 
@@ -14,6 +18,11 @@ cases! {
     each_carrier => [each_breach_ends_its_channel_with_the_reason, an_end_within_a_message_is_an_error],
     socket => [a_loan_without_a_fabric_is_refused],
     fabric => [a_loan_of_nothing_ends_only_its_channel],
+    over_tcp => [a_loan_that_is_returned_in_the_midst_of_its_read_is_kept],
+}
+
+fn over_tcp(row: &Row) -> bool {
+    row.provider.starts_with("tcp")
 }
 
 const PREAMBLE: &[u8] = b"FABCHN\x01\x00";
@@ -125,4 +134,44 @@ async fn a_loan_of_nothing_ends_only_its_channel(row: Row) -> Outcome {
     assert!(size.is_err(), "it gave {size:?}");
     meanwhile?;
     expect_echo(&mut other, MIB).await
+}
+
+async fn a_loan_that_is_returned_in_the_midst_of_its_read_is_kept(row: Row) -> Outcome {
+    struct Watched(
+        Vec<u8>,
+        #[allow(dead_code, reason = "held to be dropped")] oneshot::Sender<()>,
+    );
+    impl AsRef<[u8]> for Watched {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    // Far more than the sockets between the two can hold.
+    let (len, (watch, mut freed)) = (32 * MIB, oneshot::channel());
+    let (mut mocks, listener) = (Mocks::new(row).await?, service(row).await?.0);
+    let (mut liar, victim) = mocks.join(&listener).await?;
+    let mut channel = Channel::new(victim).max_message_size(len);
+    channel
+        .send(Bytes::from_owner(Watched(vec![7; len], watch)))
+        .await?;
+    let mut told = Vec::new();
+    while told.len() < PREAMBLE.len() + LOAN.len() + RemoteRegion::ENCODED_LEN {
+        told.extend(liar.next(Kind::Data).await?.payload);
+    }
+    let loan = RemoteRegion::from_bytes(&told[PREAMBLE.len() + LOAN.len()..])?;
+
+    let blocker = block_thread_of(liar.peer().domain()).await?;
+    let read = liar.peer().read(Vec::with_capacity(len), loan).start();
+    let lie = Frame {
+        returned: 1,
+        ..Frame::new(Kind::Data, 0, &[PREAMBLE, &[1, 0, 0, 0], b"a"].concat())
+    };
+    liar.send(&lie).await?;
+    expect_message(&mut channel, b"a").await?;
+    assert_eq!(freed.try_recv(), Err(oneshot::error::TryRecvError::Empty));
+
+    drop(blocker);
+    assert!(read.await? == vec![7; len]);
+    assert!(freed.await.is_err());
+    Ok(())
 }

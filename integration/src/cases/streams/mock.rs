@@ -288,6 +288,10 @@ impl Mock {
         Ok(())
     }
 
+    pub(super) fn peer(&self) -> &fabric_async::Peer {
+        &self.end.as_ref().expect("it is on a fabric").peer
+    }
+
     /// The passive endpoint that let it in.
     pub(super) fn gate(&self) -> SocketAddr {
         self.end
