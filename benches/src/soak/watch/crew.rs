@@ -25,6 +25,7 @@ pub(super) struct Crew<'a> {
     plan: &'a Plan,
     members: BTreeMap<u64, Member>,
     started: u64,
+    replaced: u64,
     /// From a member, with `None` when its output ends.
     notes: mpsc::Receiver<(u64, Option<Note>)>,
     sender: mpsc::Sender<(u64, Option<Note>)>,
@@ -56,6 +57,7 @@ impl<'a> Crew<'a> {
             plan,
             members: BTreeMap::new(),
             started: SERVER,
+            replaced: 0,
             notes,
             sender,
             doors: None,
@@ -107,7 +109,7 @@ impl<'a> Crew<'a> {
 
     /// Kills or dismisses one of the clients that are at work, and starts another. It does nothing while
     /// one is starting, or a busy machine would be left with no traffic.
-    pub(super) fn replace(&mut self, choice: usize, kills: bool, seed: u64) -> Result<()> {
+    pub(super) fn replace(&mut self, choice: usize, seed: u64) -> Result<()> {
         if (self.members.values()).any(|member| member.state == State::Starting) {
             return Ok(());
         }
@@ -117,7 +119,8 @@ impl<'a> Crew<'a> {
             return Ok(());
         };
         let client = &mut working[position];
-        if kills {
+        self.replaced += 1;
+        if !self.replaced.is_multiple_of(4) {
             client.child.kill()?;
             client.state = State::Killed;
             self.record.killed += 1;

@@ -80,9 +80,7 @@ impl Watch<'_> {
             if now == length {
                 break;
             } else if now == replace_at {
-                let (choice, kills) = (self.rng.usize(..), self.rng.u8(..4) > 0);
-                let seed = self.rng.u64(..);
-                self.crew.replace(choice, kills, seed)?;
+                self.crew.replace(self.rng.usize(..), self.rng.u64(..))?;
                 replace_at += self.lifetime();
                 continue;
             }
