@@ -232,7 +232,7 @@ impl Reactor {
                 self.fail_queued_transfers(id);
                 match heard {
                     true => self.mark_unsettled(id),
-                    false => self.end_empty_receives(id),
+                    false => self.probe_leftovers(id),
                 }
             }
             Status::Draining => self.close_endpoint(id),
@@ -291,7 +291,7 @@ impl Reactor {
                         .iter_mut()
                         .for_each(|inbox| inbox.leak_slot(slot));
                 }
-                Purpose::Inject { .. } if never_closed => {}
+                Purpose::Inject { .. } | Purpose::Probe { .. } if never_closed => {}
                 _ => {
                     self.complete(context, id, purpose, &Completion::VANISHED);
                     continue;

@@ -380,6 +380,10 @@ impl Reactor {
                 self.release_context(endpoint, context);
                 self.receive_completed(receive, completion);
             }
+            Purpose::Probe { turn } => {
+                self.release_context(endpoint, context);
+                self.probe_completed(endpoint, turn, completion.code);
+            }
             Purpose::Stranded => {}
         }
     }

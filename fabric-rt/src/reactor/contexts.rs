@@ -25,6 +25,8 @@ pub(super) enum Purpose {
     Pooled { slot: usize },
     /// A receive into the caller's buffer.
     Receive { receive: usize },
+    /// A peek for the receive of this turn, or else for the pool; see `leftovers`.
+    Probe { turn: Option<u64> },
     /// The provider never gave it back, so it is never used again.
     Stranded,
 }

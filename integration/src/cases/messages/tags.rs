@@ -33,6 +33,8 @@ const WIDEST: u64 = (1 << 48) - 1;
 
 async fn tagged_messages_outlive_the_end_of_the_untagged_ones(row: Row) -> Outcome {
     let (a, b) = row.pair().await?;
+    // The provider takes many reads to get past these.
+    try_join_all((0..200).map(|_| a.peer.send("unread").tag(3))).await?;
     a.peer.send("last words").tag(1).await?;
     a.shutdown().await?;
     assert!(b.recv().await?.is_none());

@@ -172,8 +172,10 @@ impl Play<'_> {
                     .started
                     .map_or(Duration::ZERO, |started| *at - started);
                 // Its future may have been dropped with the news of a failure.
-                let may_have_failed =
-                    posts.iter().any(has_failed) || took >= self.script.weather.time_limit();
+                let may_have_failed = posts
+                    .iter()
+                    .any(|post| has_failed(post) || !post.has_succeeded)
+                    || took >= self.script.weather.time_limit();
                 ensure!(
                     is_whole || labels.is_empty() || may_have_failed,
                     "only {labels:x?} went"
