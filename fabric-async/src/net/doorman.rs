@@ -9,7 +9,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -33,6 +33,8 @@ pub(super) struct Doorman {
     server: Arc<Server>,
     places: Arc<Semaphore>,
     arrivals: async_channel::Sender<Waiting>,
+    /// Tells of each arrival.
+    bell: watch::Sender<()>,
     handshakes: JoinSet<()>,
     guests: HashMap<Id, Guest>,
 }
@@ -49,11 +51,13 @@ impl Doorman {
         server: Server,
         backlog: usize,
         arrivals: async_channel::Sender<Waiting>,
+        bell: watch::Sender<()>,
     ) -> Self {
         Self {
             server: Arc::new(server),
             places: Arc::new(Semaphore::new(backlog.clamp(1, Semaphore::MAX_PERMITS))),
             arrivals,
+            bell,
             handshakes: JoinSet::new(),
             guests: HashMap::new(),
         }
@@ -115,12 +119,16 @@ impl Doorman {
             self.arrivals.clone(),
             Arc::clone(&has_greeted),
         );
+        let bell = self.bell.clone();
         let handshake = self.handshakes.spawn(async move {
             match server
                 .meet(socket, || greeted.store(true, Ordering::Relaxed))
                 .await
             {
-                Ok(arrival) => drop(arrivals.try_send((arrival, place))),
+                Ok(arrival) => {
+                    drop(arrivals.try_send((arrival, place)));
+                    bell.send_replace(());
+                }
                 // Health checks and cancelled clients do this all day.
                 Err(error) if error.kind() == ErrorKind::ConnectionLost => {
                     tracing::debug!(peer = %address, %error, "a handshake failed")

@@ -11,6 +11,7 @@ use fabric_rt::driver::Annotate;
 use futures_core::Stream;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 
 use super::FabricStream;
 use super::doorman::{Door, Doorman, Waiting};
@@ -28,6 +29,8 @@ pub struct FabricListener {
     address: SocketAddr,
     door: Door,
     arrivals: Pin<Box<async_channel::Receiver<Waiting>>>,
+    /// It wakes every `accept`. The channel would wake one, which may never be polled again.
+    bell: watch::Receiver<()>,
     _doorman: Task<()>,
 }
 
@@ -76,8 +79,14 @@ impl FabricListener {
     ///
     /// Dropping the future loses no client: the next call gets it.
     pub async fn accept(&self) -> io::Result<(FabricStream, SocketAddr)> {
+        let mut bell = self.bell.clone();
         loop {
-            if let Some(stream) = into_stream(self.arrivals.recv().await.ok())? {
+            bell.mark_unchanged();
+            let waiting = self.arrivals.try_recv().ok();
+            if waiting.is_none() && bell.changed().await.is_ok() {
+                continue;
+            }
+            if let Some(stream) = into_stream(waiting)? {
                 let address = stream.link().peer_addr();
                 return Ok((stream, address));
             }
@@ -176,11 +185,13 @@ impl FabricListenerBuilder {
     fn start(&self, server: Server, listener: TcpListener) -> Result<FabricListener> {
         let (sender, arrivals) = async_channel::unbounded();
         let (address, door) = (listener.local_addr()?, Arc::new(Mutex::new(Some(listener))));
-        let doorman = Doorman::new(server, self.backlog, sender);
+        let (ringer, bell) = watch::channel(());
+        let doorman = Doorman::new(server, self.backlog, sender, ringer);
         tracing::debug!(%address, "listening for streams");
         Ok(FabricListener {
             address,
             arrivals: Box::pin(arrivals),
+            bell,
             _doorman: background::spawn(doorman.run(Arc::clone(&door)))?,
             door,
         })

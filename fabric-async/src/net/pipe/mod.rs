@@ -16,6 +16,7 @@ mod tests;
 mod upkeep;
 
 use std::collections::VecDeque;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
@@ -165,7 +166,10 @@ impl Pipe {
         }
         drop(state);
         returned.into_iter().flatten().for_each(Loan::settle);
-        wakers.into_iter().flatten().for_each(Waker::wake);
+        // A waker's panic must not end the handler that brings the frames, perhaps of many streams.
+        for waker in wakers.into_iter().flatten() {
+            let _ = panic::catch_unwind(AssertUnwindSafe(|| waker.wake()));
+        }
     }
 
     #[inline]

@@ -16,6 +16,8 @@ use crate::{Domain, Error, ErrorKind, Result, background};
 
 /// How long frames may pause, once their sender is known to be gone, before no more are expected.
 const LAST_FRAMES: Duration = Duration::from_millis(400);
+/// The pause is measured in this many steps, so that it counts from about the last frame.
+const STEPS: u32 = 8;
 
 /// What a stream needs for as long as it runs.
 pub(crate) struct Supports<F> {
@@ -58,14 +60,14 @@ impl Pipe {
 
     /// Returns once the stream is over.
     async fn follow_phases(&self, linger: Duration) {
-        let mut phases = self.phase.subscribe();
+        let (mut phases, mut quiet_steps) = (self.phase.subscribe(), 0);
         loop {
             let phase = *phases.borrow_and_update();
             let frames = || self.lock().machine.flow.frames_received();
             let limit = match phase {
                 Phase::Open => Duration::MAX,
                 Phase::Lingering => linger,
-                Phase::Draining => LAST_FRAMES,
+                Phase::Draining => LAST_FRAMES / STEPS,
                 Phase::Over => return,
             };
             let before = frames();
@@ -75,7 +77,9 @@ impl Pipe {
                     Phase::Lingering => self.update(|state| {
                         state.machine.time_out("the peer did not take what was written", linger)
                     }),
-                    Phase::Draining if frames() == before => {
+                    Phase::Draining if frames() != before => quiet_steps = 0,
+                    Phase::Draining if quiet_steps + 1 < STEPS => quiet_steps += 1,
+                    Phase::Draining => {
                         self.update(|state| state.machine.stop_draining())
                     }
                     _ => {}
