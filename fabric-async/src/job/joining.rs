@@ -90,6 +90,7 @@ pub(super) async fn join(
         rank,
         local_rank,
         local_size,
+        collectives: Collectives::new(endpoint.domain().provider()),
         endpoint,
         members: (contacts
             .into_iter()
@@ -98,7 +99,6 @@ pub(super) async fn join(
         watch: Watch::start(listener, roster, Arc::clone(&health))?,
         health,
         rails: Default::default(),
-        collectives: Collectives::new(),
     });
     prove(&group, join_limit).await?;
     tracing::debug!(rank, size, local_rank, provider = %group.domain().provider(), "joined a group");

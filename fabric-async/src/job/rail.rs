@@ -12,7 +12,7 @@ use super::health::NO_LIMIT;
 use super::pairing::Door;
 use crate::{
     Access, Capabilities, Domain, Endpoint, EndpointBuilder, Error, ErrorKind, Immediate, Peer,
-    Receives, Region, RemoteRegion, Result,
+    Receives, Region, RemoteRegion, Result, background,
 };
 
 /// The untagged messages on a rail are an epoch's signals, which are small and few.
@@ -44,14 +44,19 @@ impl Rail {
             return Self::with_mailboxes(group, domain).await;
         }
         check(domain)?;
-        Ok(Self::of(group.endpoint().clone()))
+        Ok(Self::of(group.endpoint().clone(), Mailboxes::default()))
     }
 
     /// A shared endpoint that is never the group's own, whose untagged messages are the user's.
     pub(super) async fn with_mailboxes(group: &Group, domain: &Domain) -> Result<Arc<Self>> {
         let opened = group.shared().rails.entry(domain);
-        let rail = opened.get_or_try_init(|| Self::private(domain, Endpoint::builder()));
-        rail.await.cloned()
+        let domain = domain.clone();
+        // In the background, since all others wait for whoever opens it, who may not be polled again.
+        let opening = background::spawn(async move {
+            let rail = opened.get_or_try_init(|| Self::private(&domain, Endpoint::builder()));
+            rail.await.cloned()
+        });
+        opening?.await?
     }
 
     /// An endpoint that nothing else uses.
@@ -59,7 +64,8 @@ impl Rail {
         check(domain)?;
         let receives = Receives::pooled(MESSAGE_SIZE, RECEIVE_DEPTH);
         let builder = builder.domain(domain).receives(receives);
-        Ok(Self::of(builder.open().await?))
+        let endpoint = builder.open().await?;
+        Ok(Self::of(endpoint.clone(), Mailboxes::owning(endpoint)))
     }
 
     #[inline]
@@ -114,10 +120,10 @@ impl Rail {
         })
     }
 
-    fn of(endpoint: Endpoint) -> Arc<Self> {
+    fn of(endpoint: Endpoint, mailboxes: Mailboxes) -> Arc<Self> {
         Arc::new(Self {
             endpoint,
-            mailboxes: Mailboxes::default(),
+            mailboxes,
         })
     }
 

@@ -41,6 +41,8 @@ impl Group {
 
     /// Takes the next message that rank `from` sent with this `purpose` and `id`. It is cancel safe.
     pub(super) async fn recv_setup(&self, from: usize, purpose: &str, id: u64) -> Result<Vec<u8>> {
+        // tcp reads nothing past a stranger's message that has no receive. A failure shows in the wait.
+        _ = self.shared().peer(from);
         let key = key(from, purpose, id);
         let buffer = Vec::with_capacity(key.len() + SETUP_LIMIT);
         let receive = (self.endpoint()).recv_matching(buffer, Filter::tag(tag(&key)));

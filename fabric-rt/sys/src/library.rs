@@ -90,7 +90,14 @@ impl Library {
                 reason: error.to_string(),
             })?;
         match library.version() {
-            OLDEST_VERSION.. => Ok(library),
+            OLDEST_VERSION.. => {
+                // tcp's reliable endpoints read nothing behind 64 tagged messages that have no receive,
+                // which deadlocks the ranks of a job. It reads this once, at the first `fi_getinfo`.
+                if library.version() >= version(1, 18) {
+                    crate::set_default_variable(c"FI_TCP_MAX_SAVED=4096");
+                }
+                Ok(library)
+            }
             old => Err(LoadError {
                 reason: format!("version {}.{} is too old", old >> 16, old & 0xffff),
             }),

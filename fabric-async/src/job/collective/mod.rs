@@ -14,16 +14,18 @@ use bytemuck::Pod;
 use fabric_rt::driver::Annotate;
 use tokio::sync::Semaphore;
 
-use self::call::{Call, Kind};
+use self::call::{Call, HEADER_LEN, Kind};
 use self::reduction::Combine;
 pub use self::reduction::{Number, Reduction};
 use self::run::Run;
+use self::schedule::SMALL;
 use super::Group;
 use super::group::Shared;
-use crate::{Error, ErrorKind, Result, background};
+use crate::raw::sys;
+use crate::{Error, ErrorKind, Provider, Result, background};
 
 /// How many collectives run at a time. Each can leave a message unread at a rank that is behind, and
-/// tcp reads nothing past 64 of those.
+/// tcp reads nothing past a limit of those, which is 64 if libfabric was in use before it was raised.
 const MOST_RUNNING: usize = 16;
 /// How many may be unfinished in the background, each with a copy of its data.
 const MOST_ABANDONED: usize = 1024;
@@ -36,6 +38,8 @@ pub(super) struct Collectives {
     turns: Arc<Semaphore>,
     abandoned: Arc<Semaphore>,
     spares: Mutex<Spares>,
+    /// The most data that goes with an opening exchange.
+    small: usize,
 }
 
 /// Buffers to use again: one to send from, and one to receive into.
@@ -62,6 +66,7 @@ impl Group {
     ///
     /// A collective takes its place in the order at its first poll. If it is dropped after that, it
     /// finishes in the background, and the other ranks notice nothing. Another call is a new collective.
+    /// One that is kept and no longer polled holds up the same collective on the other ranks.
     pub async fn barrier(&self) -> Result<()> {
         self.collective(Kind::Barrier, 0, &mut [], keep).await
     }
@@ -147,8 +152,16 @@ impl Group {
 }
 
 impl Collectives {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(provider: &Provider) -> Self {
+        // An opening can come before its receive. Unless it is injected, shm then completes no later
+        // transfer, so a rank that takes its collectives one by one would never get to it.
+        let completes_in_order = provider.name() == "shm"
+            && sys::load().is_ok_and(|library| library.version() < sys::version(2, 0));
         Self {
+            small: match completes_in_order {
+                true => SMALL.min(provider.inject_size().saturating_sub(HEADER_LEN)),
+                false => SMALL,
+            },
             entered: AtomicU64::new(0),
             turns: Arc::new(Semaphore::new(MOST_RUNNING)),
             abandoned: Arc::new(Semaphore::new(MOST_ABANDONED)),

@@ -70,7 +70,12 @@ impl Run {
         Self {
             shared: Arc::clone(shared),
             number,
-            schedule: Schedule::new(call, shared.rank, shared.members.len()),
+            schedule: Schedule::new(
+                call,
+                shared.rank,
+                shared.members.len(),
+                shared.collectives.small,
+            ),
             combine,
             turn,
             next_step: 0,

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::call::{Call, Kind};
 use super::reduction::Combine;
 
-/// The most data that goes with the opening exchange. rxm sends that much without a handshake.
+/// The most data that ever goes with the opening exchange. rxm sends that much without a handshake.
 pub(super) const SMALL: usize = 8 * 1024;
 /// The most data in any message. It stays in a core's cache between being copied and being sent.
 pub(super) const SEGMENT: usize = 256 * 1024;
@@ -20,6 +20,8 @@ pub(super) struct Schedule {
     pub(super) call: Call,
     rank: usize,
     size: usize,
+    /// The most data that goes with the opening exchange.
+    small: usize,
 }
 
 /// A send and a receive that run together. A message is received in the step of the same number.
@@ -47,8 +49,13 @@ pub(super) enum Merge {
 }
 
 impl Schedule {
-    pub(super) fn new(call: Call, rank: usize, size: usize) -> Self {
-        Self { call, rank, size }
+    pub(super) fn new(call: Call, rank: usize, size: usize, small: usize) -> Self {
+        Self {
+            call,
+            rank,
+            size,
+            small,
+        }
     }
 
     /// The step with this number, or `None` after the last.
@@ -60,9 +67,9 @@ impl Schedule {
         match number.checked_sub(exchange) {
             None => Some(Step {
                 names_call: true,
-                ..self.doubling(number, len <= SMALL)
+                ..self.doubling(number, len <= self.small)
             }),
-            Some(_) if len <= SMALL => None,
+            Some(_) if len <= self.small => None,
             Some(number) if len <= SEGMENT => {
                 (number < exchange).then(|| self.doubling(number, true))
             }
@@ -215,7 +222,7 @@ mod tests {
     fn simulate(call: Call, data: &mut [Vec<u8>]) -> usize {
         let (size, combine) = (data.len(), Reduction::Sum.combine::<u64>());
         for number in 0.. {
-            let step_of = |rank| Schedule::new(call, rank, size).step(number);
+            let step_of = |rank| Schedule::new(call, rank, size, SMALL).step(number);
             let steps: Vec<_> = (0..size).filter_map(step_of).collect();
             if steps.is_empty() {
                 return number;
