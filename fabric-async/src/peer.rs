@@ -78,7 +78,8 @@ impl Peer {
     ///
     /// # Errors
     ///
-    /// Fails if the peer can no longer be sent to.
+    /// Fails if the peer can no longer be sent to. Without a connection, it also gives
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) at the [time limit](Self::with_timeout).
     ///
     /// # Cancel safety
     ///

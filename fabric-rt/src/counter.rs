@@ -19,7 +19,8 @@ bitflags::bitflags! {
         const RECV = sys::FI_RECV;
         /// Reads and fetching atomics made.
         const READ = sys::FI_READ;
-        /// Writes and plain atomics made. On tcp, closing or removing a peer may add one.
+        /// Writes and plain atomics made. On tcp, closing or removing a peer may add one, and
+        /// under rxm so does a send that waits to be delivered.
         const WRITE = sys::FI_WRITE;
         /// Peers' reads. It needs [`RMA_EVENT`](crate::Capabilities::RMA_EVENT).
         const REMOTE_READ = sys::FI_REMOTE_READ;

@@ -32,6 +32,7 @@ mod address;
 mod counter;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod descriptors;
 pub mod device;
 mod discovery;
 mod dispatch;

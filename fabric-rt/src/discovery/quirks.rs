@@ -39,6 +39,8 @@ pub(crate) struct Quirks {
     pub(crate) truncation_codes: &'static [i32],
     /// Asked to report the delivery of no bytes, it never does, and sends that peer nothing more.
     pub(crate) hangs_on_empty_delivery: bool,
+    /// It reports a small send as delivered once its own socket has it. A flush behind it is the proof.
+    pub(crate) delivers_sends_early: bool,
     /// While a fence waits for the endpoint's earlier transfers, it blocks its link, and so the
     /// acknowledgements that the peer's own fence waits for.
     pub(crate) fence_blocks_link: bool,
@@ -63,6 +65,8 @@ pub(crate) struct Quirks {
     pub(crate) endpoints_are_files: bool,
     /// It waits for ever for a lock that a peer holds; see `reactor::turnstile`.
     pub(crate) spins_on_peers: bool,
+    /// It crashes if a new peer's file is gone by the time it looks; see `reactor::introductions`.
+    pub(crate) needs_a_strangers_file: bool,
     /// It uses a link, and its record of it, after closing them; see `reactor::rxm`.
     pub(crate) follows_ended_links: bool,
     /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
@@ -146,6 +150,7 @@ impl Quirks {
         counts_injects: true,
         truncation_codes: &[],
         hangs_on_empty_delivery: false,
+        delivers_sends_early: false,
         fence_blocks_link: false,
         messages_outlive_shutdown: false,
         shutdown_closes_twice: false,
@@ -156,6 +161,7 @@ impl Quirks {
         needs_alias_within_process: false,
         endpoints_are_files: false,
         spins_on_peers: false,
+        needs_a_strangers_file: false,
         follows_ended_links: false,
         region_close_lets_go: false,
         follows_closed_regions: false,
@@ -178,6 +184,7 @@ impl Quirks {
         match core {
             "tcp" | "net" => {
                 quirks.injects = Injects::FlushedByEmptyWrite;
+                quirks.delivers_sends_early = layer == "ofi_rxm";
                 // Remote counters miss the writes that carry no immediate data.
                 quirks.broken = Capabilities::RMA_EVENT;
                 if before_2 {
@@ -226,6 +233,7 @@ impl Quirks {
                 quirks.needs_alias_within_process = core == "shm" && !before_2;
                 quirks.endpoints_are_files = core == "shm";
                 quirks.spins_on_peers = core == "shm" && library < version(1, 18);
+                quirks.needs_a_strangers_file = quirks.spins_on_peers;
                 // The remedy depends on how it closes one, which is known only up to here.
                 quirks.follows_closed_regions =
                     core == "shm" && (version(1, 18)..=version(2, 6)).contains(&library);

@@ -62,6 +62,8 @@ impl Selection {
     /// Everything that matches, best first.
     pub(crate) fn offers(&self) -> Result<Vec<Offer>> {
         let name = self.provider.as_deref().map(canonical_name).transpose()?;
+        // Without them providers go missing, and a library that fails to load is not tried again.
+        crate::descriptors::check()?;
         let interface_addresses = self.interface_addresses()?;
         let mut offers = Vec::new();
         for kind in EndpointKind::ALL {

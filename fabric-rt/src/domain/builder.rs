@@ -221,7 +221,10 @@ impl DomainBuilder {
             let tokio = executor::start_thread(&shared, &self.thread)?;
             Ok(Domain::from_parts(shared, tokio))
         };
-        let domain = start().during("open a domain").on(&provider)?;
+        let domain = start()
+            .map_err(crate::descriptors::explain)
+            .during("open a domain")
+            .on(&provider)?;
         tracing::debug!(?provider, policy = ?self.policy, "opened a domain");
         Ok(domain)
     }

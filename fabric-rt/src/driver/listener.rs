@@ -48,7 +48,7 @@ impl PassivePort {
                 domain.provider().quirks.hides_bind_errors && error.code() == Some(libc::EINVAL);
             match is_hidden.then(|| std::net::TcpListener::bind(address)) {
                 Some(Err(cause)) => Error::from_io("bind", cause),
-                _ => error,
+                _ => crate::descriptors::explain(error),
             }
         })?;
         let mut address = address;
@@ -126,7 +126,8 @@ impl Request {
             data,
             limit: settings.handshake_limit,
         };
-        let endpoint = reactor.accept(*id, request, &mut setup, &opening)?;
+        let endpoint = reactor.accept(*id, request, &mut setup, &opening);
+        let endpoint = endpoint.map_err(crate::descriptors::explain)?;
         Ok(Port::new(domain, endpoint, settings))
     }
 

@@ -277,8 +277,9 @@ impl Port {
     ) -> Result<Self> {
         let mut setup = settings.prepare(domain)?;
         let mut reactor = domain.shared().lock();
-        let endpoint = reactor.create_endpoint(info)?;
-        let id = reactor.start_endpoint(endpoint, &mut setup, opening)?;
+        let id = (reactor.create_endpoint(info))
+            .and_then(|endpoint| reactor.start_endpoint(endpoint, &mut setup, opening))
+            .map_err(crate::descriptors::explain)?;
         Ok(Self::new(domain, id, settings))
     }
 

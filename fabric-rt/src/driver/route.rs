@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fabric_sys as sys;
 
@@ -11,7 +11,7 @@ use crate::address::Address;
 use crate::discovery::{Capabilities, EndpointKind, Injects};
 use crate::domain::Shared;
 use crate::drive::{Pace, budget};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Access, Buffer, Direction, Memory, Pool, RemoteRegion, Source, Target};
 use crate::message::PeerId;
 use crate::reactor::{Destination, Step, Verb, refuse_own_immediate};
@@ -82,9 +82,20 @@ impl Route {
 
     /// Waits until a transfer would not have to wait for its turn.
     pub async fn ready(&self) -> Result<()> {
-        let to = self.destination();
+        let (to, limit, mut start) = (self.destination(), self.time_limit, None);
         let clear = self.shared().until(Pace::Polite, |reactor, ticket| {
-            reactor.check_clear(to, ticket)
+            let clear = reactor.check_clear(to, ticket);
+            // Transfers that a dead peer never completes keep their places, and only a connection ends.
+            if let (None, Some(ticket), false) = (&clear, ticket, self.is_connection()) {
+                let now = Instant::now();
+                let due = start.get_or_insert(now).checked_add(limit)?;
+                if now >= due {
+                    let cause = format!("no room within {limit:?}; the peer is gone or stalled");
+                    return Some(Err(Error::new(ErrorKind::TimedOut, cause)));
+                }
+                reactor.set_alarm(due, ticket);
+            }
+            clear
         });
         clear
             .await

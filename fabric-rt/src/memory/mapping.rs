@@ -3,6 +3,7 @@
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -29,7 +30,13 @@ impl Mapping {
         let len = pages.ok_or_else(too_large)?;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, flags) }
-            .map_err(|error| Error::from_io("mmap", error))?;
+            .map_err(|error| match error {
+                // The process has all its memory locked.
+                Errno::AGAIN => {
+                    too_large().with_hint("the limit on locked memory (ulimit -l) may be too low")
+                }
+                _ => Error::from_io("mmap", error),
+            })?;
         let start = NonNull::new(start.cast()).ok_or_else(too_large)?;
         Ok(Self { start, len })
     }

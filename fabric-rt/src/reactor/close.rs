@@ -11,6 +11,7 @@ use fabric_sys as sys;
 use super::completions::Completion;
 use super::contexts::Purpose;
 use super::endpoint::{Status, queue_entries};
+use super::introductions::Unanswered;
 use super::{Deadline, EndpointId, Reactor, Ticket, domain_stopped};
 use crate::error::{Error, ErrorKind, Result};
 use crate::foreign::log;
@@ -258,7 +259,11 @@ impl Reactor {
             }
             endpoint.never_closed = !match &endpoint.opened {
                 Some((Some(own), _)) if self.provider.quirks.endpoints_are_files => {
-                    super::shm::close(own, || fid.close())
+                    let is_fragile = self.provider.quirks.needs_a_strangers_file;
+                    let unanswered = is_fragile.then(|| Unanswered::find(own)).flatten();
+                    let is_closed = super::shm::close(own, unanswered.is_some(), || fid.close());
+                    unanswered.into_iter().for_each(Unanswered::remove_later);
+                    is_closed
                 }
                 _ => self.rxm.close(fid),
             };

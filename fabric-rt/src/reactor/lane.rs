@@ -268,6 +268,7 @@ impl Reactor {
                 // peer, so it holds nothing for it either.
                 Answer::TryAgain
                     if is_flush
+                        && self.transfers[id].next_step == 0
                         && !is_connection
                         && self.endpoints[endpoint_id.0].is_sending_nothing() =>
                 {

@@ -4,6 +4,7 @@
 //! The reactor runs no foreign code. Wakers to call and values to drop are gathered in
 //! [`Waiters`], and dealt with once the lock is released.
 
+mod alarms;
 mod arrivals;
 mod atomics;
 mod close;
@@ -15,6 +16,7 @@ mod endpoint;
 mod events;
 mod holds;
 mod inbox;
+mod introductions;
 mod lane;
 mod leftovers;
 mod listen;
@@ -54,6 +56,7 @@ pub(crate) use self::rest::Rest;
 pub(crate) use self::transmit::Outcome;
 pub(crate) use self::waiters::{Deferred, Ticket, WaitList, WaiterId, Waiters};
 
+use self::alarms::Alarms;
 use self::arrivals::Arrivals;
 use self::completions::Queues;
 use self::contexts::Contexts;
@@ -98,6 +101,7 @@ pub(crate) struct Reactor {
     receives: Slab<Receive>,
     pub(crate) arrivals: Arrivals,
     words: Words,
+    alarms: Alarms,
     held_back: HeldBack,
 
     /// Finds the endpoint that an event names, without following a pointer that may be stale.
@@ -179,6 +183,7 @@ impl Reactor {
             receives: Slab::new(),
             arrivals: Arrivals::default(),
             words: Words::default(),
+            alarms: Alarms::default(),
             held_back: HeldBack::new(held_back_limit),
             endpoints_by_fid: HashMap::new(),
             open_serials: BTreeSet::new(),
@@ -231,7 +236,7 @@ impl Reactor {
         }
         if self.sweep_wanted && now >= self.next_sweep {
             self.next_sweep = now + SWEEP_PERIOD;
-            self.sweep_wanted = false;
+            self.sweep_wanted = self.alarms.sweep(now, &mut self.waiters);
             self.sweep_transfers(now);
             self.sweep_endpoints(now);
             if self.provider.quirks.endpoints_are_files {

@@ -83,6 +83,12 @@ impl Step {
         after_the_rest: false,
     };
 
+    pub(crate) const FLUSH: Self = Self {
+        verb: Verb::Flush,
+        flags: sys::FI_DELIVERY_COMPLETE,
+        ..Self::PLAIN_SEND
+    };
+
     /// Whether `len` bytes can go by this step with no completion of their own.
     #[inline]
     pub(crate) fn can_inject(&self, len: usize, provider: &Provider) -> bool {

@@ -26,6 +26,8 @@ static OPEN: Mutex<BTreeMap<PathBuf, Entry>> = Mutex::new(BTreeMap::new());
 struct Entry {
     own: Arc<Remains>,
     neighbours: Vec<Arc<Remains>>,
+    /// Found ahead of the closing, when there may be no descriptor to spare.
+    header: Option<Header>,
 }
 
 /// The start and length of an endpoint's mapping, once it has closed and left that to us.
@@ -40,10 +42,14 @@ pub(super) fn introduce(own: &Address, peer: &Address) -> Result<()> {
         let cause = "no endpoint of this name is open on this host";
         return Err(Error::new(ErrorKind::ConnectionRefused, cause));
     }
+    // The provider would take a file that it cannot open for a missing one.
+    crate::descriptors::check()?;
     let prefix = format!("/dev/shm/{}:", std::process::id());
     if own != peer && peer.to_string_lossy().starts_with(&prefix) {
         for (user, used) in [(&own, &peer), (&peer, &own)] {
-            let remains = Arc::clone(&open.entry(used.clone()).or_default().own);
+            let entry = open.entry(used.clone()).or_default();
+            entry.header = entry.header.take().or_else(|| Header::find(used));
+            let remains = Arc::clone(&entry.own);
             open.entry(user.clone())
                 .or_default()
                 .neighbours
@@ -54,18 +60,21 @@ pub(super) fn introduce(own: &Address, peer: &Address) -> Result<()> {
 }
 
 /// Runs `close`, which closes the endpoint at `own` and says whether that worked.
-pub(super) fn close(own: &Address, close: impl FnOnce() -> bool) -> bool {
+pub(super) fn close(own: &Address, keeps_file: bool, close: impl FnOnce() -> bool) -> bool {
     let path = file_of(own);
     let mut open = lock();
     let entry = open.remove(&path);
     let needed = entry
         .as_ref()
         .filter(|entry| Arc::strong_count(&entry.own) > 1);
-    let Some((entry, header)) = needed.and_then(|entry| Some((entry, Header::find(&path)?))) else {
+    let Some((entry, header)) = needed.and_then(|entry| Some((entry, entry.header.as_ref()?)))
+    else {
         return close();
     };
     // The provider unmaps as many bytes as the header says. Nobody may open it while that is none.
-    let _ = fs::remove_file(&path);
+    if !keeps_file {
+        let _ = fs::remove_file(&path);
+    }
     let is_kept = header.write_len(0);
     let is_closed = close();
     header.write_len(header.len);

@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use fabric_sys as sys;
-
 use super::completions::Completion;
 use super::endpoint::Status;
 use super::{Deadline, Destination, EndpointId, Hold, Plan, Reactor, Step, Ticket, Verb, WaitList};
@@ -145,13 +143,7 @@ impl Reactor {
         let needed = std::mem::take(&mut state.unflushed) || !state.queue.is_empty();
         if needed && self.provider.quirks.injects == Injects::FlushedByEmptyWrite {
             let mut plan = Plan::default();
-            plan.steps.push(Step {
-                verb: Verb::Flush,
-                spans: 0..0,
-                flags: sys::FI_DELIVERY_COMPLETE,
-                data: 0,
-                after_the_rest: false,
-            });
+            plan.steps.push(Step::FLUSH);
             self.enqueue(endpoint, lane, plan, None, Owner::Reactor(Box::new(())));
         }
     }

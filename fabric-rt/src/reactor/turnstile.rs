@@ -216,7 +216,11 @@ fn tag_of(pid: u32) -> u16 {
 }
 
 fn is_alive(pid: u32) -> bool {
-    let status = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let status = match fs::read_to_string(format!("/proc/{pid}/stat")) {
+        Ok(status) => status,
+        // A lack of descriptors is no death.
+        Err(error) => return matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)),
+    };
     let state = status
         .rsplit_once(") ")
         .and_then(|(_, rest)| rest.chars().next());

@@ -148,6 +148,13 @@ impl<'a> Planner<'a> {
                 }
             }
         }
+        if self.shared.provider.quirks.delivers_sends_early
+            && let [send] = &self.plan.steps[..]
+            && matches!(send.verb, Verb::Send { .. })
+            && send.flags & sys::FI_DELIVERY_COMPLETE != 0
+        {
+            self.plan.steps.push(Step::FLUSH);
+        }
         (self.plan, self.errands)
     }
 
