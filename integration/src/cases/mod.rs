@@ -4,6 +4,7 @@ mod connections;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod devices;
+mod faults;
 mod groups;
 mod matrix;
 mod memory;
@@ -16,10 +17,10 @@ use crate::harness::{Case, Role, Row};
 
 /// The cases that apply to `row`.
 pub(crate) fn on(row: Row) -> impl Iterator<Item = &'static Case> {
-    let streams = streams::CASES.iter().copied().flatten();
+    let streams = streams::CASES.iter().chain(faults::STREAM_CASES);
     let offered = on_fabrics()
         .filter(move |_| !row.is_socket())
-        .chain(streams);
+        .chain(streams.copied().flatten());
     offered.filter(move |case| (case.applies)(&row))
 }
 
@@ -34,6 +35,7 @@ fn on_fabrics() -> impl Iterator<Item = &'static Case> {
         cuda::CASES,
         groups::CASES,
         one_sided::CASES,
+        faults::CASES,
     ];
     matrix::CASES
         .iter()
@@ -50,6 +52,7 @@ pub(crate) fn roles() -> impl Iterator<Item = &'static Role> {
         streams::ROLES,
         groups::ROLES,
         one_sided::ROLES,
+        faults::ROLES,
     ];
     subjects.into_iter().flatten().copied().flatten()
 }

@@ -42,9 +42,19 @@ pub(crate) fn start_far(row: Row, role: &str) -> anyhow::Result<Child> {
 
 /// From now on the far host drops all that it is sent, and says nothing.
 pub(crate) async fn cut_off(far: &Child) -> Outcome {
+    run_on(far, "ip address flush label 'eth*'").await
+}
+
+/// Undoes [`cut_off`].
+pub(crate) async fn reconnect(far: &Child) -> Outcome {
+    let script = "for n in 0 1; do ip address add 198.18.$n.2/24 dev eth$n; done";
+    run_on(far, script).await
+}
+
+async fn run_on(far: &Child, script: &str) -> Outcome {
     let mut command = Command::new("nsenter");
     command.args(["--net", "--target", &far.id().to_string()]);
-    command.args(["ip", "address", "flush", "label", "eth*"]);
+    command.args(["sh", "-ec", script]);
     ensure!(command.status().await?.success(), "{command:?} failed");
     Ok(())
 }

@@ -9,23 +9,23 @@ use tokio::task::yield_now;
 use super::{
     KIB, assert_same, at_most, filled, filter_for, numbered, pair_into, post, send_as, tagged,
 };
-use crate::harness::{End, Outcome, Row, cases, every_row, reliable};
+use crate::harness::{End, Outcome, Row, cases, every_row, is_full_size, reliable};
 
 cases! {
-    every_row => [pooled_receives_lose_nothing, posted_receives_lose_nothing],
-    tagged => [tagged_receives_lose_nothing],
+    every_row => [sized_pooled_receives_lose_nothing, sized_posted_receives_lose_nothing],
+    tagged => [sized_tagged_receives_lose_nothing],
 }
 
-async fn pooled_receives_lose_nothing(row: Row) -> Outcome {
+async fn sized_pooled_receives_lose_nothing(row: Row) -> Outcome {
     let (a, b) = row.pair().await?;
     race(row, a, None, async || Ok(b.message().await?.into())).await
 }
 
-async fn posted_receives_lose_nothing(row: Row) -> Outcome {
+async fn sized_posted_receives_lose_nothing(row: Row) -> Outcome {
     race_posted(row, None).await
 }
 
-async fn tagged_receives_lose_nothing(row: Row) -> Outcome {
+async fn sized_tagged_receives_lose_nothing(row: Row) -> Outcome {
     race_posted(row, Some(7)).await
 }
 
@@ -45,7 +45,11 @@ async fn race(
     tag: Option<u64>,
     receive: impl AsyncFn() -> anyhow::Result<Vec<u8>>,
 ) -> Outcome {
-    let count = row.repeats(1000);
+    let count = if is_full_size() {
+        100_000
+    } else {
+        row.repeats(1000)
+    };
     let message = move |number| {
         numbered(
             number,

@@ -27,19 +27,19 @@ macro_rules! cases_apart {
     };
 }
 
-pub(super) use cases_apart;
+pub(crate) use cases_apart;
 
-pub(super) async fn alone(row: Row, case: &str) -> Outcome {
+pub(crate) async fn alone(row: Row, case: &str) -> Outcome {
     Child::start(row, case)?.finish().await
 }
 
 /// Runs a case that mostly waits on every reliable row of the suite, at the same time. List it under
 /// a single row of each suite.
-pub(super) async fn on_all_rows_at_once(row: Row, case: &str) -> Outcome {
+pub(crate) async fn on_all_rows_at_once(row: Row, case: &str) -> Outcome {
     at_once(row, reliable, |row| alone(row, case)).await
 }
 
-pub(super) async fn at_once<F: Future<Output = Outcome>>(
+pub(crate) async fn at_once<F: Future<Output = Outcome>>(
     row: Row,
     applies: fn(&Row) -> bool,
     run: impl Fn(Row) -> F,
@@ -52,7 +52,7 @@ pub(super) async fn at_once<F: Future<Output = Outcome>>(
 }
 
 /// The address at which a child listens, which is its first line.
-pub(super) async fn address_of(child: &mut Child) -> anyhow::Result<SocketAddr> {
+pub(crate) async fn address_of(child: &mut Child) -> anyhow::Result<SocketAddr> {
     Ok(child.read_line().await?.parse()?)
 }
 
@@ -72,14 +72,14 @@ async fn serve_echo(listener: FabricListener) -> Outcome {
     }
 }
 
-pub(super) fn allow_many_descriptors() -> Outcome {
+pub(crate) fn allow_many_descriptors() -> Outcome {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     Ok(setrlimit(Resource::Nofile, limit)?)
 }
 
 /// The bytes of a process that are in memory. It is named by its id, or as `self`.
-pub(super) fn resident(process: &str) -> anyhow::Result<usize> {
+pub(crate) fn resident(process: &str) -> anyhow::Result<usize> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
     let field = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
     let kib = field.and_then(|field| field.trim().strip_suffix(" kB"));
@@ -87,7 +87,7 @@ pub(super) fn resident(process: &str) -> anyhow::Result<usize> {
 }
 
 /// What this process's descriptors refer to.
-pub(super) fn descriptors() -> Vec<String> {
+pub(crate) fn descriptors() -> Vec<String> {
     let entries = std::fs::read_dir("/proc/self/fd").expect("/proc is mounted");
     let targets = entries.flat_map(|entry| std::fs::read_link(entry?.path()));
     targets.map(|target| target.display().to_string()).collect()

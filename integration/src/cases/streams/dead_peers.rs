@@ -4,16 +4,18 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::Context;
-use fabric_async::net::FabricStream;
+use fabric_async::net::{Channel, FabricStream};
+use futures::FutureExt;
 use futures::future::try_join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::apart::{address_of, at_once, cases_apart, on_all_rows_at_once};
+use super::apart::{at_once, cases_apart, on_all_rows_at_once};
 use super::support::*;
-use crate::harness::network::{cut_off, on_the_near_host, start_far};
-use crate::harness::{Child, Outcome, Row, Suite, reliable};
+use crate::cases::faults::fate::{ECHO, Fate, LEND, Victim, idly};
+use crate::harness::network::on_the_near_host;
+use crate::harness::{Outcome, Row, Suite, reliable};
 
 cases_apart! {
     best_without_shm, on_all_rows_at_once => [
@@ -28,13 +30,6 @@ cases_apart! {
 
 /// What a loaded machine may add to a limit.
 const SLACK: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Fate {
-    Killed,
-    Frozen,
-    CutOff,
-}
 
 async fn on_all_networked_rows_at_once(row: Row, case: &str) -> Outcome {
     at_once(
@@ -76,31 +71,54 @@ async fn use_until_it_fails(
     ]
 }
 
-/// The peer has an idle stream, and one in the midst of bulk traffic.
+/// The peer has an idle stream, one in the midst of bulk traffic, and a large message lent each way.
 async fn outlive(row: Row, fate: Fate) -> Outcome {
-    let mut child = match fate {
-        Fate::CutOff => start_far(row, "echo_streams")?,
-        Fate::Killed | Fate::Frozen => Child::start(row, "echo_streams")?,
-    };
-    let address = address_of(&mut child).await?;
+    let mut victim = Victim::start(row, "echo_or_lend", fate).await?;
+    let address = victim.address.clone();
     // The survivor has a stream to somebody else on the same domain.
     let (listener, client) = service(row).await?;
     let (mut a, mut b) = meet(&listener, &client).await?;
     let (watchful, mut failing) = (client.clone().keep_alive(keep_alive(row)), Vec::new());
+    let open = async |purpose| {
+        let mut stream = watchful.connect(&address).await?;
+        stream.write_u8(purpose).await.map(|()| stream)
+    };
+    let (mut sender, mut receiver) = Channel::new(open(LEND).await?).into_split();
+    assert_eq!(victim.read_line().await?, "lent");
     for is_busy in [false, true] {
-        let (doomed, (report, under_way)) = (watchful.connect(address).await?, oneshot::channel());
+        let (doomed, (report, under_way)) = (open(ECHO).await?, oneshot::channel());
         failing.push(tokio::spawn(use_until_it_fails(doomed, is_busy, report)));
         under_way.await?;
     }
 
-    match fate {
-        Fate::Killed => child.kill().await?,
-        Fate::Frozen => child.freeze()?,
-        Fate::CutOff => cut_off(&child).await?,
-    }
+    victim.strike().await?;
     exchange(&mut a, &mut b).await.context("meanwhile")?;
-    let errors = timeout(keep_alive(row) + SLACK, try_join_all(failing)).await??;
-    for error in errors.into_iter().flatten() {
+    let messages = async {
+        // The socket has no loans, and its message may have come whole.
+        let receiving = receiver
+            .recv()
+            .map(|got| got.err().filter(|_| fabric(&row)));
+        let sending = async {
+            sender
+                .send(pattern(1, MIB / 2))
+                .await
+                .and(sender.close().await)
+        };
+        let (received, sent) = tokio::join!(receiving, sending);
+        assert_eq!(received.is_some(), fabric(&row), "it was not read before");
+        received
+            .into_iter()
+            .chain([sent.expect_err("the peer cannot have it")])
+    };
+    let newcomer = client.clone().handshake_timeout(keep_alive(row));
+    let all = async { tokio::join!(try_join_all(failing), messages, newcomer.connect(&address)) };
+    let all = idly(
+        format!("{row}, {fate:?}"),
+        timeout(keep_alive(row) + SLACK, all),
+    );
+    let (errors, of_messages, connected) = all.await??;
+    connected.expect_err("nobody answers");
+    for error in errors?.into_iter().flatten().chain(of_messages) {
         let is_reset = fate == Fate::Killed && error.kind() == io::ErrorKind::ConnectionReset;
         assert!(
             is_reset || error.kind() == io::ErrorKind::TimedOut,
@@ -111,7 +129,12 @@ async fn outlive(row: Row, fate: Fate) -> Outcome {
     pass(&mut a, &mut b, len).await.context("afterwards")?;
     pass(&mut b, &mut a, len).await.context("afterwards")?;
     let (mut c, mut d) = meet(&listener, &client).await?;
-    exchange(&mut c, &mut d).await.context("on a new stream")
+    exchange(&mut c, &mut d).await.context("on a new stream")?;
+
+    victim.come_back().await?;
+    let mut again = client.connect(&address).await.context("once it was back")?;
+    again.write_u8(ECHO).await?;
+    expect_echo(&mut again, 100 * KIB).await
 }
 
 async fn a_killed_peer_is_an_error(row: Row) -> Outcome {

@@ -1,7 +1,7 @@
 //! Byte streams, their listeners and channels, on every reliable row and on the bare socket.
 
 mod addresses;
-mod apart;
+pub(super) mod apart;
 mod bad_channels;
 mod bad_frames;
 mod bad_handshakes;
@@ -16,7 +16,7 @@ mod footprint;
 mod mock;
 mod plain;
 mod remote_memory;
-mod support;
+pub(super) mod support;
 mod upgrades;
 
 use crate::harness::{Case, Role};

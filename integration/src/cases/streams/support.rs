@@ -8,39 +8,39 @@ use fabric_async::net::{
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-pub(super) use crate::cases::connections::support::{
+pub(crate) use crate::cases::connections::support::{
     BRIEF, assert_fails, block_thread_of, eventually,
 };
-pub(super) use crate::cases::messages::{KIB, MIB, assert_same};
-pub(super) use crate::cases::pattern;
+pub(in crate::cases) use crate::cases::messages::{KIB, MIB, assert_same};
+pub(in crate::cases) use crate::cases::pattern;
 use crate::harness::{Outcome, Row, Suite, reliable, tcp};
 
 /// A time limit that is not meant to run out.
-pub(super) const AMPLE: Duration = Duration::from_secs(50);
+pub(crate) const AMPLE: Duration = Duration::from_secs(50);
 /// More than a stream can send while none of its sends completes.
-pub(super) const CLOGGING: usize = 6 * MIB;
+pub(crate) const CLOGGING: usize = 6 * MIB;
 
 // The rows that a case can apply to. Here `reliable` includes the socket.
 
-pub(super) fn socket(row: &Row) -> bool {
+pub(crate) fn socket(row: &Row) -> bool {
     row.is_socket()
 }
 
-pub(super) fn fabric(row: &Row) -> bool {
+pub(crate) fn fabric(row: &Row) -> bool {
     reliable(row) && !socket(row)
 }
 
-pub(super) fn shm(row: &Row) -> bool {
+pub(crate) fn shm(row: &Row) -> bool {
     row.provider == "shm"
 }
 
 /// One row for each way in which frames travel: a connection, a shared endpoint and the socket.
-pub(super) fn each_carrier(row: &Row) -> bool {
+pub(crate) fn each_carrier(row: &Row) -> bool {
     tcp(row) || shm(row) || socket(row)
 }
 
 /// The row that two sides choose by themselves when they cannot have shm.
-pub(super) fn best_without_shm(row: &Row) -> bool {
+pub(crate) fn best_without_shm(row: &Row) -> bool {
     match row.suite {
         Suite::Software => tcp(row),
         Suite::Layer => row.provider == "efa" && reliable(row),
@@ -49,7 +49,7 @@ pub(super) fn best_without_shm(row: &Row) -> bool {
 }
 
 /// A listener's settings that allow only the row, on a new domain.
-pub(super) fn server(row: Row) -> anyhow::Result<FabricListenerBuilder> {
+pub(crate) fn server(row: Row) -> anyhow::Result<FabricListenerBuilder> {
     let builder = FabricListener::builder().handshake_timeout(AMPLE);
     Ok(match socket(&row) {
         true => builder.without_libfabric(),
@@ -58,7 +58,7 @@ pub(super) fn server(row: Row) -> anyhow::Result<FabricListenerBuilder> {
 }
 
 /// A client's settings that allow only the row, on a new domain.
-pub(super) fn client(row: Row) -> anyhow::Result<FabricStreamBuilder> {
+pub(crate) fn client(row: Row) -> anyhow::Result<FabricStreamBuilder> {
     Ok(match socket(&row) {
         true => any_client().without_libfabric(),
         false => any_client().domain(&row.domain()?),
@@ -66,17 +66,17 @@ pub(super) fn client(row: Row) -> anyhow::Result<FabricStreamBuilder> {
 }
 
 /// A client that chooses by itself, and does not mistake a loaded machine for a provider's failure.
-pub(super) fn any_client() -> FabricStreamBuilder {
+pub(crate) fn any_client() -> FabricStreamBuilder {
     let builder = FabricStream::builder().handshake_timeout(AMPLE);
     builder.fallback_timeout(AMPLE)
 }
 
-pub(super) async fn service(row: Row) -> anyhow::Result<(FabricListener, FabricStreamBuilder)> {
+pub(crate) async fn service(row: Row) -> anyhow::Result<(FabricListener, FabricStreamBuilder)> {
     Ok((server(row)?.bind(row.any_port()).await?, client(row)?))
 }
 
 /// The client's end and the server's.
-pub(super) async fn meet(
+pub(crate) async fn meet(
     listener: &FabricListener,
     client: &FabricStreamBuilder,
 ) -> anyhow::Result<(FabricStream, FabricStream)> {
@@ -85,7 +85,7 @@ pub(super) async fn meet(
 }
 
 /// Their listener is gone, which streams must not mind.
-pub(super) async fn pair(row: Row) -> anyhow::Result<(FabricStream, FabricStream)> {
+pub(crate) async fn pair(row: Row) -> anyhow::Result<(FabricStream, FabricStream)> {
     let (listener, client) = service(row).await?;
     let (a, b) = meet(&listener, &client).await?;
     assert_on(row, &a);
@@ -93,13 +93,13 @@ pub(super) async fn pair(row: Row) -> anyhow::Result<(FabricStream, FabricStream
     Ok((a, b))
 }
 
-pub(super) async fn channel_pair(row: Row) -> anyhow::Result<(Channel, Channel)> {
+pub(crate) async fn channel_pair(row: Row) -> anyhow::Result<(Channel, Channel)> {
     let (a, b) = pair(row).await?;
     Ok((Channel::new(a), Channel::new(b)))
 }
 
 #[track_caller]
-pub(super) fn assert_on(row: Row, stream: &FabricStream) {
+pub(crate) fn assert_on(row: Row, stream: &FabricStream) {
     let provider = stream.transport().provider();
     assert_eq!(
         provider.map(|provider| (provider.name(), provider.endpoint_kind())),
@@ -108,7 +108,7 @@ pub(super) fn assert_on(row: Row, stream: &FabricStream) {
 }
 
 /// Writes `len` bytes to one, and checks that the other reads them.
-pub(super) async fn pass(
+pub(crate) async fn pass(
     from: &mut (impl AsyncWrite + Unpin),
     to: &mut (impl AsyncRead + Unpin),
     len: usize,
@@ -120,30 +120,30 @@ pub(super) async fn pass(
 }
 
 /// Proves that the two are ends of one working link, for small frames and full ones.
-pub(super) async fn exchange(a: &mut FabricStream, b: &mut FabricStream) -> Outcome {
+pub(crate) async fn exchange(a: &mut FabricStream, b: &mut FabricStream) -> Outcome {
     pass(a, b, 100 * KIB).await?;
     pass(b, a, 100 * KIB).await
 }
 
 /// Checks that the peer sends `len` bytes back.
-pub(super) async fn expect_echo(stream: &mut FabricStream, len: usize) -> Outcome {
+pub(crate) async fn expect_echo(stream: &mut FabricStream, len: usize) -> Outcome {
     let (reader, writer) = stream.split();
     pass(writer, reader, len).await
 }
 
-pub(super) async fn echo(stream: FabricStream) -> io::Result<()> {
+pub(crate) async fn echo(stream: FabricStream) -> io::Result<()> {
     let (mut reader, mut writer) = stream.into_split();
     tokio::io::copy_buf(&mut reader, &mut writer).await?;
     writer.shutdown().await
 }
 
-pub(super) async fn read_to_end(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+pub(crate) async fn read_to_end(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     from.read_to_end(&mut bytes).await.map(|_| bytes)
 }
 
 /// Checks that `wanted` is the channel's next message.
-pub(super) async fn expect_message(channel: &mut Channel, wanted: &[u8]) -> Outcome {
+pub(crate) async fn expect_message(channel: &mut Channel, wanted: &[u8]) -> Outcome {
     let message = channel.recv().await?;
     assert_same(&message.expect("the channel has not ended"), wanted);
     Ok(())

@@ -1,0 +1,72 @@
+//! Situations that have broken other libraries. The book's chapter on guarantees leads to each.
+
+mod book;
+mod crowds;
+mod cut;
+mod cut_jobs;
+mod cut_openings;
+mod cut_streams;
+mod cut_transfers;
+mod dead_peers;
+mod exhaustion;
+pub(super) mod fate;
+mod hosts;
+mod kills;
+mod operation;
+mod pressure;
+mod silence;
+mod wakeups;
+
+use std::time::Duration;
+
+use fabric_async::Capabilities;
+
+use crate::harness::{Case, Role, Row, Suite, reliable};
+
+pub(super) const CASES: &[&[Case]] = &[
+    book::CASES,
+    crowds::CASES,
+    cut_jobs::CASES,
+    cut_openings::CASES,
+    cut_transfers::CASES,
+    dead_peers::APART_CASES,
+    exhaustion::APART_CASES,
+    hosts::CASES,
+    kills::CASES,
+    pressure::CASES,
+    silence::CASES,
+    wakeups::CASES,
+];
+/// These run on the bare socket too.
+pub(super) const STREAM_CASES: &[&[Case]] = &[cut_streams::CASES];
+pub(super) const ROLES: &[&[Role]] = &[
+    dead_peers::APART_ROLES,
+    dead_peers::ROLES,
+    exhaustion::APART_ROLES,
+    fate::ROLES,
+    silence::ROLES,
+];
+
+const TABLE: &str = include_str!("../../../../book/src/tables/faults.md");
+/// The time limit of what must succeed.
+const PATIENT: Duration = Duration::from_secs(20);
+
+/// The rows that need no emulated guest, where these cases would take too long.
+fn native(row: &Row) -> bool {
+    row.suite != Suite::Verbs
+}
+
+/// The rows on which a provider's own conduct shows. The imitations would only repeat rxm's.
+fn software(row: &Row) -> bool {
+    row.suite == Suite::Software && !row.is_socket()
+}
+
+fn reliable_software(row: &Row) -> bool {
+    software(row) && reliable(row)
+}
+
+/// No tag, and one where the row has tags.
+fn tags_of(row: Row) -> impl Iterator<Item = Option<u64>> {
+    let tag = row.has(Capabilities::TAGGED).then_some(Some(7));
+    [None].into_iter().chain(tag)
+}

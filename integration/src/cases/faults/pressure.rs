@@ -1,0 +1,149 @@
+//! More is sent than is received.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use fabric_async::{Access, ErrorKind, Filter, Receives, Transfer};
+use futures::future::try_join_all;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::{PATIENT, TABLE, native, reliable_software, tags_of};
+use crate::cases::connections::support::assert_fails;
+use crate::cases::pattern;
+use crate::cases::streams::support::{KIB, MIB, client, meet, server};
+use crate::harness::{End, Outcome, Row, cases, reliable};
+
+cases! {
+    reliable_software => [
+        a_read_follows_unread_messages_as_the_book_says,
+        a_stalled_receiver_holds_its_sender_back_as_the_book_says,
+    ],
+    // The book says that bulk traffic can stall sockets.
+    |row| native(row) && reliable(row) && row.provider != "sockets" => [
+        both_sides_may_start_16_mib_before_either_receives,
+    ],
+}
+
+/// A time limit that is meant to run out.
+const STALL: Duration = Duration::from_millis(200);
+
+async fn a_read_follows_unread_messages_as_the_book_says(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let region = b.register(8, Access::READ).await?;
+    region.copy_from(0, b"contents")?;
+    let read = async |limit| {
+        a.peer
+            .read(vec![0; 8], region.remote())
+            .timeout(limit)
+            .await
+    };
+    let send = async |numbers: std::ops::Range<usize>, tag: Option<u64>| {
+        for number in numbers {
+            let send = a.peer.send(number.to_le_bytes().to_vec());
+            tag.into_iter().fold(send, Transfer::tag).await?;
+        }
+        Outcome::Ok(())
+    };
+
+    // Tagged ones wait in the provider, and the first untagged ones in the pool.
+    for tag in tags_of(row) {
+        send(0..250, tag).await?;
+    }
+    ensure!(read(PATIENT).await? == b"contents");
+    let expect_read = async |is_held_up| {
+        match is_held_up {
+            true => drop(assert_fails(read(STALL).await, ErrorKind::TimedOut, &[])),
+            false => ensure!(read(PATIENT).await? == b"contents"),
+        }
+        Ok(())
+    };
+    let culprits = row.cell(TABLE, "Unread messages that hold up RMA");
+    for tag in tags_of(row).flatten() {
+        let large = a.peer.send(pattern(1, 40 * KIB)).tag(tag + 1).start();
+        expect_read(culprits == "over 4 KiB").await?;
+        let got = b.recv_matching(vec![0; 40 * KIB], Filter::tag(tag + 1));
+        let (sent, got) = tokio::try_join!(large, got)?;
+        ensure!(got.is_some_and(|got| *got.buffer() == sent));
+    }
+    send(250..400, None).await?;
+    expect_read(culprits == "untagged").await?;
+
+    for number in 0..400_usize {
+        ensure!(*b.message().await? == number.to_le_bytes());
+    }
+    for tag in tags_of(row).flatten() {
+        for number in 0..250_usize {
+            let got = b.recv_matching(vec![0; 8], Filter::tag(tag)).await?;
+            ensure!(got.is_some_and(|got| *got.buffer() == number.to_le_bytes()));
+        }
+    }
+    ensure!(read(PATIENT).await? == b"contents");
+    Ok(())
+}
+
+async fn a_stalled_receiver_holds_its_sender_back_as_the_book_says(row: Row) -> Outcome {
+    /// Twice what the largest socket buffers hold by default.
+    const COUNT: usize = 5000;
+    let (a, b) = row.pair().await?;
+    let message = |number: usize| number.to_le_bytes().repeat(4 * KIB / 8);
+    a.peer.send(message(0)).await?;
+    let is_held_back = row.says_yes(TABLE, "Holds a sender back");
+    let (mut sent, mut waiting) = (1, None);
+    while sent < COUNT && waiting.is_none() {
+        let mut send = a.peer.send(message(sent)).start();
+        match tokio::time::timeout(if is_held_back { STALL } else { PATIENT }, &mut send).await {
+            Ok(outcome) => drop(outcome?),
+            Err(_) => waiting = Some(send),
+        }
+        sent += 1;
+    }
+    eprintln!("{row}: a stalled receiver let {sent} messages of 4 KiB go");
+    ensure!(waiting.is_some() == is_held_back, "{sent} were sent");
+    for number in 0..sent {
+        ensure!(*b.message().await? == message(number));
+    }
+    try_join_all(waiting).await?;
+    Ok(())
+}
+
+async fn both_sides_may_start_16_mib_before_either_receives(row: Row) -> Outcome {
+    const LEN: usize = 16 * MIB;
+    let bytes = [1, 2].map(|seed| Bytes::from(pattern(seed, LEN)));
+    let adjust = |link: &mut crate::harness::Link| link.receives = Receives::caller_posted();
+    let (a, b) = row.pair_with(adjust).await?;
+    let size = a.domain().provider().max_message_size().min(LEN);
+    for tag in tags_of(row) {
+        let start = |end: &End, bytes: &Bytes| {
+            let parts = bytes
+                .chunks(size)
+                .map(|part| end.peer.send(bytes.slice_ref(part)));
+            let sends = parts.map(|send| tag.into_iter().fold(send, Transfer::tag).start());
+            tokio::spawn(try_join_all(sends))
+        };
+        let sends = [start(&a, &bytes[0]), start(&b, &bytes[1])];
+        // Each side has filled what lies between them by now, unless the machine is busy.
+        tokio::time::sleep(STALL / 10).await;
+        // One after the other, so that the first must end while the other direction is still blocked.
+        for (end, bytes) in [(&b, &bytes[0]), (&a, &bytes[1])] {
+            for part in bytes.chunks(size) {
+                let filter = tag.map_or(Filter::untagged(), Filter::tag);
+                let got = end.recv_matching(Vec::with_capacity(size), filter).await?;
+                ensure!(got.context("the stream ended")?.buffer() == part);
+            }
+        }
+        for sends in sends {
+            sends.await??;
+        }
+    }
+
+    // A stream takes as much as its window, with no reader.
+    let listener = server(row)?.window(LEN).bind(row.any_port()).await?;
+    let (mut a, mut b) = meet(&listener, &client(row)?.window(LEN)).await?;
+    tokio::try_join!(a.write_all(&bytes[0]), b.write_all(&bytes[1]))?;
+    let mut got = [vec![0; LEN], vec![0; LEN]];
+    let [at_b, at_a] = &mut got;
+    tokio::try_join!(b.read_exact(at_b), a.read_exact(at_a))?;
+    ensure!(got[0] == bytes[0] && got[1] == bytes[1]);
+    Ok(())
+}
