@@ -4,6 +4,10 @@
 //! checks that table against the providers, so no other can drop out unnoticed.
 
 #![allow(missing_debug_implementations, reason = "nothing prints the harness")]
+#![warn(
+    clippy::mem_forget,
+    reason = "`harness::forget` keeps the leak checker quiet"
+)]
 
 mod cases;
 mod harness;

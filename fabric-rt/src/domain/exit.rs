@@ -9,6 +9,7 @@ use std::{mem, process, thread};
 
 use super::Shared;
 use crate::discovery::hold_off_discovery;
+use crate::memory::keep_for_ever;
 
 /// The longest that exiting waits, first for deliveries and then for locks.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -42,7 +43,9 @@ extern "C" fn stop_all() {
                 return false;
             };
             let is_done = work(&mut reactor);
-            mem::forget(mem::take(&mut reactor.waiters.deferred));
+            if !reactor.waiters.deferred.is_empty() {
+                keep_for_ever(mem::take(&mut reactor.waiters.deferred));
+            }
             is_done
         });
         done.count() == domains.len()
@@ -62,7 +65,7 @@ extern "C" fn stop_all() {
         })
     });
     persist(hold_off_discovery);
-    mem::forget(domains);
+    keep_for_ever(domains);
 }
 
 /// Repeats `attempt` until it succeeds, or patience runs out.

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Mapping;
+use super::keep_for_ever;
 use crate::error::{Error, ErrorKind, Result};
 
 /// What keeps a region's memory alive.
@@ -87,6 +88,6 @@ impl Backing {
 impl Drop for HeldBack {
     /// Whatever is left belongs to an endpoint that refused to close.
     fn drop(&mut self) {
-        self.entries.drain(..).for_each(std::mem::forget);
+        self.entries.drain(..).for_each(keep_for_ever);
     }
 }

@@ -1,6 +1,7 @@
 //! Memory that a provider may touch: pooled buffers, exposed regions, and the user's own buffers.
 
 mod buffer;
+mod for_ever;
 mod held_back;
 mod hmem;
 mod lend;
@@ -13,6 +14,7 @@ mod remote;
 mod staging;
 
 pub use buffer::Buffer;
+pub(crate) use for_ever::keep_for_ever;
 pub(crate) use held_back::{Backing, HeldBack};
 pub(crate) use hmem::Hmem;
 pub(crate) use lend::{Direction, Memory, Part, Place, Span};

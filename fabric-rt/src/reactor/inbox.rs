@@ -14,7 +14,7 @@ use super::{Deadline, EndpointId, Reactor, Receives, Ticket, WaitList, Waiters};
 use crate::discovery::Provider;
 use crate::error::{Error, Result};
 
-use crate::memory::Buffer;
+use crate::memory::{Buffer, keep_for_ever};
 use crate::message::{Body, Envelope, Filter, INLINE_CAPACITY, Message};
 
 /// How many messages may wait, copied out, before their buffers are no longer posted again.
@@ -190,7 +190,7 @@ impl Inbox {
 
     /// The provider never let go of this slot's buffer (rule 2).
     pub(super) fn leak_slot(&mut self, slot: usize) {
-        std::mem::forget(self.slots[slot].buffer.take());
+        keep_for_ever(self.slots[slot].buffer.take());
     }
 
     /// Turns a message in `slot` into something that a reader can take.

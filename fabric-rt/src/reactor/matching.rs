@@ -12,7 +12,7 @@ use super::unclaimed::Unclaimed;
 use super::{EndpointId, Outcome, Reactor, Ticket, WaitList, rxm};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Span;
+use crate::memory::{Span, keep_for_ever};
 use crate::message::{Envelope, Filter};
 
 /// How many messages dropped receives may leave behind before receives for others are refused.
@@ -168,7 +168,7 @@ impl Reactor {
     pub(crate) fn abandon_receive(&mut self, id: usize, memory: Box<dyn Send>) {
         let receive = &mut self.receives[id];
         match receive.phase {
-            Phase::Stranded(_) => return std::mem::forget(memory),
+            Phase::Stranded(_) => return keep_for_ever(memory),
             Phase::Posted(_) if receive.span.is_some() => {
                 self.endpoints[receive.endpoint.0]
                     .matching
@@ -281,7 +281,7 @@ impl Reactor {
         let endpoint = &mut self.endpoints[receive.endpoint.0];
         endpoint.matching.unresolved.retain(|&other| other != id);
         receive.phase = Phase::Stranded(endpoint.reason_for_end());
-        std::mem::forget(receive.orphaned.take());
+        keep_for_ever(receive.orphaned.take());
         self.waiters.wake_all(&mut receive.waiting);
     }
 

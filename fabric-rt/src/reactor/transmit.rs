@@ -8,6 +8,7 @@ use super::{Deadline, Destination, EndpointId, Hold, Plan, Reactor, Step, Ticket
 use crate::discovery::Injects;
 use crate::error::{Error, ErrorKind, Result};
 use crate::foreign::log;
+use crate::memory::keep_for_ever;
 
 pub(super) struct Transfer {
     pub(super) endpoint: EndpointId,
@@ -344,7 +345,7 @@ impl Reactor {
             .sum();
         log!(warn, bytes, "leaking a buffer that a peer may still touch");
         self.held_back.count_leak(bytes);
-        std::mem::forget(memory);
+        keep_for_ever(memory);
     }
 
     #[cold]

@@ -108,7 +108,7 @@ impl Library {
         // SAFETY: the file is libfabric, as trusted as a linked library would be, and the field
         // types are the prototypes in its headers. Leaking the handle keeps the functions mapped.
         unsafe {
-            let handle = Box::leak(Box::new(libloading::Library::new(file)?));
+            let handle = std::mem::ManuallyDrop::new(libloading::Library::new(file)?);
             Ok(Self {
                 fi_version: *handle.get(b"fi_version")?,
                 fi_getinfo: *handle.get(b"fi_getinfo")?,

@@ -9,7 +9,7 @@ mod row;
 
 use std::cell::Cell;
 use std::process::ExitCode;
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 use std::{env, panic, thread};
 
@@ -136,6 +136,16 @@ fn block_on(make: impl FnOnce() -> LocalBoxFuture<'static, Outcome>) -> Outcome 
         .enable_all()
         .build()?
         .block_on(make())
+}
+
+/// Like `mem::forget`, but the value stays reachable, so that the leak checker passes it.
+pub(crate) fn forget<T>(value: T) {
+    static FORGOTTEN: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+    let address = Box::into_raw(Box::new(value)).expose_provenance();
+    FORGOTTEN
+        .lock()
+        .expect("pushing does not panic")
+        .push(address);
 }
 
 /// Whether the cases that take long at their full size are to have it, as in `make test-full-size`.

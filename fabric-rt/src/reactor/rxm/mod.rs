@@ -27,6 +27,7 @@ use self::graves::Graves;
 pub(super) use self::graves::is_lost;
 use crate::discovery::{Info, Quirks};
 use crate::fid::Fid;
+use crate::memory::keep_for_ever;
 
 /// It does nothing on other providers.
 #[derive(Default)]
@@ -89,7 +90,7 @@ impl Guard {
         let graves = (self.0.as_ref()).and_then(|watch| watch.graves.borrow_mut().remove(&address));
         let is_closed = endpoint.close();
         if !is_closed {
-            std::mem::forget(graves);
+            keep_for_ever(graves);
         }
         is_closed
     }

@@ -43,7 +43,7 @@ impl Fate {
     fn befall(self, future: impl Future) {
         let future = pending(future);
         if self == Self::Forgotten {
-            std::mem::forget(future);
+            crate::harness::forget(future);
         }
     }
 }

@@ -56,7 +56,7 @@ fn open_gpu() -> Result<Gpu> {
             let library = unsafe {
                 libloading::Library::new(own_path.with_file_name("libfabric_test_cuda.so"))
             };
-            std::mem::forget(library.expect("Cargo has built it"));
+            crate::harness::forget(library.expect("Cargo has built it"));
         });
     }
     Gpu::open(0)

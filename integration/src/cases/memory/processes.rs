@@ -133,7 +133,7 @@ async fn abandon(future: impl Future, forget: bool) {
     let mut future = Box::pin(future);
     assert!(futures::poll!(&mut future).is_pending());
     if forget {
-        std::mem::forget(future);
+        crate::harness::forget(future);
     }
 }
 

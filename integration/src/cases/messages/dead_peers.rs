@@ -192,7 +192,7 @@ async fn sends_left_pending_go_whole(row: Row) -> Outcome {
     };
     let mut posted: Vec<_> = (0..6).map(|number| send(number).start()).collect();
     assert!(poll!(&mut posted[4]).is_pending() && poll!(&mut posted[5]).is_pending());
-    std::mem::forget(posted.remove(4));
+    crate::harness::forget(posted.remove(4));
     drop(posted);
     // Had a buffer been freed, one of these would be likely to take its place.
     let _scribbles = [(); 8].map(|()| vec![0xee_u8; LARGE / 8]);

@@ -126,7 +126,7 @@ async fn cancelled_dropped_and_forgotten_receives_end_as_promised(row: Row) -> O
         // A forgotten receive stays posted, with a buffer that is never freed.
         let mut forgotten = receive();
         assert!(poll!(&mut forgotten).is_pending());
-        std::mem::forget(forgotten);
+        crate::harness::forget(forgotten);
         let next = receive();
         send(7).await?;
         send(8).await?;

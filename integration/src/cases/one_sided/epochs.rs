@@ -1,7 +1,5 @@
 //! Epochs with several origins, cancellation, bad input and dropped ends.
 
-use std::mem;
-
 use anyhow::{Context, ensure};
 use fabric_async::Access;
 use fabric_async::ErrorKind::{ConnectionLost, InvalidInput};
@@ -99,7 +97,7 @@ async fn cancelled_and_forgotten_calls_lose_nothing(row: Row) -> Outcome {
             while attempt(origin.start()).await.transpose()?.is_none() {}
             // Each start gives the same epoch, until one is completed.
             origin.start().await?.put_slice(&data[1..], 1)?;
-            mem::forget(origin.start().await?.complete());
+            crate::harness::forget(origin.start().await?.complete());
             origin.start().await?.put_slice(&data[..1], 0)?;
             while attempt(origin.start().await?.complete())
                 .await

@@ -1,7 +1,5 @@
 //! Halo channels, alone and as opposites.
 
-use std::mem;
-
 use anyhow::ensure;
 use fabric_async::ErrorKind::{Closed, ConnectionLost, InvalidInput, WouldBlock};
 use fabric_async::job::{Group, Halo, HaloBuilder};
@@ -208,7 +206,7 @@ async fn cancelled_steps_lose_nothing(row: Row) -> Outcome {
             assert!(attempt(receiver.wait_recv()).await.is_none());
             sender.send_buffer()?.copy_from_slice(&elements(step, len));
             while attempt(sender.start_send()).await.transpose()?.is_none() {}
-            mem::forget(sender.wait_send());
+            crate::harness::forget(sender.wait_send());
             assert_fails(sender.send_buffer(), WouldBlock, "being sent");
             while attempt(sender.wait_send()).await.transpose()?.is_none() {}
             while attempt(receiver.wait_recv()).await.transpose()?.is_none() {}
