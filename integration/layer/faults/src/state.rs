@@ -189,7 +189,7 @@ impl State {
                 self.journal.transmits[place].has_succeeded = entry.err == 0;
                 fate
             }
-            Some(flight) if entry.err == 0 => {
+            Some(flight) if entry.err == 0 && !flight.memory.is_empty() => {
                 let fate = self.fates.message();
                 if fate.fault.is_some() {
                     // SAFETY: the caller's contract.

@@ -57,7 +57,7 @@ fn multi_receive(row: &Row) -> bool {
     row.has(Capabilities::MULTI_RECV)
 }
 
-fn peeks(row: &Row) -> bool {
+pub(super) fn peeks(row: &Row) -> bool {
     row.says_yes(BOOK, "Peeks")
 }
 

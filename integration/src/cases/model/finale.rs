@@ -24,19 +24,14 @@ impl Play<'_> {
     pub(super) fn finish(mut self) -> anyhow::Result<usize> {
         self.poll_unstarted_and(|_| false)?;
         self.wait_for("a future did not end", |play, operation| {
-            match operation.kind {
-                _ if !operation.is_live() => false,
-                // It may have matched a message whose sender is gone.
-                Kind::Recv | Kind::RecvInto(_) => operation.is_cancelled && !play.is_disrupted(),
-                _ => true,
-            }
+            operation.is_live() && play.must_end(operation)
         })?;
 
         self.step(Step::Relent(0))?;
         self.step(Step::Relent(1))?;
         self.poll_unstarted_and(|operation| std::mem::take(&mut operation.is_forgotten))?;
-        self.wait_for("a forgotten future did not end", |_, operation| {
-            operation.is_pending() && operation.receives().is_none()
+        self.wait_for("a forgotten future did not end", |play, operation| {
+            operation.is_pending() && play.must_end(operation)
         })?;
         self.wait_for(
             "an open end kept a buffer that was free",
@@ -152,6 +147,16 @@ impl Play<'_> {
             }
         }
         Ok(self.operations.len() > before)
+    }
+
+    /// Whether it has to end though nothing more is sent or closed.
+    fn must_end(&self, operation: &Operation) -> bool {
+        // A receive may have matched a message whose sender is gone, and a peek may be behind it.
+        match operation.kind {
+            Kind::Recv | Kind::RecvInto(_) => operation.is_cancelled && !self.is_disrupted(),
+            Kind::Peek(_) => !self.is_disrupted(),
+            Kind::Transfer(_) | Kind::Shutdown | Kind::StopDomain => true,
+        }
     }
 
     /// Whether the provider may keep its buffers until its endpoint closes.

@@ -1,12 +1,14 @@
 //! Random scripts of operations on two ends, under injected faults, checked against a model.
 //!
-//! `script` makes them, `play` runs them, and `verdict` compares what the library said with what the
+//! `script` makes them, `play` runs them, and `verdict` and `order` compare what the library said with what the
 //! provider was given.
 
 mod buffers;
 mod finale;
 mod operation;
+mod order;
 mod play;
+mod requests;
 mod script;
 mod verdict;
 
@@ -32,7 +34,7 @@ cases! {
 }
 
 const SEED_VARIABLE: &str = "FABRIC_MODEL_SEED";
-const SCRIPTS: u64 = 3;
+const SCRIPTS: u64 = 5;
 const SHRINKING_MILLIS: u32 = 20_000;
 
 async fn storms_and_late_completions_are_not_noticed(row: Row) -> Outcome {
@@ -72,7 +74,9 @@ async fn check(row: Row, weather: Weather) -> Outcome {
 fn check_seed(row: Row, weather: Weather, seed: u64) -> anyhow::Result<usize> {
     tracing::info!(%row, ?weather, seed, "playing a script");
     let mut runner = TestRunner::new(Config {
-        rng_seed: RngSeed::Fixed(seed),
+        rng_seed: RngSeed::Fixed(
+            seed ^ u64::from(crc32fast::hash(row.to_string().as_bytes())) << 32,
+        ),
         max_shrink_time: SHRINKING_MILLIS,
         failure_persistence: None,
         ..Config::default()

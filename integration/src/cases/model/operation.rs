@@ -37,6 +37,7 @@ pub(super) enum Kind {
     /// From the pool.
     Recv,
     RecvInto(Option<u64>),
+    Peek(u64),
     Shutdown,
     StopDomain,
 }
@@ -58,6 +59,7 @@ pub(super) struct Ending {
 
 pub(super) enum Value {
     Nothing,
+    Size(usize),
     Bytes { tag: Option<u64>, bytes: Vec<u8> },
 }
 

@@ -5,15 +5,15 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use fabric_async::{Access, Capabilities, Domain, Error, Filter, Receives, Region, Transfer};
+use fabric_async::{Access, Domain, Error, Receives, Region};
 use fabric_test_faults::Injector;
 use tokio::runtime::Handle;
 
 use super::buffers::Buffers;
 use super::operation::{Ending, Kind, Operation, State, Value};
-use super::script::{Close, FLOOD, LARGEST, Script, Side, Start, Step, Touch, Verb, Weather};
+use super::script::{Close, FLOOD, LARGEST, Script, Side, Start, Step, Touch, Verb};
 use crate::cases::pattern;
-use crate::harness::{End, Link, Outcome, Row, Suite, connected};
+use crate::harness::{End, Link, Outcome, Row, connected};
 
 /// Set in the label of a message, and in no address.
 pub(super) const MESSAGE: u64 = 1 << 63;
@@ -23,7 +23,7 @@ pub(super) struct Play<'a> {
     pub(super) script: &'a Script,
     pub(super) operations: Vec<Operation>,
     pub(super) parties: [Party; 2],
-    buffers: Buffers,
+    pub(super) buffers: Buffers,
 }
 
 pub(super) struct Party {
@@ -33,7 +33,7 @@ pub(super) struct Party {
     pub(super) injector: Injector,
     /// Each of the other end's writes, reads and atomics has a range of its own here.
     pub(super) region: Region,
-    next_offset: usize,
+    pub(super) next_offset: usize,
     pub(super) is_closing: bool,
 }
 
@@ -109,6 +109,7 @@ impl Play<'_> {
                 (0..FLOOD).try_for_each(|_| self.transfer(side, verb, Start::Polled))?;
             }
             Step::Receive(side, tag) => self.receive(side, tag)?,
+            Step::Peek(side, tag) => self.peek(side, tag)?,
             Step::Touch(which, touch) => self.touch(which, touch)?,
             Step::Run(micros) => {
                 let end = Instant::now() + Duration::from_micros(micros);
@@ -155,7 +156,7 @@ impl Play<'_> {
         self.is_ending(0) || self.is_ending(1)
     }
 
-    fn end(&mut self, id: usize, result: Result<Value, Error>) -> Outcome {
+    pub(super) fn end(&mut self, id: usize, result: Result<Value, Error>) -> Outcome {
         self.operations[id].state = State::Ended(Ending {
             result,
             at: Instant::now(),
@@ -165,127 +166,9 @@ impl Play<'_> {
         (self.check_ending(operation)).with_context(|| operation.to_string())
     }
 
-    fn add(&mut self, operation: Operation) -> usize {
+    pub(super) fn add(&mut self, operation: Operation) -> usize {
         self.operations.push(operation);
         self.operations.len() - 1
-    }
-
-    /// Makes do with what the row has.
-    fn fit(&self, verb: Verb) -> Verb {
-        match verb {
-            Verb::Send { tag, mut len } => {
-                // The rxm under the imitations is out of the library's reach, and crashes if a larger
-                // message is received after its sender has closed.
-                if self.row.suite == Suite::Layer && self.script.weather == Weather::Closing {
-                    len = len.min(16_000);
-                }
-                let tag = tag.filter(|_| self.row.has(Capabilities::TAGGED));
-                Verb::Send { tag, len }
-            }
-            Verb::FetchAdd if !self.row.has(Capabilities::ATOMIC) => Verb::Read { len: 8 },
-            other => other,
-        }
-    }
-
-    fn transfer(&mut self, side: Side, verb: Verb, start: Start) -> Outcome {
-        let Some(peer) = self.parties[side].end.as_ref().map(|end| end.peer.clone()) else {
-            return Ok(());
-        };
-        let verb = self.fit(verb);
-        let mut operation =
-            Operation::new(side, Kind::Transfer(verb), State::Dropped(Instant::now()));
-        let parts = match verb {
-            Verb::Send { .. } => 0,
-            Verb::Write { parts, .. } => parts,
-            Verb::Read { .. } | Verb::FetchAdd => 1,
-        };
-        let len = verb.len();
-        let target = &mut self.parties[1 - side];
-        let mut ranges = Vec::new();
-        for _ in 0..parts {
-            let offset = target.next_offset;
-            target.next_offset += len.next_multiple_of(8);
-            let range = target.region.remote().slice(offset..offset + len)?;
-            if !matches!(verb, Verb::Write { .. }) {
-                (target.region).copy_from(offset, &payload(range.address(), len))?;
-            }
-            operation.labels.push(range.address());
-            operation.offsets.push(offset);
-            ranges.push(range);
-        }
-        let mut buffer = |contents: Vec<u8>| {
-            let (buffer, watch) = self.buffers.make(&contents);
-            operation.buffers.push(watch);
-            buffer
-        };
-
-        let started = Instant::now();
-        let begun = match verb {
-            Verb::Send { tag, len } => {
-                let label = MESSAGE | self.operations.len() as u64;
-                operation.labels.push(label);
-                let send = peer.send(buffer(payload(label, len)));
-                let send = tag.into_iter().fold(send, Transfer::tag);
-                begin(
-                    send.timeout(self.script.weather.time_limit()),
-                    start,
-                    |_| Value::Nothing,
-                )
-            }
-            Verb::Write { .. } => {
-                let batch = ranges.iter().fold(peer.batch(), |batch, &range| {
-                    batch.write(buffer(payload(range.address(), len)), range)
-                });
-                begin(batch.build(), start, |_| Value::Nothing)
-            }
-            Verb::Read { .. } => {
-                let read = peer.read(buffer(vec![0; len]), ranges[0]);
-                begin(read, start, |bytes| Value::untagged(&bytes))
-            }
-            Verb::FetchAdd => Ok(State::Running(Box::pin(async move {
-                let before = peer.atomic::<u64>(ranges[0]).fetch_add(1).await?;
-                Ok(Value::untagged(&before.to_ne_bytes()))
-            }))),
-        };
-        let id = self.add(operation);
-        match begun {
-            Ok(state) => self.operations[id].state = state,
-            Err(result) => {
-                (self.operations[id].is_detached, self.operations[id].started) =
-                    (true, Some(started));
-                return self.end(id, result);
-            }
-        }
-        if start != Start::Later {
-            self.poll(id)?;
-        }
-        if start == Start::Abandoned && self.operations[id].is_pending() {
-            self.operations[id].state = State::Dropped(Instant::now());
-        }
-        Ok(())
-    }
-
-    fn receive(&mut self, side: Side, tag: Option<u64>) -> Outcome {
-        let Some(end) = self.parties[side].end.clone() else {
-            return Ok(());
-        };
-        let tag = tag.filter(|_| self.row.has(Capabilities::TAGGED));
-        let operation = if tag.is_none() && self.script.is_pooled[side] {
-            let recv = async move {
-                let message = end.recv().await?;
-                Ok(message.map_or(Value::Nothing, |message| Value::untagged(&message)))
-            };
-            Operation::new(side, Kind::Recv, State::Running(Box::pin(recv)))
-        } else {
-            let (buffer, watch) = self.buffers.make(&[0; LARGEST]);
-            let receive = end.recv_matching(buffer, tag.map_or(Filter::untagged(), Filter::tag));
-            let mut operation =
-                Operation::new(side, Kind::RecvInto(tag), State::Receiving(receive));
-            operation.buffers.push(watch);
-            operation
-        };
-        let id = self.add(operation);
-        self.poll(id)
     }
 
     fn touch(&mut self, which: usize, touch: Touch) -> Outcome {
@@ -336,19 +219,4 @@ impl Play<'_> {
         let id = self.add(Operation::new(side, kind, state));
         self.poll(id)
     }
-}
-
-/// Gives the transfer's future, or what came of detaching it.
-fn begin<B: Send + Unpin + 'static>(
-    transfer: Transfer<B>,
-    start: Start,
-    value: fn(B) -> Value,
-) -> Result<State, Result<Value, Error>> {
-    if start == Start::Detached {
-        let detached = transfer.try_detach();
-        return Err(detached.map(|()| Value::Nothing).map_err(Error::from));
-    }
-    Ok(State::Running(Box::pin(async move {
-        Ok(value(transfer.await?))
-    })))
 }

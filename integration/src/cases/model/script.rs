@@ -13,6 +13,8 @@ pub(super) const LARGEST: usize = 100_000;
 /// More than the window, and more than an inbox keeps.
 pub(super) const FLOOD: usize = 300;
 pub(super) const TAGS: u64 = 2;
+/// In a receive, a mask that accepts every tag.
+pub(super) const ANY_TAG: u64 = TAGS;
 
 /// Each has the faults of those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,6 +48,7 @@ pub(super) enum Step {
     /// Starts very many small sends.
     Flood(Side),
     Receive(Side, Option<u64>),
+    Peek(Side, u64),
     /// Does this to one of the futures that are left, counting from the latest.
     Touch(usize, Touch),
     /// Polls the futures that are woken, for this many microseconds.
@@ -169,6 +172,7 @@ fn step() -> impl Strategy<Value = Step> {
     // Lopsided, so that several operations meet on one end.
     let side = || prop_oneof![3 => Just(0), 1 => Just(1)];
     let tag = || proptest::option::of(0..TAGS);
+    let wanted = proptest::option::weighted(0.6, 0..=ANY_TAG);
     let len = || prop_oneof![3 => 8..=64_usize, 2 => 65..=16_000_usize, 1 => 16_001..=LARGEST];
     let verb = prop_oneof![
         6 => (tag(), len()).prop_map(|(tag, len)| Verb::Send { tag, len }),
@@ -186,7 +190,8 @@ fn step() -> impl Strategy<Value = Step> {
     };
     prop_oneof![
         80 => (side(), verb, start).prop_map(|(side, verb, start)| Step::Transfer(side, verb, start)),
-        50 => (side(), tag()).prop_map(|(side, tag)| Step::Receive(1 - side, tag)),
+        60 => (side(), wanted).prop_map(|(side, tag)| Step::Receive(1 - side, tag)),
+        8 => (side(), 0..TAGS).prop_map(|(side, tag)| Step::Peek(1 - side, tag)),
         60 => (0..6_usize, touch).prop_map(|(which, touch)| Step::Touch(which, touch)),
         25 => (0..2_000_u64).prop_map(Step::Run),
         5 => side().prop_map(Step::Relent),

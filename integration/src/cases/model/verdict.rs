@@ -1,6 +1,5 @@
 //! The model: what the library may say, given what the provider was given and what befell it.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -9,13 +8,24 @@ use fabric_test_faults::{Fault, Transmit};
 
 use super::operation::{Ending, Kind, Operation, State, Value};
 use super::play::{MESSAGE, Play, payload};
-use super::script::{Side, Verb};
-use crate::harness::{Outcome, connectionless};
-
-/// A message that takes longer than this to reach a connectionless pool may be overtaken.
-const STRAGGLER_LIMIT: Duration = Duration::from_secs(1);
+use super::script::{ANY_TAG, Side, Verb};
+use crate::harness::Outcome;
 
 impl Operation {
+    /// The tag of a send.
+    pub(super) fn tag(&self) -> Option<u64> {
+        match self.kind {
+            Kind::Transfer(Verb::Send { tag, .. }) => tag,
+            _ => None,
+        }
+    }
+
+    /// Whether this is a receive that may take the message of `send`.
+    pub(super) fn accepts(&self, send: &Self) -> bool {
+        let fits = |wanted| wanted == send.tag() || wanted == Some(ANY_TAG) && send.tag().is_some();
+        self.side != send.side && self.receives().is_some_and(fits)
+    }
+
     /// The label of the message that it received.
     pub(super) fn message(&self) -> Option<u64> {
         match &self.ending().filter(|_| self.receives().is_some())?.result {
@@ -110,10 +120,20 @@ impl Play<'_> {
                     "{} bytes with tag {tag:?} are not those of {send}",
                     bytes.len()
                 );
-                let is_meant = send.side != operation.side && operation.receives() == Some(*tag);
-                ensure!(is_meant, "it took the message of {send}");
+                ensure!(operation.accepts(send), "it took the message of {send}");
             }
-            (Kind::Shutdown | Kind::StopDomain, _) => {}
+            (Kind::Peek(wanted), &Value::Size(size)) => {
+                let is_it = |send: &Operation| {
+                    let is_alike = matches!(send.kind, Kind::Transfer(Verb::Send { tag, len })
+                        if (tag, len) == (Some(wanted), size));
+                    is_alike && send.side != operation.side && send.started.is_some()
+                };
+                ensure!(
+                    self.operations.iter().any(is_it),
+                    "nobody sent {size} bytes"
+                );
+            }
+            _ => {}
         }
         Ok(())
     }
@@ -209,88 +229,7 @@ impl Play<'_> {
         Ok(())
     }
 
-    /// Transfers are posted in the order in which they started.
-    fn check_order_of_posts(&self, side: Side) -> Outcome {
-        let own = self
-            .operations
-            .iter()
-            .filter(|operation| operation.side == side);
-        let owners: HashMap<_, _> = own
-            .flat_map(|operation| {
-                operation
-                    .labels
-                    .iter()
-                    .map(move |&label| (label, operation))
-            })
-            .collect();
-        let posts = (self.parties[side].injector).journal(|journal| journal.transmits.clone());
-        let posted = posts.iter().filter_map(|post| post.label).map(|label| {
-            let owner = owners.get(&label);
-            owner.with_context(|| format!("end {side} posted {label:x}, which nobody asked for"))
-        });
-        for pair in posted.collect::<anyhow::Result<Vec<_>>>()?.windows(2) {
-            ensure!(
-                pair[0].started <= pair[1].started,
-                "{} overtook {}",
-                pair[0],
-                pair[1]
-            );
-        }
-        Ok(())
-    }
-
-    /// Each message comes once. Those of one tag go to the receives in the order in which those were
-    /// made or, from a pool, in which they ended.
-    fn check_order_of_messages(&self) -> Outcome {
-        let mut messages: Vec<_> = self.messages().collect();
-        let place = |receive: &Operation| match receive.kind {
-            Kind::Recv => receive.ending().map(|ending| ending.at),
-            _ => receive.started,
-        };
-        messages.sort_by_key(|(_, receive)| place(receive));
-        let (mut seen, mut latest) = (HashMap::new(), HashMap::new());
-        for (label, receive) in messages {
-            let send = self.send_of(label).context("nobody sent that")?;
-            ensure!(seen.insert(label, receive).is_none(), "{send} came twice");
-            let Some(before) = latest.insert((receive.side, receive.receives()), send) else {
-                continue;
-            };
-            let took = place(receive)
-                .zip(send.started)
-                .map(|(end, start)| end.saturating_duration_since(start));
-            let may_be_late = match receive.kind {
-                Kind::Recv => connectionless(&self.row) && took >= Some(STRAGGLER_LIMIT),
-                _ => self.may_pass_on(receive),
-            };
-            ensure!(
-                before.started < send.started || may_be_late,
-                "{send} came after {before}"
-            );
-        }
-        Ok(())
-    }
-
-    /// Whether a receive like this lost its place after a younger one was posted, which then rightly
-    /// keeps the later message.
-    fn may_pass_on(&self, receive: &Operation) -> bool {
-        let is_alike = |other: &&Operation| {
-            (other.side, other.receives()) == (receive.side, receive.receives())
-        };
-        let alike: Vec<_> = self.operations.iter().filter(is_alike).collect();
-        let is_overtaken = |(place, old): (usize, &&Operation)| {
-            let State::Dropped(at) = old.state else {
-                return false;
-            };
-            let is_kept =
-                |young: &&Operation| young.started < Some(at) && young.message().is_some();
-            alike[place + 1..].iter().any(is_kept)
-        };
-        let injector = &self.parties[receive.side].injector;
-        alike.iter().enumerate().any(is_overtaken)
-            || injector.journal(|journal| !journal.cut_off.is_empty())
-    }
-
-    fn send_of(&self, label: u64) -> Option<&Operation> {
+    pub(super) fn send_of(&self, label: u64) -> Option<&Operation> {
         let send = self.operations.get(usize::try_from(label ^ MESSAGE).ok()?);
         send.filter(|send| send.labels == [label])
     }
