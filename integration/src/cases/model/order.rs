@@ -57,7 +57,8 @@ impl Play<'_> {
         for (label, receive) in messages {
             let send = self.send_of(label).context("nobody sent that")?;
             ensure!(seen.insert(label, receive).is_none(), "{send} came twice");
-            let Some(before) = latest.insert((receive.side, send.tag()), send) else {
+            let Some((before, taker)) = latest.insert((receive.side, send.tag()), (send, receive))
+            else {
                 continue;
             };
             let took = place(receive)
@@ -65,7 +66,7 @@ impl Play<'_> {
                 .map(|(end, start)| end.saturating_duration_since(start));
             let may_be_late = match receive.kind {
                 Kind::Recv => connectionless(&self.row) && took >= Some(STRAGGLER_LIMIT),
-                _ => self.may_pass_on(send),
+                _ => self.may_pass_on(send, taker),
             };
             ensure!(
                 before.started < send.started || may_be_late,
@@ -75,21 +76,15 @@ impl Play<'_> {
         Ok(())
     }
 
-    /// Whether a receive for this send lost its place after a younger one was posted, which then rightly
-    /// keeps the later message.
-    fn may_pass_on(&self, send: &Operation) -> bool {
-        let is_alike = |other: &&Operation| other.accepts(send);
-        let alike: Vec<_> = self.operations.iter().filter(is_alike).collect();
-        let is_overtaken = |(place, old): (usize, &&Operation)| {
-            let State::Dropped(at) = old.state else {
-                return false;
-            };
-            let is_kept =
-                |young: &&Operation| young.started < Some(at) && young.message().is_some();
-            alike[place + 1..].iter().any(is_kept)
+    /// Whether a receive for this send lost its place after `younger` was made, which then rightly keeps
+    /// a later message.
+    fn may_pass_on(&self, send: &Operation, younger: &Operation) -> bool {
+        let had_it = |old: &Operation| {
+            old.accepts(send)
+                && matches!(old.state, State::Dropped(at) if younger.started < Some(at))
         };
-        let injector = &self.parties[1 - send.side].injector;
-        alike.iter().enumerate().any(is_overtaken)
+        let injector = &self.parties[younger.side].injector;
+        self.operations.iter().any(had_it)
             || injector.journal(|journal| !journal.cut_off.is_empty())
     }
 }

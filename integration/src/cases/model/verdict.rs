@@ -74,6 +74,10 @@ impl Play<'_> {
                     }
                     (_, Kind::Shutdown) => weather.is_impatient() || self.has_had_errors(),
                     (ErrorKind::InvalidInput | ErrorKind::MessageTooLarge, _) => false,
+                    // An end's own close waits for its transfers, up to the time limit.
+                    (ErrorKind::ConnectionLost, Kind::Transfer(_)) => {
+                        self.is_ending(1 - operation.side) || self.has_had_errors()
+                    }
                     _ => ending.was_disrupted || posts.iter().any(has_failed),
                 };
                 ensure!(is_explained, "nothing explains this");
@@ -242,7 +246,9 @@ impl Play<'_> {
     fn has_had_errors(&self) -> bool {
         self.parties.iter().any(|party| {
             (party.injector).journal(|journal| {
-                !journal.cut_off.is_empty() || journal.transmits.iter().any(has_failed)
+                journal.refused_receives > 0
+                    || !journal.cut_off.is_empty()
+                    || journal.transmits.iter().any(has_failed)
             })
         })
     }
