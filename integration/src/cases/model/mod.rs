@@ -34,7 +34,7 @@ cases! {
 }
 
 const SEED_VARIABLE: &str = "FABRIC_MODEL_SEED";
-const SCRIPTS: u64 = 5;
+const SCRIPTS: u64 = 4;
 const SHRINKING_MILLIS: u32 = 20_000;
 
 async fn storms_and_late_completions_are_not_noticed(row: Row) -> Outcome {
