@@ -9,6 +9,7 @@ use fabric_sys as sys;
 
 use crate::error::{Error, ErrorKind, Result, check};
 use crate::foreign::log;
+use crate::memory::keep_for_ever;
 
 /// Owns an open object whose type starts with a `fid`, and closes it when dropped.
 pub(crate) struct Fid<T>(NonNull<T>);
@@ -67,9 +68,11 @@ impl<T> Fid<T> {
     fn close_in_place(&mut self) -> bool {
         // SAFETY: the lock; both callers give the object up.
         let closed = check("fi_close", unsafe { sys::fi_close(self.fid()) });
-        closed
-            .inspect_err(|error| log!(warn, %error, object = std::any::type_name::<T>()))
-            .is_ok()
+        if let Err(error) = &closed {
+            log!(warn, %error, object = std::any::type_name::<T>());
+            keep_for_ever(self.0);
+        }
+        closed.is_ok()
     }
 }
 

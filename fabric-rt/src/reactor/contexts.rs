@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use fabric_sys::fi_context2;
 
 use super::EndpointId;
+use crate::memory::keep_for_ever;
 
 const FIRST_CHUNK: usize = 512;
 
@@ -136,7 +137,7 @@ fn addresses_in(
 impl Drop for Contexts {
     fn drop(&mut self) {
         if self.uses.iter().any(Option::is_some) {
-            return;
+            return keep_for_ever(std::mem::take(&mut self.chunks));
         }
         for chunk in self.chunks.drain(..) {
             // SAFETY: it came from a box, and the provider has given every context back (rule 1).

@@ -115,7 +115,7 @@ impl Cut {
             }
         }
         if self.is_forgotten {
-            std::mem::forget(future);
+            crate::harness::forget(future);
         }
         None
     }

@@ -73,7 +73,7 @@ async fn collectives([a, b]: &[Group; 2]) -> Outcome {
     for group in [a, b] {
         let mut forgotten = Box::pin(group.barrier());
         _ = futures::poll!(&mut forgotten);
-        std::mem::forget(forgotten);
+        crate::harness::forget(forgotten);
     }
     tokio::try_join!(collective(a, "all_gather"), collective(b, "all_gather")).map(drop)
 }
@@ -174,7 +174,7 @@ async fn epochs([a, b]: &[Group; 2], fresh: impl Fn() -> u64) -> Outcome {
             .protocol(protocol);
         let mut forgotten = Box::pin(unmet.open());
         ensure!(futures::poll!(&mut forgotten).is_pending());
-        std::mem::forget(forgotten);
+        crate::harness::forget(forgotten);
         let (mut origin, window) = tokio::try_join!(origin.open(), window.open())?;
         let mut window = Some(window);
         every_cut("an epoch", async |cut| {

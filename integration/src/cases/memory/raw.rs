@@ -38,8 +38,9 @@ async fn a_raw_write_arrives_like_ours(row: Row) -> Outcome {
 
 async fn a_raw_region_is_read_like_ours(row: Row) -> Outcome {
     let (a, b) = row.pair().await?;
-    let bytes = b"raw".to_vec().leak();
+    let bytes = b"raw".to_vec();
     let (start, mut region) = (bytes.as_ptr().cast(), ptr::null_mut());
+    crate::harness::forget(bytes);
     // SAFETY: the bytes are never freed, and the region is closed below, before the domain.
     let (key, mr_mode) = unsafe {
         b.domain().with_raw(|raw| {
