@@ -30,7 +30,7 @@ async fn ranks_stay_in_step(row: Row) -> Outcome {
     let [a, b] = &ranks;
     let other = tokio::sync::OnceCell::new();
     every_cut("leave", async |cut| {
-        let leave = async { Ok(*other.get_or_try_init(|| b.leave()).await?) };
+        let leave = async { Ok(other.get_or_try_init(|| b.leave()).await.map(drop)?) };
         cut.retry(async || Ok(a.leave().await?), leave).await
     })
     .await?;

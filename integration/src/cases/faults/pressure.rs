@@ -84,13 +84,19 @@ async fn a_read_follows_unread_messages_as_the_book_says(row: Row) -> Outcome {
 
 async fn a_stalled_receiver_holds_its_sender_back_as_the_book_says(row: Row) -> Outcome {
     /// Twice what the largest socket buffers hold by default.
-    const COUNT: usize = 5000;
+    const TOTAL: usize = 20 * MIB;
+    // shm completes no larger send without a receive, and sockets is slow with many messages.
+    let len = match row.provider {
+        "shm" => 4 * KIB,
+        "sockets" => 60 * KIB,
+        _ => 16 * KIB,
+    };
     let (a, b) = row.pair().await?;
-    let message = |number: usize| number.to_le_bytes().repeat(4 * KIB / 8);
+    let message = |number: usize| number.to_le_bytes().repeat(len / 8);
     a.peer.send(message(0)).await?;
     let is_held_back = row.says_yes(TABLE, "Holds a sender back");
     let (mut sent, mut waiting) = (1, None);
-    while sent < COUNT && waiting.is_none() {
+    while sent * len < TOTAL && waiting.is_none() {
         let mut send = a.peer.send(message(sent)).start();
         match tokio::time::timeout(if is_held_back { STALL } else { PATIENT }, &mut send).await {
             Ok(outcome) => drop(outcome?),
@@ -98,7 +104,7 @@ async fn a_stalled_receiver_holds_its_sender_back_as_the_book_says(row: Row) -> 
         }
         sent += 1;
     }
-    eprintln!("{row}: a stalled receiver let {sent} messages of 4 KiB go");
+    eprintln!("{row}: a stalled receiver let {sent} messages of {len} bytes go");
     ensure!(waiting.is_some() == is_held_back, "{sent} were sent");
     for number in 0..sent {
         ensure!(*b.message().await? == message(number));

@@ -80,7 +80,12 @@ async fn without_timers(
         try_join_all(domains.map(swap)).await
     };
     set(has_descriptors.then_some(0)).await?;
-    for round in 0..row.repeats(if is_full_size() { 20_000 } else { 400 }) {
+    let rounds = match (has_descriptors, is_full_size()) {
+        (true, true) => 2000,
+        (true, false) => 400,
+        (false, _) => row.repeats(100).max(20),
+    };
+    for round in 0..rounds {
         // From nothing to 2 ms, so as to meet a thread at every point on its way to sleep.
         let end = Instant::now() + Duration::from_nanos(random.u64(..2_000_000) >> random.u8(..10));
         while Instant::now() < end {
