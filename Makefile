@@ -15,7 +15,7 @@ test:
 	@scripts/require rust libfabric libfabric-tools curl mpich namespaces fashion-mnist
 	cargo test --workspace --all-features --no-fail-fast
 
-## Runs the cases whose names begin with `sized_` at their full size: 1 GiB each way, and 1,000 streams.
+## Runs the cases whose names begin with `sized_` at their full size: 1 GiB each way, 1,000 streams, 100,000 races.
 test-full-size:
 	@scripts/require rust libfabric namespaces
 	FABRIC_TEST_FULL_SIZE=1 \

@@ -9,7 +9,7 @@ use tokio::task::yield_now;
 use super::{
     KIB, assert_same, at_most, filled, filter_for, numbered, pair_into, post, send_as, tagged,
 };
-use crate::harness::{End, Outcome, Row, cases, every_row, is_full_size, reliable};
+use crate::harness::{End, Outcome, Row, cases, every_row, is_full_size, reliable, tcp};
 
 cases! {
     every_row => [sized_pooled_receives_lose_nothing, sized_posted_receives_lose_nothing],
@@ -45,10 +45,11 @@ async fn race(
     tag: Option<u64>,
     receive: impl AsyncFn() -> anyhow::Result<Vec<u8>>,
 ) -> Outcome {
-    let count = if is_full_size() {
-        100_000
-    } else {
-        row.repeats(1000)
+    // Each takes a quarter of a minute at full size, so one row has it for each kind of receive.
+    let is_main_row = tag.map_or(tcp(&row), |_| row.provider == "tcp;ofi_rxm");
+    let races = match is_full_size() && is_main_row {
+        true => 100_000,
+        false => row.repeats(2500),
     };
     let message = move |number| {
         numbered(
@@ -66,18 +67,21 @@ async fn race(
     let allowance = Arc::clone(&allowed);
     let peer = sender.clone();
     let sending = tokio::spawn(async move {
-        for number in 0..count {
-            allowance.acquire().await?.forget();
+        for number in 0.. {
+            let Ok(permit) = allowance.acquire().await else {
+                break;
+            };
+            permit.forget();
             send_as(&peer, tag, message(number)).await?;
         }
         Outcome::Ok(())
     });
 
     let (mut next, mut granted, mut lost, mut streak) = (0, 0, 0, 0);
-    while next < count {
+    while lost < races || next < granted {
         let rival = async {
             // A rival that never gave up would starve the sender where cores are few.
-            if streak > 8 {
+            if streak > 8 && next < granted {
                 std::future::pending::<()>().await;
             }
             for _ in 0..lost % 3 {
@@ -92,13 +96,14 @@ async fn race(
             }
             () = rival => {
                 (lost, streak) = (lost + 1, streak + 1);
-                if granted < next + burst {
+                if granted < next + burst && lost < races {
                     granted += 1;
                     allowed.add_permits(1);
                 }
             }
         }
     }
-    assert!(lost >= count);
+    assert!(next > 0);
+    allowed.close();
     sending.await?
 }
