@@ -55,30 +55,35 @@ pub(crate) fn text_of(address: impl HostPort) -> String {
     address.text()
 }
 
+/// The host and the port of a text whose host is to be looked up.
+pub(crate) fn split_name(text: &str) -> Option<(String, u16)> {
+    let is_name = |host: &str| {
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+        host.chars().all(is_allowed) && host.chars().any(|c| c.is_ascii_alphabetic())
+    };
+    let (host, port) = text.rsplit_once(':')?;
+    // In brackets, it may be a link-local address with its interface's name.
+    let bracketed = host
+        .strip_prefix('[')
+        .and_then(|host| host.strip_suffix(']'));
+    let scoped = bracketed.filter(|host| {
+        let is_blank = |c: char| c.is_control() || c.is_whitespace();
+        host.split_once('%').is_some_and(|(ip, interface)| {
+            ip.parse::<Ipv6Addr>().is_ok() && !interface.is_empty() && !interface.contains(is_blank)
+        })
+    });
+    let host = scoped
+        .map(str::to_owned)
+        .or_else(|| is_name(host).then(|| host.to_ascii_lowercase()))?;
+    Some((host, port.parse().ok()?))
+}
+
 /// The addresses that `text` stands for; never none.
 pub(crate) async fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
     if let Ok(address) = text.parse() {
         return Ok(vec![address]);
     }
-    let is_name = |host: &str| {
-        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-        host.chars().all(is_allowed) && host.chars().any(|c| c.is_ascii_alphabetic())
-    };
-    let parts = text.rsplit_once(':').and_then(|(host, port)| {
-        // In brackets, it may be a link-local address with its interface's name.
-        let bracketed = host
-            .strip_prefix('[')
-            .and_then(|host| host.strip_suffix(']'));
-        let scoped = bracketed.filter(|host| {
-            host.split_once('%')
-                .is_some_and(|(ip, _)| ip.parse::<Ipv6Addr>().is_ok())
-        });
-        let host = scoped
-            .map(str::to_owned)
-            .or_else(|| is_name(host).then(|| host.to_ascii_lowercase()))?;
-        Some((host, port.parse::<u16>().ok()?))
-    });
-    let Some((host, port)) = parts else {
+    let Some((host, port)) = split_name(text) else {
         let cause = "that is not HOST:PORT, such as localhost:7471, 10.0.0.1:7471 or [::1]:7471";
         return Err(Error::new(ErrorKind::InvalidInput, cause));
     };
@@ -88,5 +93,18 @@ pub(crate) async fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
     match addresses.is_empty() {
         true => Err(unknown("the host has no address".into())),
         false => Ok(addresses),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_plausible_interface_is_looked_up() {
+        assert_eq!(split_name("[fe80::1%lo]:1"), Some(("fe80::1%lo".into(), 1)));
+        for text in ["[fe80::1%l\0o]:1", "[fe80::1%l o]:1", "[fe80::1%]:1"] {
+            assert_eq!(split_name(text), None, "{text:?}");
+        }
     }
 }

@@ -12,6 +12,9 @@ use crate::error::{Annotate, Error, Result};
 const FORMAT_VERSION: u8 = 1;
 /// Opens the text of an address that only its provider understands. The digit is a version.
 const OPAQUE_PREFIX: &str = "fi1:";
+const LOCALHOST_PREFIX: &str = "localhost:";
+/// The way `fi_info` prints an IP address.
+const SOCKET_PREFIXES: [&str; 2] = ["fi_sockaddr_in://", "fi_sockaddr_in6://"];
 /// Longer than any provider's address, and short enough for shm's fixed name buffers.
 pub(crate) const MAX_ADDRESS_LEN: usize = 200;
 
@@ -125,7 +128,13 @@ fn name_form(name: &str) -> Option<Form> {
     let well_formed = name.len() < MAX_ADDRESS_LEN
         && !rest.is_empty()
         && name.bytes().all(|byte| byte.is_ascii_graphic());
-    well_formed.then(|| Form::Name(format!("{}://{rest}", scheme.to_lowercase()).into()))
+    let name = format!("{}://{rest}", scheme.to_lowercase());
+    // Its text would be read back as another form.
+    let is_ambiguous = (SOCKET_PREFIXES
+        .iter()
+        .chain([&OPAQUE_PREFIX, &LOCALHOST_PREFIX]))
+    .any(|prefix| name.starts_with(prefix));
+    (well_formed && !is_ambiguous).then(|| Form::Name(name.into()))
 }
 
 fn encode_sockaddr(address: SocketAddr) -> (u32, Vec<u8>) {
@@ -166,13 +175,12 @@ fn parse(text: &str) -> Option<Address> {
         let (format, bytes) = rest.split_once(':')?;
         return Address::from_native(format.parse().ok()?, &hex::decode(bytes).ok()?).ok();
     }
-    if let Some(port) = lower.strip_prefix("localhost:") {
+    if let Some(port) = lower.strip_prefix(LOCALHOST_PREFIX) {
         return Some(SocketAddr::from((Ipv4Addr::LOCALHOST, port.parse().ok()?)).into());
     }
-    let form = match lower.split_once("://") {
-        // The way `fi_info` prints an IP address.
-        Some(("fi_sockaddr_in" | "fi_sockaddr_in6", rest)) => Form::Socket(rest.parse().ok()?),
-        Some(_) => name_form(text)?,
+    let form = match (SOCKET_PREFIXES.iter()).find_map(|prefix| lower.strip_prefix(prefix)) {
+        Some(rest) => Form::Socket(rest.parse().ok()?),
+        None if text.contains("://") => name_form(text)?,
         None => Form::Socket(text.parse().ok()?),
     };
     Some(Address(form))
@@ -246,6 +254,14 @@ mod tests {
     fn takes_text_as_people_type_it() {
         for text in [" LocalHost:80\n", "FI_SOCKADDR_IN://127.0.0.1:80"] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), "127.0.0.1:80");
+        }
+    }
+
+    #[test]
+    fn refuses_a_name_that_would_not_survive_as_text() {
+        for name in ["fi1://a", "LocalHost:1://a", "fi_sockaddr_in://127.0.0.1:1"] {
+            let error = Address::from_native(sys::FI_ADDR_STR, name.as_bytes()).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidInput, "{name}");
         }
     }
 
