@@ -3,7 +3,7 @@
 # rustup's own directory, in case scripts/require has only just installed it.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-full-size test-model test-loom test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu lint book
+.PHONY: demo test test-full-size test-model test-loom test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu fuzz check-fuzz lint book
 
 ## Runs an echo server and its clients on loopback.
 demo:
@@ -63,6 +63,20 @@ gpu-programs:
 ## Runs the device tests and the sweep on a real GPU, from the programs that were built.
 test-gpu:
 	scripts/test-gpu
+
+FUZZ_SECONDS ?= 120
+
+## Runs each fuzz target for FUZZ_SECONDS, or only those in FUZZ_TARGETS.
+fuzz:
+	@scripts/require rust cargo-fuzz
+	scripts/fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
+
+## Checks that the fuzz targets compile. It needs no fuzzer.
+check-fuzz:
+	@scripts/require rust
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	RUSTFLAGS='--cfg fuzzing -Dwarnings' \
+	cargo check --manifest-path fuzz/Cargo.toml --target-dir target/check-fuzz --no-default-features
 
 lint:
 	@scripts/require rust

@@ -54,6 +54,8 @@ mod atomic;
 mod background;
 mod connection;
 mod endpoint;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod host_port;
 pub mod job;
 mod listener;

@@ -17,6 +17,8 @@ mod builder;
 mod card;
 mod collective;
 mod epoch;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod group;
 mod halo;
 mod health;

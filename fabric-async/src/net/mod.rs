@@ -31,6 +31,8 @@ mod connector;
 mod doorman;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 mod frameworks;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod half;
 mod link;
 mod listener;

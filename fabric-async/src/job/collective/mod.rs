@@ -1,6 +1,8 @@
 //! Barrier, broadcast, all-gather and all-reduce.
 
 mod call;
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 mod reduction;
 mod run;
 mod schedule;

@@ -2,6 +2,8 @@
 
 mod builder;
 mod device;
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 mod mailboxes;
 mod origin;
 mod protocol;

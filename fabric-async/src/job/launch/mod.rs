@@ -1,6 +1,8 @@
 //! Finds the other ranks through whatever started the job.
 
 mod environment;
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 mod pmi;
 mod rendezvous;
 

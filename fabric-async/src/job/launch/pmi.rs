@@ -1,5 +1,8 @@
 //! A client of PMI-1, the line protocol of MPICH's `mpiexec`, Flux and `srun --mpi=pmi2`.
 
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
+
 use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -1,5 +1,8 @@
 //! Ranks meet at a TCP port of rank 0's, where the launcher gives them no way to talk.
 
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 

@@ -4,6 +4,8 @@
 //! One end calls and the other answers. A call is answered once, so two ends are tied to each other
 //! and to no third, however many attempts were cancelled before.
 
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 mod notice;
 mod opening;
 

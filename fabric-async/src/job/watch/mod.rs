@@ -4,6 +4,8 @@
 //! user's unread messages can block all others. A kernel, though, closes a dead process's sockets at once.
 
 mod circle;
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 mod link;
 mod notice;
 

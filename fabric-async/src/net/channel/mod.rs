@@ -1,6 +1,8 @@
 //! Whole messages over a stream.
 
 mod codec;
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 mod receiver;
 mod sender;
 

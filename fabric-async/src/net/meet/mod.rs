@@ -7,6 +7,8 @@
 mod attached;
 mod choice;
 mod client;
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 mod gate;
 mod hub;
 mod server;

@@ -6,6 +6,8 @@
 mod carrier;
 mod flow;
 mod frame;
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 mod halves;
 mod loan;
 mod machine;

@@ -1,0 +1,62 @@
+//! The checks of what ranks tell each other, and of what launchers tell them.
+
+use std::fmt::Debug;
+
+use super::card::{Contact, Introduction};
+pub use super::launch::fuzzing::launch;
+use super::{collective, epoch, launch, pairing, watch};
+use crate::fuzzing::{Input, assert_printable, round_trip};
+use crate::{ErrorKind, Result};
+
+/// Each kind of message is refused, or survives being written again.
+pub fn job_messages(bytes: &[u8]) {
+    let checks: [fn(&[u8]); 7] = [
+        introduction,
+        contact,
+        collective::fuzzing::call,
+        epoch::fuzzing::messages,
+        launch::fuzzing::answer,
+        pairing::fuzzing::notice,
+        watch::fuzzing::notices,
+    ];
+    let mut input = Input(bytes);
+    checks[input.small() % checks.len()](input.0);
+}
+
+fn introduction(bytes: &[u8]) {
+    round_trip(
+        bytes,
+        ErrorKind::InvalidData,
+        Introduction::decode,
+        Introduction::encode,
+    );
+}
+
+fn contact(bytes: &[u8]) {
+    let contact = Contact::decode(bytes).inspect_err(assert_printable);
+    match (Contact::decode(&Contact::encode(&contact)), contact) {
+        (Ok(again), Ok(contact)) => assert_eq!(again, contact),
+        (Err(again), Err(error)) => assert_eq!(again.kind(), error.kind()),
+        both => panic!("{both:?}"),
+    }
+}
+
+/// A round trip for messages that cannot be compared, or hold an error's text, of which a long one is cut.
+pub(super) fn reprint<T: Debug>(
+    bytes: &[u8],
+    decode: impl Fn(&[u8]) -> Result<T>,
+    encode: impl Fn(&T) -> Vec<u8>,
+) {
+    match decode(bytes).inspect_err(assert_printable) {
+        Ok(value) => {
+            let (first, again) = (format!("{value:?}"), decode(&encode(&value)).unwrap());
+            let errors = ["Err(", "Failed(", "Refuse("];
+            let is_cut = first.len() > 480 && errors.iter().any(|name| first.starts_with(name));
+            assert!(
+                is_cut || format!("{again:?}") == first,
+                "{first} became {again:?}"
+            );
+        }
+        Err(error) => assert_eq!(error.kind(), ErrorKind::InvalidData),
+    }
+}
