@@ -1,5 +1,7 @@
 //! The client's side of the handshake.
 
+use std::time::Duration;
+
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
@@ -13,6 +15,8 @@ use crate::net::FabricStream;
 use crate::net::pipe::Terms;
 use crate::net::settings::Settings;
 use crate::{Address, Error, ErrorKind, Result, host_port};
+
+const FIRST_PROBE_PAUSE: Duration = Duration::from_millis(250);
 
 struct Client {
     socket: TcpStream,
@@ -146,8 +150,15 @@ impl Client {
                 }
                 (None, None) => return Err(wire::out_of_turn()),
             };
-            attached.pipe.probe().await?;
-            Ok(attached)
+            // A shared link can break and take a probe along, as when a peer that was cut off comes back
+            // and refuses what was left on its way.
+            let mut pause = FIRST_PROBE_PAUSE;
+            loop {
+                match tokio::time::timeout(pause, attached.pipe.probe()).await {
+                    Ok(answered) => return answered.map(|()| attached),
+                    Err(_) => pause = pause.saturating_mul(2),
+                }
+            }
         };
         Ok(within(
             self.settings.attempt_limit,

@@ -3,6 +3,7 @@
 use anyhow::{Context, ensure};
 use fabric_async::job::{Close, Group, Halo, Landing, Origin, Protocol, Ready, Reduction, Window};
 use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::timeout;
 
 use super::{PATIENT, software};
@@ -16,8 +17,10 @@ cases! {
     ],
 }
 
-/// More than tcp keeps of tagged messages by itself, and than an endpoint's pool and backlog together.
-const COUNT: u64 = 300;
+/// More than tcp keeps of tagged messages by itself.
+const OPENINGS: u64 = 80;
+/// More than an endpoint's pool and backlog hold together.
+const WINDOWS: u64 = 300;
 
 async fn unanswered_openings_and_unread_signals_block_nothing(row: Row) -> Outcome {
     let ranks = row.group(2).await?;
@@ -32,34 +35,37 @@ async fn openings(a: &Group, b: &Group) -> Outcome {
     let call = async |id| Halo::<u8>::builder(a, id, 1).send_to(1).open().await;
     let answering = async {
         let mut halos = Vec::new();
-        for id in (0..COUNT).rev() {
+        for id in (0..OPENINGS).rev() {
             halos.push(Halo::<u8>::builder(b, id, 1).recv_from(0).open().await?);
         }
         Ok(halos)
     };
-    tokio::try_join!(try_join_all((0..COUNT).map(call)), answering)?;
+    tokio::try_join!(try_join_all((0..OPENINGS).map(call)), answering)?;
     Ok(())
 }
 
 /// Every window is posted before any origin looks, and a put's acknowledgement comes behind them all.
 async fn signals(a: &Group, b: &Group) -> Outcome {
     let protocol = Protocol::new(Ready::Am, Close::Am, Landing::Delivery)?;
-    let (mut origins, mut windows) = (Vec::new(), Vec::new());
-    for id in 0..COUNT {
+    let open = async |id| {
         let origin = Origin::<u64>::builder(a, id, 1);
         let window = Window::<u64>::builder(b, id, 1)
             .origins([0])
             .protocol(protocol);
-        let (origin, window) = tokio::try_join!(origin.open(), window.open())?;
-        origins.push(origin);
-        windows.push(window);
-    }
+        tokio::try_join!(origin.open(), window.open())
+    };
+    let opened = stream::iter(0..WINDOWS).map(open).buffered(32);
+    let (mut origins, windows): (Vec<_>, Vec<_>) = opened.try_collect().await?;
     let exposures = Vec::from_iter(windows.into_iter().map(Window::post));
-    for (id, origin) in (0..).zip(&mut origins) {
+    let put = async |(id, origin): (u64, &mut Origin<u64>)| {
         let mut epoch = origin.start().await?;
         epoch.put_slice(&[id], 0)?;
-        epoch.complete().await?;
-    }
+        epoch.complete().await
+    };
+    // The first goes alone, since an origin that waits for its signal reads those of the others.
+    let mut puts = (0..).zip(&mut origins).map(put);
+    puts.next().context("there are many")?.await?;
+    try_join_all(puts).await?;
     for (id, exposure) in (0..).zip(exposures) {
         ensure!(*exposure.wait().await? == [id]);
     }
