@@ -3,7 +3,7 @@
 # rustup's own directory, in case scripts/require has only just installed it.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-full-size test-model test-loom test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu fuzz check-fuzz lint book
+.PHONY: demo test test-full-size test-model test-loom test-sanitize test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu fuzz check-fuzz lint book
 
 ## Runs an echo server and its clients on loopback.
 demo:
@@ -32,6 +32,11 @@ test-loom:
 	@scripts/require rust libfabric
 	RUSTFLAGS='--cfg fabric_loom' CARGO_TARGET_DIR=target/loom CARGO_PROFILE_DEV_DEBUG=false \
 	cargo test --package fabric-rt --lib -- --nocapture models::
+
+## Runs the unit tests and the provider matrix under AddressSanitizer. It needs the nightly toolchain.
+test-sanitize:
+	@scripts/require rust libfabric curl mpich namespaces
+	scripts/test-sanitize
 
 ## Compiles the CUDA kernels with NVRTC, from NVIDIA's package on PyPI. It needs no GPU.
 test-kernels:

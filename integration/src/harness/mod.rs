@@ -86,7 +86,13 @@ pub fn main(suite: Suite) -> ExitCode {
             trials.push(Trial::test(format!("{row}::{name}"), run));
         }
     }
-    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+    let mut arguments = Arguments::from_args();
+    // Cases spend about half their time waiting, except where emulation makes everything slow.
+    if suite != Suite::Verbs {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        arguments.test_threads.get_or_insert(cores + 2);
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
 }
 
 fn prepare_environment(suite: Suite) {
