@@ -45,15 +45,16 @@ test-kernels:
 	LD_LIBRARY_PATH=$$nvrtc$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
 	cargo test --workspace --all-features --test programs -- --ignored ::nvrtc_
 
-## Runs the provider matrix on libfabric 2.6, from conda-forge. The tests are named, because leaving out
-## the benchmark's package would change the features, and so build everything again.
+## Runs the tests on libfabric 2.6, from conda-forge; CASES narrows the matrix. The tests are named, because
+## leaving out the benchmark's package would change the features, and so build everything again.
 test-libfabric-2:
 	@scripts/require rust curl mpich namespaces fashion-mnist
 	cargo build --workspace --all-features --examples
 	prefix=$$(scripts/conda-prefix libfabric=2.6.0) && \
-	FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 \
+	export FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 && \
 	cargo test --workspace --all-features --no-fail-fast --lib \
-	    $(addprefix --test ,allocations layer links process programs software)
+	    $(addprefix --test ,allocations links process programs) && \
+	cargo test --workspace --all-features --no-fail-fast --test layer --test software -- $(CASES)
 
 ## Runs the provider matrix and the services on verbs, over Soft-RoCE in an emulated guest, with both versions.
 test-verbs:

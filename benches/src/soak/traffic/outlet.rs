@@ -23,12 +23,6 @@ pub(super) const LARGEST_TAGGED: usize = 256 << 10;
 impl Outlet {
     pub(super) fn largest(&self) -> usize {
         match self {
-            // Above this, rxm crashes if a sender dies while its message waits for a receive.
-            Self::Untagged(peer) | Self::Tagged(peer, _)
-                if peer.domain().provider().name().ends_with("ofi_rxm") =>
-            {
-                16 << 10
-            }
             Self::Connection(_) | Self::Untagged(_) => POOLED,
             Self::Tagged(..) => LARGEST_TAGGED,
             Self::Stream(_) | Self::Channel(_) => LARGEST,
