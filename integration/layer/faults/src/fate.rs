@@ -134,7 +134,9 @@ fn strikes(rng: &mut Rng, percent: u8) -> bool {
     rng.u8(..100) < percent
 }
 
+/// Most are short, since each call may cost the program a nap.
 fn delay(rng: &mut Rng, percent: u8) -> u32 {
-    let length = rng.u32(1..=LONGEST_DELAY);
+    let longest = if strikes(rng, 20) { LONGEST_DELAY } else { 3 };
+    let length = rng.u32(1..=longest);
     if strikes(rng, percent) { length } else { 0 }
 }

@@ -12,7 +12,7 @@ use super::play::Play;
 use super::script::{Close, Side, Step, TAGS, Verb};
 use crate::harness::Outcome;
 
-/// How long each stage may take. It is a hundred times the short time limit, and well under the long one.
+/// How long a stage may go without progress: a hundred times the short time limit, and far from the long one.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Some conditions wake nobody. Looking at them polls no future.
 const LOOK: Duration = Duration::from_millis(1);
@@ -107,9 +107,11 @@ impl Play<'_> {
 
     /// Receives and polls until `awaited` finds no more operations.
     fn wait(&mut self, failure: &str, awaited: impl Fn(&Self) -> Option<&Operation>) -> Outcome {
-        let deadline = Instant::now() + PATIENCE;
+        let (mut progress, mut deadline) = (self.progress(), Instant::now() + PATIENCE);
         while let Some(operation) = awaited(self) {
-            if Instant::now() > deadline {
+            if std::mem::replace(&mut progress, self.progress()) != progress {
+                deadline = Instant::now() + PATIENCE;
+            } else if Instant::now() > deadline {
                 bail!(
                     "{failure}: {operation}, posted as {:x?}",
                     self.posts_of(operation)
@@ -122,6 +124,13 @@ impl Play<'_> {
             self.poll_woken(if has_received { Duration::ZERO } else { LOOK })?;
         }
         Ok(())
+    }
+
+    /// Counts the posts and the messages, of which a script has only so many.
+    fn progress(&self) -> usize {
+        let injectors = self.parties.iter().map(|party| &party.injector);
+        let posts = injectors.map(|injector| injector.journal(|journal| journal.transmits.len()));
+        posts.sum::<usize>() + self.messages().count()
     }
 
     /// Says whether it made a receive.
