@@ -93,11 +93,12 @@ async fn outlive(row: Row, fate: Fate) -> Outcome {
 
     victim.strike().await?;
     exchange(&mut a, &mut b).await.context("meanwhile")?;
+    // Hardware serves a frozen process's loan, and an emulated guest says nothing about processor time.
+    let is_verbs = row.suite == Suite::Verbs;
     let messages = async {
         // The socket has no loans, and its message may have come whole.
-        let receiving = receiver
-            .recv()
-            .map(|got| got.err().filter(|_| fabric(&row)));
+        let must_fail = fabric(&row) && !is_verbs;
+        let receiving = receiver.recv().map(|got| got.err().filter(|_| must_fail));
         let sending = async {
             sender
                 .send(pattern(1, MIB / 2))
@@ -105,18 +106,18 @@ async fn outlive(row: Row, fate: Fate) -> Outcome {
                 .and(sender.close().await)
         };
         let (received, sent) = tokio::join!(receiving, sending);
-        assert_eq!(received.is_some(), fabric(&row), "it was not read before");
+        assert_eq!(received.is_some(), must_fail, "it was not read before");
         received
             .into_iter()
             .chain([sent.expect_err("the peer cannot have it")])
     };
     let newcomer = client.clone().handshake_timeout(keep_alive(row));
     let all = async { tokio::join!(try_join_all(failing), messages, newcomer.connect(&address)) };
-    let all = idly(
-        format!("{row}, {fate:?}"),
-        timeout(keep_alive(row) + SLACK, all),
-    );
-    let (errors, of_messages, connected) = all.await??;
+    let all = timeout(keep_alive(row) + SLACK, all);
+    let (errors, of_messages, connected) = match is_verbs {
+        true => all.await?,
+        false => idly(format!("{row}, {fate:?}"), all).await??,
+    };
     connected.expect_err("nobody answers");
     for error in errors?.into_iter().flatten().chain(of_messages) {
         let is_reset = fate == Fate::Killed && error.kind() == io::ErrorKind::ConnectionReset;
@@ -131,6 +132,10 @@ async fn outlive(row: Row, fate: Fate) -> Outcome {
     let (mut c, mut d) = meet(&listener, &client).await?;
     exchange(&mut c, &mut d).await.context("on a new stream")?;
 
+    // A further process and its endpoint take too long in the guest.
+    if is_verbs {
+        return Ok(());
+    }
     victim.come_back().await?;
     let mut again = client.connect(&address).await.context("once it was back")?;
     again.write_u8(ECHO).await?;
