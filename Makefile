@@ -3,7 +3,7 @@
 # rustup's own directory, in case scripts/require has only just installed it.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-full-size test-model test-loom test-sanitize test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu fuzz check-fuzz lint book
+.PHONY: demo test test-full-size test-model test-loom test-sanitize test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu fuzz check-fuzz bench lint book
 
 ## Runs an echo server and its clients on loopback.
 demo:
@@ -12,7 +12,7 @@ demo:
 
 ## Runs the tests on the system's libfabric.
 test:
-	@scripts/require rust libfabric libfabric-tools curl mpich namespaces fashion-mnist
+	@scripts/require rust libfabric libfabric-tools curl mpich namespaces fashion-mnist ucx
 	cargo test --workspace --all-features --no-fail-fast
 
 ## Runs the cases whose names begin with `sized_` at their full size: 1 GiB each way, 1,000 streams, 100,000 races.
@@ -83,6 +83,11 @@ check-fuzz:
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	RUSTFLAGS='--cfg fuzzing -Dwarnings' \
 	cargo check --manifest-path fuzz/Cargo.toml --target-dir target/check-fuzz --no-default-features
+
+## Compares every path with the baselines, and writes a table and plots to target/bench.
+bench:
+	@scripts/require rust libfabric
+	cargo run --release --package fabric-bench -- compare --out target/bench
 
 lint:
 	@scripts/require rust

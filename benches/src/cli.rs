@@ -28,6 +28,8 @@ pub(crate) enum Command {
     Rate(Options),
     /// The same as rate, with large operations by default
     Bandwidth(Options),
+    /// All of those on every path, beside fi_pingpong and ucx_perftest, as a table and plots
+    Compare(crate::compare::Options),
     /// All-reduce on this host, beside MPICH's
     Allreduce(crate::allreduce::Options),
     /// One rank of an all-reduce
@@ -142,7 +144,8 @@ impl Options {
             let case = Case {
                 mode,
                 provider: self.provider.clone(),
-                endpoint: self.endpoint.unwrap_or_else(|| self.default_endpoint()),
+                endpoint: (self.endpoint)
+                    .unwrap_or_else(|| default_endpoint(&self.provider, self.op)),
                 op: self.op,
                 memory,
                 size,
@@ -166,19 +169,19 @@ impl Options {
     pub(crate) fn timeout(&self) -> Duration {
         Duration::from_secs(self.timeout.into())
     }
+}
 
-    fn default_endpoint(&self) -> EndpointKind {
-        match (self.provider.as_str(), self.op) {
-            ("tcp" | "net" | "verbs", Op::Send | Op::Write | Op::Read) | ("sockets", _) => {
-                EndpointKind::Msg
-            }
-            _ => EndpointKind::Rdm,
+pub(crate) fn default_endpoint(provider: &str, op: Op) -> EndpointKind {
+    match (provider, op) {
+        ("tcp" | "net" | "verbs", Op::Send | Op::Write | Op::Read) | ("sockets", _) => {
+            EndpointKind::Msg
         }
+        _ => EndpointKind::Rdm,
     }
 }
 
 /// Aims at about a second on loopback.
-fn default_iters(mode: Mode, size: usize) -> u64 {
+pub(crate) fn default_iters(mode: Mode, size: usize) -> u64 {
     let by_volume = (1 << 30) / size as u64;
     match mode {
         Mode::Latency => by_volume.clamp(20, 100_000),

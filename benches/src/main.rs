@@ -6,6 +6,7 @@
 mod allreduce;
 mod case;
 mod cli;
+mod compare;
 mod control;
 mod meter;
 mod one_sided;
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
         Command::Latency(options) => benchmark(Mode::Latency, &options),
         Command::Rate(options) => benchmark(Mode::Rate, &options),
         Command::Bandwidth(options) => benchmark(Mode::Bandwidth, &options),
+        Command::Compare(options) => compare::main(&options),
         Command::Allreduce(options) => allreduce::main(&options),
         Command::AllreduceRank(work) => allreduce::rank::main(&work),
         Command::Halo(options) => one_sided::halo::main(&options),

@@ -114,7 +114,7 @@ fn run(job: Job) -> Result<Report> {
 }
 
 /// Pins this thread, and so every thread that it starts later.
-fn pin(role: Role) -> Result<()> {
+pub(crate) fn pin(role: Role) -> Result<()> {
     let cores = cores()?;
     let core = cores[usize::from(role == Role::Target) % cores.len()];
     let mut mask = CpuSet::new();

@@ -1,6 +1,7 @@
 //! The binary from end to end, on loopback. Nothing here depends on how fast it runs.
 
 mod allreduce;
+mod compare;
 mod gpu;
 mod one_sided;
 mod process;

@@ -1,0 +1,150 @@
+//! The whole comparison in one command: a table, and plots against size.
+
+mod plot;
+mod stock;
+mod table;
+mod trials;
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{Args, value_parser};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use self::stock::Stock;
+use self::trials::{Contender, Trial};
+use crate::case::{Case, Mode};
+use crate::session::Session;
+use crate::size::Sizes;
+use crate::stats::{self, Figures};
+use crate::worker::Host;
+
+const RUN_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(Debug, Args)]
+pub(crate) struct Options {
+    /// The providers, separated by commas
+    #[arg(long, default_value = "tcp,shm", value_delimiter = ',', value_parser = crate::cli::provider)]
+    provider: Vec<String>,
+
+    /// The sizes in the plots
+    #[arg(long, default_value = "64,1k,16k,256k,1M")]
+    size: Sizes,
+
+    /// Runs of each path, interleaved; the figures are their medians
+    #[arg(long, default_value_t = 7, value_parser = value_parser!(u32).range(1..))]
+    runs: u32,
+
+    /// Divide the length of each run by this
+    #[arg(long, default_value_t = 4, value_parser = value_parser!(u64).range(1..))]
+    shorten: u64,
+
+    /// The directory for table.md and the plots
+    #[arg(long, value_name = "DIRECTORY", default_value = "bench")]
+    out: PathBuf,
+}
+
+/// What a contender did in a trial. Other programs report less than ours.
+#[derive(Clone, Copy, Debug)]
+struct Reading {
+    msgs_per_s: f64,
+    p50_ns: Option<f64>,
+    p99_ns: Option<f64>,
+    cpu_ns_per_msg: Option<f64>,
+}
+
+/// A trial with the median reading of each contender, in their order.
+struct Outcome {
+    trial: Trial,
+    readings: Vec<Reading>,
+}
+
+pub(crate) fn main(options: &Options) -> Result<()> {
+    let out = &options.out;
+    fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+    let (installed, missing): (Vec<_>, Vec<_>) = Stock::ALL
+        .into_iter()
+        .partition(|stock| stock.is_installed());
+    for stock in &missing {
+        eprintln!("warning: {}", stock.absence());
+    }
+    let trials = trials::all(options, &installed)?;
+    let session = Session::local(Host {
+        pin: true,
+        source: None,
+    })?;
+
+    let contenders: usize = trials.iter().map(|trial| trial.contenders.len()).sum();
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} runs, {eta} left: {msg:32}")?;
+    let progress = ProgressBar::new(contenders as u64 * u64::from(options.runs)).with_style(style);
+    let measure = |trial| measure(trial, options.runs, &session, &progress);
+    let outcomes = trials
+        .into_iter()
+        .map(measure)
+        .collect::<Result<Vec<_>>>()?;
+    progress.finish_and_clear();
+
+    let table = table::render(&outcomes, options.runs, &missing);
+    print!("{table}");
+    let file = out.join("table.md");
+    fs::write(&file, table).with_context(|| format!("cannot write {}", file.display()))?;
+    for provider in &options.provider {
+        for mode in [Mode::Latency, Mode::Bandwidth] {
+            plot::draw(&outcomes, provider, mode, out)?;
+        }
+    }
+    eprintln!("the table and the plots are in {}", out.display());
+    Ok(())
+}
+
+fn measure(trial: Trial, runs: u32, session: &Session, progress: &ProgressBar) -> Result<Outcome> {
+    let case = &trial.case;
+    progress.set_message(trial.title());
+    // Interleaved, so that a change in the machine's load falls on every contender alike.
+    let mut all = vec![Vec::new(); trial.contenders.len()];
+    for _ in 0..runs {
+        for (&contender, readings) in trial.contenders.iter().zip(&mut all) {
+            let reading = match contender {
+                Contender::Own(via) => {
+                    (session.run(via, case, RUN_LIMIT)).map(|figures| Reading::of(case, &figures))
+                }
+                Contender::Stock(stock) => stock.run(case, RUN_LIMIT),
+            };
+            readings.push(reading.with_context(|| trial.title())?);
+            progress.inc(1);
+        }
+    }
+    let readings = all.iter().map(|runs| Reading::median(runs)).collect();
+    Ok(Outcome { trial, readings })
+}
+
+impl Reading {
+    fn of(case: &Case, figures: &Figures) -> Self {
+        let cpu_ns = figures.initiator_cpu_ns + figures.target_cpu_ns;
+        Self {
+            msgs_per_s: figures.msgs_per_s,
+            p50_ns: Some(figures.p50_ns),
+            p99_ns: Some(figures.p99_ns),
+            cpu_ns_per_msg: Some(cpu_ns / stats::messages(case) as f64),
+        }
+    }
+
+    fn median(runs: &[Self]) -> Self {
+        let of = |figure: fn(&Self) -> Option<f64>| {
+            let values: Option<Vec<_>> = runs.iter().map(figure).collect();
+            values.map(stats::median)
+        };
+        Self {
+            msgs_per_s: stats::median(runs.iter().map(|run| run.msgs_per_s).collect()),
+            p50_ns: of(|run| run.p50_ns),
+            p99_ns: of(|run| run.p99_ns),
+            cpu_ns_per_msg: of(|run| run.cpu_ns_per_msg),
+        }
+    }
+
+    fn mean_ns(&self) -> f64 {
+        1e9 / self.msgs_per_s
+    }
+}
