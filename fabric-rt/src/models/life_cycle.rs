@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use bytes::Bytes;
 
 use super::world::{Timers, World};
 use super::{Event, MESSAGE, Scene, Stage, Task, race, spawn, spawn_sender};
-use crate::{Domain, Filter, Receives};
+use crate::{Domain, ErrorKind, Filter, Receives};
 
 /// A buffer that is too large to inject, and checks the moment of its release.
 pub(super) struct Loan {
@@ -87,5 +88,21 @@ fn a_dropped_receives_message_goes_to_the_next() {
         drop(dropped);
         let received = Task::new(receive()).finish().unwrap().unwrap();
         assert_eq!(*received.buffer(), [MESSAGE]);
+    });
+}
+
+/// The domain's thread may be held up between its look at the clock and its taking of the lock.
+#[test]
+fn a_time_limit_never_runs_out_early() {
+    const LIMIT: Duration = Duration::from_millis(50);
+    Scene::sleeping().check(|stage| {
+        World::pass(LIMIT);
+        race(Timers::Running);
+        stage.domain.rouse();
+        World::pass(LIMIT);
+        let start = World::now();
+        let send = Task::new(stage.route.send(vec![0; 1 << 16]).timeout(LIMIT));
+        assert_eq!(send.finish().unwrap_err().kind(), ErrorKind::TimedOut);
+        assert!(World::now() - start >= LIMIT);
     });
 }

@@ -60,6 +60,12 @@ impl World {
         clock.replace(clock.get() + LOOK)
     }
 
+    /// Every other thread is held up for this long, wherever it is.
+    pub(super) fn pass(time: Duration) {
+        let clock = &Self::current().clock;
+        Self::with(|_| clock.set(clock.get() + time));
+    }
+
     /// For what can make no descriptor readable.
     pub(super) fn with<T>(work: impl FnOnce(&mut State) -> T) -> T {
         work(&mut Self::current().state.lock().unwrap())

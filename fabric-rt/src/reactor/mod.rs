@@ -235,6 +235,8 @@ impl Reactor {
             self.check_turnstiles(now);
         }
         if self.sweep_wanted && now >= self.next_sweep {
+            // The caller's may be from long before it got the lock, and so before a limit began.
+            let now = platform::now();
             self.next_sweep = now + SWEEP_PERIOD;
             self.sweep_wanted = self.alarms.sweep(now, &mut self.waiters);
             self.sweep_transfers(now);
