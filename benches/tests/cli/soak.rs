@@ -54,8 +54,12 @@ fn soak_checks_every_kind_of_flow_while_clients_are_killed() {
         for kind in everywhere.iter().chain(own) {
             number(&row["checked"], kind);
         }
-        for field in ["bytes", "atomics", "cancelled", "links", "killed", "left"] {
+        for field in ["bytes", "cancelled", "links", "killed", "left"] {
             number(row, field);
+        }
+        // tcp has them only through rxm, before libfabric 2.
+        if provider == "shm" {
+            number(row, "atomics");
         }
     }
 }
