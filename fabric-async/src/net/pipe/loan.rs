@@ -10,7 +10,7 @@ use bytes::Bytes;
 use crate::net::Link;
 use crate::{Access, ErrorKind, ForeignMemory, Peer, Region, RemoteRegion, Result, background};
 
-/// If it is dropped rather than settled, the domain holds the bytes back until no peer can reach them.
+/// If it is dropped, the domain holds the bytes back until no peer can reach them.
 #[derive(Debug)]
 pub(crate) struct Loan {
     region: Region,
@@ -38,11 +38,19 @@ impl Loan {
 
     /// The peer has returned it. One that lies could still be reading, so the provider has its say too.
     pub(super) fn settle(self) {
-        let Self { region, peer } = self;
-        let Some(flush) = peer.route.flush() else {
+        if let Some(region) = self.recall() {
             // SAFETY: only this peer was given the key, and it has acknowledged that its read is
             // complete (rule 2).
-            return unsafe { region.release() };
+            unsafe { region.release() };
+        }
+    }
+
+    /// Lets the bytes go once the provider shows that it is done with them. If it has no way to, this
+    /// gives the region back.
+    pub(super) fn recall(self) -> Option<Region> {
+        let Self { region, peer } = self;
+        let Some(flush) = peer.route.flush() else {
+            return Some(region);
         };
         region.revoke();
         let flush = flush.start();
@@ -54,5 +62,6 @@ impl Loan {
                 unsafe { region.release() };
             }
         });
+        None
     }
 }

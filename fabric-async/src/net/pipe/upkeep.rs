@@ -148,7 +148,7 @@ impl Pipe {
         );
         let failure = state.machine.failure().cloned();
         drop(state);
-        drop(loans);
+        loans.into_iter().for_each(|loan| drop(loan.recall()));
         let kind = failure.as_ref().map(Error::kind);
         match (failure, kind) {
             (Some(error), Some(ErrorKind::InvalidData)) => {

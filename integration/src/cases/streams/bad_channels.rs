@@ -18,7 +18,10 @@ cases! {
     each_carrier => [each_breach_ends_its_channel_with_the_reason, an_end_within_a_message_is_an_error],
     socket => [a_loan_without_a_fabric_is_refused],
     fabric => [a_loan_of_nothing_ends_only_its_channel],
-    over_tcp => [a_loan_that_is_returned_in_the_midst_of_its_read_is_kept],
+    over_tcp => [
+        a_loan_that_is_returned_in_the_midst_of_its_read_is_kept,
+        a_loan_to_a_peer_that_has_gone_is_freed_while_others_stay,
+    ],
 }
 
 fn over_tcp(row: &Row) -> bool {
@@ -136,16 +139,35 @@ async fn a_loan_of_nothing_ends_only_its_channel(row: Row) -> Outcome {
     expect_echo(&mut other, MIB).await
 }
 
-async fn a_loan_that_is_returned_in_the_midst_of_its_read_is_kept(row: Row) -> Outcome {
-    struct Watched(
-        Vec<u8>,
-        #[allow(dead_code, reason = "held to be dropped")] oneshot::Sender<()>,
-    );
-    impl AsRef<[u8]> for Watched {
-        fn as_ref(&self) -> &[u8] {
-            &self.0
-        }
+/// Bytes that tell when they are freed.
+struct Watched(
+    Vec<u8>,
+    #[allow(dead_code, reason = "held to be dropped")] oneshot::Sender<()>,
+);
+
+impl AsRef<[u8]> for Watched {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
     }
+}
+
+async fn a_loan_to_a_peer_that_has_gone_is_freed_while_others_stay(row: Row) -> Outcome {
+    let (listener, client) = service(row).await?;
+    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut mocks, (watch, freed)) = (Mocks::new(row).await?, oneshot::channel());
+    let (mut borrower, lender) = mocks.join(&listener).await?;
+    let mut channel = Channel::new(lender);
+    let message = Bytes::from_owner(Watched(vec![7; MIB], watch));
+    channel.send(message).await?;
+    borrower.next(Kind::Data).await?;
+
+    borrower.peer().domain().shutdown().await;
+    drop((borrower, mocks));
+    assert!(freed.await.is_err());
+    exchange(&mut a, &mut b).await
+}
+
+async fn a_loan_that_is_returned_in_the_midst_of_its_read_is_kept(row: Row) -> Outcome {
     // Far more than the sockets between the two can hold.
     let (len, (watch, mut freed)) = (32 * MIB, oneshot::channel());
     let (mut mocks, listener) = (Mocks::new(row).await?, service(row).await?.0);
