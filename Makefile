@@ -19,7 +19,7 @@ test:
 test-full-size:
 	@scripts/require rust libfabric namespaces
 	FABRIC_TEST_FULL_SIZE=1 \
-	cargo test --workspace --all-features --no-fail-fast --test software --test layer -- ::sized_
+	cargo test --workspace --all-features --no-fail-fast --test software --test layer -- ::sized_ $(addprefix --skip=,$(SKIP))
 
 ## Plays many more random scripts under injected faults than `make test` does, from a new seed.
 test-model:
@@ -33,10 +33,11 @@ test-loom:
 	RUSTFLAGS='--cfg fabric_loom' CARGO_TARGET_DIR=target/loom CARGO_PROFILE_DEV_DEBUG=false \
 	cargo test --package fabric-rt --lib -- --nocapture models::
 
-## Runs the unit tests and the provider matrix under AddressSanitizer. It needs the nightly toolchain.
+## Runs the unit tests and the provider matrix under AddressSanitizer, less the cases that match a word of
+## SKIP. It needs the nightly toolchain.
 test-sanitize:
 	@scripts/require rust libfabric curl mpich namespaces
-	scripts/test-sanitize
+	scripts/test-sanitize $(addprefix --skip=,$(SKIP))
 
 ## Compiles the CUDA kernels with NVRTC, from NVIDIA's package on PyPI. It needs no GPU.
 test-kernels:
@@ -45,8 +46,8 @@ test-kernels:
 	LD_LIBRARY_PATH=$$nvrtc$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
 	cargo test --workspace --all-features --test programs -- --ignored ::nvrtc_
 
-## Runs the tests on libfabric 2.6, from conda-forge; CASES narrows the matrix. The tests are named, because
-## leaving out the benchmark's package would change the features, and so build everything again.
+## Runs the tests on libfabric 2.6, from conda-forge; CASES lists filters for the matrix. The tests are
+## named, because leaving out the benchmark's package would change the features, and so build everything again.
 test-libfabric-2:
 	@scripts/require rust curl mpich namespaces fashion-mnist
 	cargo build --workspace --all-features --examples
@@ -54,7 +55,9 @@ test-libfabric-2:
 	export FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 && \
 	cargo test --workspace --all-features --no-fail-fast --lib \
 	    $(addprefix --test ,allocations links process programs) && \
-	cargo test --workspace --all-features --no-fail-fast --test layer --test software -- $(CASES)
+	for cases in $(or $(CASES),::); do \
+	    cargo test --workspace --all-features --no-fail-fast --test layer --test software -- $$cases || exit; \
+	done
 
 ## Runs the provider matrix and the services on verbs, over Soft-RoCE in an emulated guest, with both versions.
 test-verbs:
