@@ -90,7 +90,7 @@ impl Endpoint {
     }
 
     /// Forgets a peer. Operations that have begun go on; new ones fail. Dropping a [`Peer`] does not do
-    /// this.
+    /// this. Most providers keep a small entry for its address until the endpoint closes.
     ///
     /// # Errors
     ///

@@ -100,7 +100,8 @@ impl Peer {
     /// [`Injected`](crate::CompletionLevel::Injected).
     ///
     /// It gives `false`, and nothing was written, above the [inject size](crate::Provider::inject_size)
-    /// or if the write would have to wait for its turn. Use [`write`](Self::write) then.
+    /// or if the write would have to wait for its turn, and on cxi if it has immediate data. Use
+    /// [`write`](Self::write) then.
     ///
     /// # Errors
     ///

@@ -191,7 +191,8 @@ impl Domain {
     /// # Errors
     ///
     /// [`AddrInUse`](crate::ErrorKind::AddrInUse) if it is reserved or was ever assigned, and
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the provider cannot carry it.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the provider cannot carry it, or it is one
+    /// of the library's own, from `0xFA00_0000` to `0xFAFF_FFFF`.
     pub fn reserve_immediate(&self, value: u64) -> Result<Immediate> {
         Immediate::reserve(self, value)
     }
