@@ -77,13 +77,20 @@ pub fn main(suite: Suite) -> ExitCode {
         print(info);
     }));
 
+    let repeats = match count_in("FABRIC_TEST_REPEATS") {
+        Ok(repeats) => repeats.unwrap_or(1),
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            return ExitCode::FAILURE;
+        }
+    };
     let mut trials = Vec::new();
     for row in Row::all_with_socket(suite) {
         for case in crate::cases::on(row) {
             let name = case.name.trim_start_matches("fabric_integration::cases::");
             let run =
                 move || run_with_deadline(case, row).map_err(|error| format!("{error:?}").into());
-            trials.push(Trial::test(format!("{row}::{name}"), run));
+            trials.extend((0..repeats).map(|_| Trial::test(format!("{row}::{name}"), run)));
         }
     }
     let mut arguments = Arguments::from_args();
@@ -161,9 +168,12 @@ pub(crate) fn is_full_size() -> bool {
 
 /// How many scripts each case of the model is to play, if that is set, as in `make test-model`.
 pub(crate) fn model_scripts() -> anyhow::Result<Option<u64>> {
-    const VARIABLE: &str = "FABRIC_MODEL_SCRIPTS";
-    let count = env::var(VARIABLE).ok().map(|count| count.parse::<u32>());
-    let count = anyhow::Context::context(count.transpose(), VARIABLE)?;
+    count_in("FABRIC_MODEL_SCRIPTS")
+}
+
+fn count_in(variable: &'static str) -> anyhow::Result<Option<u64>> {
+    let count = env::var(variable).ok().map(|count| count.parse::<u32>());
+    let count = anyhow::Context::context(count.transpose(), variable)?;
     Ok(count.map(u64::from))
 }
 
