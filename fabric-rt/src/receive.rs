@@ -187,9 +187,21 @@ impl Port {
         reactor: Locked<'_>,
         delivery: Option<Delivery>,
     ) -> Result<Option<Message>> {
+        match delivery {
+            Some(Delivery::Copied(message)) => Ok(Some(message)),
+            other => self.unwrap_any(reactor, other),
+        }
+    }
+
+    #[inline(never)]
+    fn unwrap_any(
+        &self,
+        reactor: Locked<'_>,
+        delivery: Option<Delivery>,
+    ) -> Result<Option<Message>> {
         let id = self.id();
         let result = match delivery {
-            Some(Delivery::Copied(message)) => return Ok(Some(message)),
+            Some(Delivery::Copied(message)) => Ok(Some(message)),
             Some(Delivery::InPlace {
                 slot,
                 buffer,

@@ -27,14 +27,14 @@ impl Assist {
     /// Reads the queues until something comes, for some tens of microseconds at most, and then is ready
     /// if `is_done`. Otherwise it has the task polled again, for as long as it may spin.
     #[inline]
-    pub fn poll_spin(&mut self, cx: &mut Context<'_>, is_done: impl FnOnce() -> bool) -> Poll<()> {
+    pub fn poll_spin(&mut self, cx: &mut Context<'_>, is_done: impl Fn() -> bool) -> Poll<()> {
         (self.wait).poll_unlocked(self.domain.shared(), cx, Pace::Eager, is_done)
     }
 
     /// Like [`poll_spin`](Self::poll_spin), but reads the queues only once, and may go on for three
     /// windows. Use it while other tasks have to run before anything can come.
     #[inline]
-    pub fn poll_once(&mut self, cx: &mut Context<'_>, is_done: impl FnOnce() -> bool) -> Poll<()> {
+    pub fn poll_once(&mut self, cx: &mut Context<'_>, is_done: impl Fn() -> bool) -> Poll<()> {
         (self.wait).poll_unlocked(self.domain.shared(), cx, Pace::Yielding, is_done)
     }
 

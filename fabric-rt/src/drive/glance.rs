@@ -4,52 +4,70 @@ use super::budget;
 use crate::domain::{Policy, Shared};
 use crate::reactor::Reactor;
 
-/// The turns of a glance, which come to some microseconds. On shm an idle turn is a few loads.
+/// The turns of a glance, which come to some microseconds. On shm an idle turn is a few loads, unless
+/// a pause follows it.
 const TURNS: usize = 16;
 const TURNS_ON_SHM: usize = 128;
 
 impl Shared {
-    /// Says whether `take` finds what only a completion can bring, at once or within a few turns. It
-    /// turns the reactor only where a wait would spin, and reads no clock and leaves no waker.
+    /// Says whether `take` finds something, at once or within a few turns.
     #[inline]
     pub(crate) fn glance(&self, mut take: impl FnMut(&mut Reactor) -> bool) -> bool {
         let Some(permit) = budget::try_permit() else {
             return false;
         };
         let reactor = &mut *self.lock();
-        let is_found = take(reactor) || self.may_glance(reactor) && self.turn_until(reactor, take);
+        let is_found = take(reactor) || self.glance_under(reactor, take);
         if is_found {
             permit.spend();
         }
         is_found
     }
 
-    #[inline]
-    fn may_glance(&self, reactor: &mut Reactor) -> bool {
-        self.policy != Policy::Sleeping
-            && reactor.lease.invites_spinning()
-            && match self.tasks.is_current() {
-                true => !self.tasks.has_work(),
-                false => reactor.lease.take_glance(),
-            }
-    }
-
-    #[inline]
-    fn turn_until(
+    /// Says whether a few turns bring what `is_ready` looks for. It takes them only where a wait would
+    /// spin, and reads no clock and leaves no waker.
+    #[inline(always)]
+    pub(super) fn glance_under(
         &self,
         reactor: &mut Reactor,
-        mut take: impl FnMut(&mut Reactor) -> bool,
+        mut is_ready: impl FnMut(&mut Reactor) -> bool,
     ) -> bool {
-        reactor.lease.disturb();
-        let is_shm = self.provider.quirks.local_only;
-        for _ in 0..if is_shm { TURNS_ON_SHM } else { TURNS } {
-            if reactor.turn() > 0 && take(reactor) {
+        for turn in 0..self.turns_of_glance(reactor) {
+            reactor.turn();
+            if is_ready(reactor) {
+                // What the very first turn finds would have been found without spinning.
+                if turn > 0 {
+                    reactor.lease.glance_paid_off();
+                }
                 return true;
             }
             if !reactor.waiters.deferred.is_empty() || self.is_contended() {
                 break;
             }
+            reactor.pause();
         }
         false
+    }
+
+    fn turns_of_glance(&self, reactor: &mut Reactor) -> usize {
+        let is_home = self.tasks.is_current();
+        let may_glance = self.policy != Policy::Sleeping
+            && reactor.lease.invites_spinning()
+            && match is_home {
+                true => !self.tasks.has_work(),
+                false => reactor.lease.take_glance(),
+            };
+        if !may_glance {
+            return 0;
+        }
+        if !is_home {
+            self.renew_lease();
+        }
+        reactor.lease.disturb();
+        let quirks = &self.provider.quirks;
+        match quirks.local_only && !quirks.spins_on_peers {
+            true => TURNS_ON_SHM,
+            false => TURNS,
+        }
     }
 }

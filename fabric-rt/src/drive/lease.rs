@@ -12,8 +12,8 @@ pub(crate) const TICK: Duration = Duration::from_millis(1);
 /// The most that large transfers add to a spin.
 const LONGEST_EXTENSION: Duration = Duration::from_millis(4);
 
-/// The glances that may follow a taking of the lease. They neither renew it nor do the chores.
-const GLANCES: u8 = 32;
+/// The glances that may follow a taking of the lease. They renew it, but do no chores.
+const GLANCES: u8 = 4;
 
 #[derive(Default)]
 pub(crate) struct Lease {
@@ -126,6 +126,12 @@ impl Lease {
         let is_allowed = self.glances_left > 0;
         self.glances_left -= u8::from(is_allowed);
         is_allowed
+    }
+
+    #[inline]
+    pub(super) fn glance_paid_off(&mut self) {
+        self.spins.paid_off();
+        self.first_bursts.paid_off();
     }
 
     /// Turning the reactor disarms its descriptors.

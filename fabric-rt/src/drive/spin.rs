@@ -211,6 +211,7 @@ impl Spinner<'_> {
                     break BurstEnd::OutOfTime;
                 }
             }
+            self.reactor.pause();
         };
         Burst { end, last_find }
     }

@@ -37,7 +37,7 @@ pub(crate) struct Waiter<'a> {
 impl Wait {
     /// Polls until `is_ready` holds, and gives the reactor in that state. Given a ticket, `is_ready`
     /// must enlist it unless it holds.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_locked<'a>(
         &mut self,
         shared: &'a Shared,
@@ -47,15 +47,15 @@ impl Wait {
     ) -> Poll<Locked<'a>> {
         let permit = ready!(budget::poll_permit(cx));
         let mut reactor = shared.lock();
-        if let Some(id) = self.id {
-            reactor.waiters.revoke_tickets(id);
-        }
-        let spun = match is_ready(&mut reactor, None) {
+        let is_found = self.id.is_none()
+            && (is_ready(&mut reactor, None)
+                || pace == Pace::Eager
+                    && shared.glance_under(&mut reactor, |reactor| is_ready(reactor, None)));
+        let spun = match is_found {
             true => Spun::Ready,
-            false => self.spin_or_enlist(shared, &mut reactor, cx, pace, &mut is_ready),
+            false => self.resume(shared, &mut reactor, cx, pace, &mut is_ready),
         };
         if spun == Spun::Ready {
-            self.leave(&mut reactor);
             permit.spend();
             return Poll::Ready(reactor);
         }
@@ -93,14 +93,17 @@ impl Wait {
         shared: &Shared,
         cx: &mut Context<'_>,
         pace: Pace,
-        is_done: impl FnOnce() -> bool,
+        is_done: impl Fn() -> bool,
     ) -> Poll<()> {
-        let mut reactor = shared.lock();
-        if let Some(id) = self.id {
-            reactor.waiters.revoke_tickets(id);
+        let has_woken = |reactor: &mut Reactor| !reactor.waiters.deferred.is_empty();
+        if self.id.is_none()
+            && pace == Pace::Eager
+            && shared.glance_under(&mut shared.lock(), has_woken)
+            && is_done()
+        {
+            return Poll::Ready(());
         }
-        let spun = self.spin_or_enlist(shared, &mut reactor, cx, pace, &mut |_, _| false);
-        drop(reactor);
+        let spun = self.resume(shared, &mut shared.lock(), cx, pace, &mut |_, _| false);
         if is_done() {
             self.cancel(shared);
             return Poll::Ready(());
@@ -131,6 +134,31 @@ impl Wait {
         }
     }
 
+    /// The whole of a wait, for which a glance was not enough.
+    #[inline(never)]
+    fn resume(
+        &mut self,
+        shared: &Shared,
+        reactor: &mut Reactor,
+        cx: &Context<'_>,
+        pace: Pace,
+        is_ready: &mut dyn FnMut(&mut Reactor, Option<Ticket>) -> bool,
+    ) -> Spun {
+        let is_first_poll = self.id.is_none();
+        if let Some(id) = self.id {
+            reactor.waiters.revoke_tickets(id);
+        }
+        let spun = match !is_first_poll && is_ready(reactor, None) {
+            true => Spun::Ready,
+            false => self.spin_or_enlist(shared, reactor, cx, pace, is_ready),
+        };
+        if spun == Spun::Ready {
+            self.leave(reactor);
+        }
+        spun
+    }
+
+    #[inline]
     fn spin_or_enlist(
         &mut self,
         shared: &Shared,

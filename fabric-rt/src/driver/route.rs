@@ -116,13 +116,11 @@ impl Route {
     /// Sends a copy of `bytes`.
     #[inline]
     pub async fn send_slice(&self, bytes: &[u8]) -> Result<()> {
-        match self
-            .inject_or_copy(bytes)
-            .map_err(|error| self.port.explain(error, "send"))?
-        {
-            Some(copy) => drop(self.send(copy).await?),
-            None => poll_fn(budget::poll_charge).await,
+        if self.inject_message(bytes)? {
+            poll_fn(budget::poll_charge).await;
+            return Ok(());
         }
+        self.send(self.copy_of(bytes)?).await?;
         Ok(())
     }
 
@@ -256,19 +254,23 @@ impl Route {
             .map_err(|error| self.port.explain(error, "with_raw"))
     }
 
-    /// Gives a copy to be sent the long way, unless `bytes` could be injected.
-    #[inline]
-    fn inject_or_copy(&self, bytes: &[u8]) -> Result<Option<Buffer>> {
-        let shared = self.shared();
-        if Step::PLAIN_SEND.can_inject(bytes.len(), &shared.provider)
-            // SAFETY: the slice is readable during the call.
-            && unsafe { shared.lock().try_inject(self.destination(), &Step::PLAIN_SEND, Memory::of(bytes).bare())? }
-        {
-            return Ok(None);
+    /// `false` means that it must be sent the long way.
+    fn inject_message(&self, bytes: &[u8]) -> Result<bool> {
+        let (shared, step) = (self.shared(), &Step::PLAIN_SEND);
+        if !step.can_inject(bytes.len(), &shared.provider) {
+            return Ok(false);
         }
-        let mut copy = Pool::take_unlimited(shared, bytes.len())?;
+        let (to, span) = (self.destination(), Memory::of(bytes).bare());
+        // SAFETY: the slice is readable during the call.
+        let is_injected = unsafe { shared.lock().try_inject(to, step, span) };
+        is_injected.map_err(|error| self.port.explain(error, "send"))
+    }
+
+    fn copy_of(&self, bytes: &[u8]) -> Result<Buffer> {
+        let copy = Pool::take_unlimited(self.shared(), bytes.len());
+        let mut copy = copy.map_err(|error| self.port.explain(error, "send"))?;
         copy.copy_from_slice(bytes);
-        Ok(Some(copy))
+        Ok(copy)
     }
 
     #[inline]

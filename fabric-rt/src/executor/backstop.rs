@@ -97,6 +97,7 @@ impl<'a> Backstop<'a> {
                 {
                     break;
                 }
+                reactor.pause();
                 found = reactor.turn();
             }
         }

@@ -73,8 +73,10 @@ impl Completion {
         provider_code: 0,
     };
 
-    pub(super) fn has(&self, flag: u64) -> bool {
-        self.flags & flag != 0
+    /// Whether it has any of these.
+    #[inline]
+    pub(super) fn has(&self, flags: u64) -> bool {
+        self.flags & flags != 0
     }
 
     #[cold]
@@ -154,6 +156,7 @@ impl Queues {
         Ok(self.next_id)
     }
 
+    #[inline]
     pub(super) fn get(&mut self, id: u64) -> &mut Queue {
         let queue = self.all.iter_mut().find(|queue| queue.id == id);
         queue.expect("a queue lives as long as its reservations")
@@ -165,7 +168,7 @@ impl Queues {
         self.stirs += 1;
     }
 
-    /// Runs a call that may make progress on the endpoint of this queue, unless a peer is in the way.
+    /// Runs calls that may make progress on the endpoint of this queue, unless a peer is in the way.
     #[inline]
     pub(super) fn guarding(
         &mut self,
@@ -198,6 +201,20 @@ impl Queues {
 }
 
 impl Reactor {
+    /// Comes between two turns of a spin. It may wait a microsecond for a reason to take the next.
+    #[inline]
+    pub(crate) fn pause(&self) {
+        // The answer to a transfer of our own is no command.
+        if let [only] = &self.queues.all[..]
+            && let Some(turnstile) = &only.turnstile
+            && self.transfers.is_empty()
+            && self.hungry.is_empty()
+            && only.settled_at == Some(self.queues.stirs)
+        {
+            turnstile.await_command();
+        }
+    }
+
     /// Reads one batch from each queue. Zero means that all of them were empty.
     #[inline]
     pub(super) fn read_completions(&mut self) -> usize {
@@ -269,6 +286,7 @@ impl Reactor {
         }
     }
 
+    #[inline(never)]
     fn dispatch_batch(&mut self, count: usize) {
         let is_tagged = is_tagged(&self.provider);
         for position in 0..count {
@@ -332,7 +350,7 @@ impl Reactor {
         1
     }
 
-    #[inline]
+    #[inline(always)]
     fn dispatch(&mut self, context: *mut std::ffi::c_void, completion: &Completion) {
         if completion.has(sys::FI_REMOTE_WRITE) {
             if completion.code == 0 && completion.has(sys::FI_REMOTE_CQ_DATA) {
@@ -344,6 +362,8 @@ impl Reactor {
             }
         }
         match self.contexts.find(context) {
+            Some((context, endpoint, Purpose::Pooled { slot }))
+                if self.accept_small(endpoint, context, slot, completion) => {}
             Some((context, endpoint, purpose)) => {
                 self.complete(context, endpoint, purpose, completion)
             }
@@ -354,7 +374,6 @@ impl Reactor {
         }
     }
 
-    #[inline]
     pub(super) fn complete(
         &mut self,
         context: Context,

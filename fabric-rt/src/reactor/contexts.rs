@@ -79,7 +79,7 @@ impl Contexts {
     }
 
     /// Looks up what a completion carries. Anything but one of ours in flight gives `None` (rule 5).
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, pointer: *mut c_void) -> Option<(Context, EndpointId, Purpose)> {
         let mut first = 0;
         for chunk in &self.chunks {

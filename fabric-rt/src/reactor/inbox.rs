@@ -14,7 +14,7 @@ use super::{Deadline, EndpointId, Reactor, Receives, Ticket, WaitList, Waiters};
 use crate::discovery::Provider;
 use crate::error::{Error, Result};
 
-use crate::memory::{Buffer, keep_for_ever};
+use crate::memory::{Buffer, Span, keep_for_ever};
 use crate::message::{Body, Envelope, Filter, INLINE_CAPACITY, Message};
 
 /// How many messages may wait, copied out, before their buffers are no longer posted again.
@@ -100,36 +100,35 @@ impl Inbox {
         self.is_exhausted && self.posted == 0
     }
 
+    #[inline]
+    fn is_running_short(&self) -> bool {
+        self.posted * 2 < self.slots.len() && !self.is_backlogged()
+    }
+
+    #[inline]
     fn is_backlogged(&self) -> bool {
         self.ready.len() + self.early.len() >= BACKLOG
     }
 
-    /// Whether [`accept_small`](Self::accept_small) will do.
+    /// The slot that is to be posted next, if any is.
     #[inline]
-    fn is_small_and_next(&self, slot: usize, envelope: &Envelope) -> bool {
-        envelope.size <= INLINE_CAPACITY
-            && (self.slots[slot].turn == self.next_to_deliver || !self.keeps_order)
-            && !(self.takes_many || self.prefix > 0 || self.overflowed)
+    fn next_spare(&self, is_closing: bool) -> Option<(usize, Span)> {
+        let slot = *self.spare.front()?;
+        let is_wanted = (is_closing || !self.is_backlogged()) && !self.is_exhausted;
+        let buffer = self.slots[slot].buffer.as_ref().filter(|_| is_wanted)?;
+        Some((slot, buffer.span()))
     }
 
-    /// The short way, which builds the message where it will wait.
     #[inline]
-    fn accept_small(&mut self, slot: usize, envelope: Envelope) {
-        if let Some(buffer) = &self.slots[slot].buffer {
-            let body = Body::Inline(buffer.head());
-            self.ready
-                .push_back(Delivery::Copied(Message { body, envelope }));
-        }
-        self.resume_from(self.next_to_deliver + 1);
+    fn note_posted(&mut self, slot: usize) {
+        self.spare.pop_front();
+        self.slots[slot].turn = self.next_to_post;
+        self.next_to_post += 1;
+        self.posted += 1;
     }
 
     /// Takes what became of the receive in `slot`.
-    fn accept_any(
-        &mut self,
-        slot: usize,
-        completion: &Completion,
-        arrived: Option<Result<Envelope>>,
-    ) {
+    fn accept(&mut self, slot: usize, completion: &Completion, arrived: Option<Result<Envelope>>) {
         let delivery = match arrived.filter(|_| !self.overflowed) {
             Some(Ok(envelope)) => self.unpack(slot, completion, envelope),
             Some(Err(error)) => Some(Delivery::Failed(error)),
@@ -246,11 +245,15 @@ impl Reactor {
     }
 
     /// Takes what [`has_delivery`](Self::has_delivery) found, unless that was the end.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_delivery(&mut self, id: EndpointId) -> Option<Delivery> {
-        let inbox = self.endpoints[id.0].inbox.as_ref()?;
+        let endpoint = &self.endpoints[id.0];
+        let inbox = endpoint.inbox.as_ref()?;
         if !inbox.spare.is_empty() {
-            self.repost_soon(id);
+            match endpoint.is_hungry && !inbox.is_running_short() {
+                true => self.lease.touch(),
+                false => self.repost_soon(id),
+            }
         }
         self.endpoints[id.0].inbox.as_mut()?.ready.pop_front()
     }
@@ -281,13 +284,10 @@ impl Reactor {
     }
 
     /// Leaves the posting to the next turn, unless the provider is running short.
-    #[inline]
     fn repost_soon(&mut self, id: EndpointId) {
         self.lease.touch();
         match &self.endpoints[id.0].inbox {
-            Some(inbox) if inbox.posted * 2 < inbox.slots.len() && !inbox.is_backlogged() => {
-                self.post_pooled(id)
-            }
+            Some(inbox) if inbox.is_running_short() => self.post_pooled(id),
             _ => self.mark_hungry(id),
         }
     }
@@ -309,38 +309,87 @@ impl Reactor {
         } else {
             0
         };
-        while let Some(&slot) = inbox.spare.front()
-            && let Some(buffer) = &inbox.slots[slot].buffer
-            && (endpoint.closing || !inbox.is_backlogged())
-            && !inbox.is_exhausted
-        {
-            let context = self.contexts.take(id, Purpose::Pooled { slot });
-            // SAFETY: the lock; the slot keeps the buffer untouched until its completion (rule 1).
-            let answer = self.queues.guarding(endpoint.queue, || unsafe {
-                wire.receive(
-                    &self.provider,
-                    buffer.span(),
-                    &Filter::untagged(),
-                    flags,
-                    context.as_ptr(),
-                )
+        let is_closing = endpoint.closing;
+        if inbox.next_spare(is_closing).is_some() {
+            let answer = self.queues.guarding(endpoint.queue, || {
+                while let Some((slot, span)) = inbox.next_spare(is_closing) {
+                    let context = self.contexts.take(id, Purpose::Pooled { slot });
+                    let (filter, raw_context) = (Filter::untagged(), context.as_ptr());
+                    // SAFETY: the lock; the slot keeps the buffer untouched until its completion (rule 1).
+                    let answer =
+                        unsafe { wire.receive(&self.provider, span, &filter, flags, raw_context) };
+                    if !matches!(answer, Ok(Answer::Accepted)) {
+                        self.contexts.give_back(context);
+                        return answer;
+                    }
+                    inbox.note_posted(slot);
+                    endpoint.posted += 1;
+                }
+                Ok(Answer::Accepted)
             });
             if !matches!(answer, Ok(Answer::Accepted)) {
-                self.contexts.give_back(context);
                 return self.receive_refused(id, answer.err());
             }
-            inbox.spare.pop_front();
-            inbox.slots[slot].turn = inbox.next_to_post;
-            inbox.next_to_post += 1;
-            inbox.posted += 1;
-            endpoint.posted += 1;
         }
         if endpoint.status == Status::Draining {
             self.mark_unsettled(id);
         }
     }
 
-    #[inline]
+    /// The short way for a small message that comes in its turn, which is built where it will wait.
+    /// `false` means that it is left to [`pooled_completed`](Self::pooled_completed).
+    #[inline(always)]
+    pub(super) fn accept_small(
+        &mut self,
+        id: EndpointId,
+        context: Context,
+        slot: usize,
+        completion: &Completion,
+    ) -> bool {
+        let endpoint = &mut self.endpoints[id.0];
+        let source = endpoint.peer_at(completion.source);
+        let Some(inbox) = &mut endpoint.inbox else {
+            return false;
+        };
+        let Slot {
+            buffer: Some(buffer),
+            turn,
+        } = &inbox.slots[slot]
+        else {
+            return false;
+        };
+        let is_plain = completion.code == 0
+            && !completion.has(sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA)
+            && completion.len <= INLINE_CAPACITY.min(buffer.capacity())
+            && !(inbox.takes_many || inbox.prefix > 0 || endpoint.closing);
+        let is_next = *turn == inbox.next_to_deliver && inbox.early.is_empty();
+        if !is_plain || inbox.keeps_order && !is_next {
+            return false;
+        }
+        let message = || Message {
+            body: Body::Inline(buffer.head()),
+            envelope: Envelope {
+                size: completion.len,
+                source,
+                ..Envelope::default()
+            },
+        };
+        // A push would build it on the stack first, and then copy it.
+        (inbox.ready).extend(std::iter::once_with(|| Delivery::Copied(message())));
+        inbox.next_to_deliver += 1;
+        inbox.posted -= 1;
+        inbox.spare.push_back(slot);
+        self.waiters.wake_all(&mut inbox.readers);
+        (endpoint.heard, endpoint.posted) = (true, endpoint.posted - 1);
+        if !std::mem::replace(&mut endpoint.is_hungry, true) {
+            self.hungry.push(id);
+        }
+        self.contexts.give_back(context);
+        self.lease.note_size(completion.len);
+        true
+    }
+
+    #[inline(never)]
     pub(super) fn pooled_completed(
         &mut self,
         id: EndpointId,
@@ -380,12 +429,7 @@ impl Reactor {
         if endpoint.closing && (endpoint.released || inbox.is_backlogged()) {
             inbox.overflowed = true;
         }
-        match arrived {
-            Some(Ok(envelope)) if inbox.is_small_and_next(slot, &envelope) => {
-                inbox.accept_small(slot, envelope)
-            }
-            arrived => inbox.accept_any(slot, completion, arrived),
-        }
+        inbox.accept(slot, completion, arrived);
         self.sweep_wanted |= !is_connection && !inbox.early.is_empty();
         inbox.is_exhausted |= was_withdrawn;
         if !inbox.ready.is_empty() || inbox.is_exhausted {

@@ -92,7 +92,7 @@ impl Lane {
 
 impl Reactor {
     /// Whether a transfer to `to` would be posted at once rather than queued.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_clear(&self, to: Destination) -> Result<bool> {
         let endpoint = &self.endpoints[to.endpoint.0];
         endpoint.takes_transfers()?;
@@ -122,7 +122,7 @@ impl Reactor {
     /// # Safety
     ///
     /// `span` must be readable during the call.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn try_inject(
         &mut self,
         to: Destination,

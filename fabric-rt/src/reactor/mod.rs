@@ -201,7 +201,6 @@ impl Reactor {
     }
 
     /// Makes one round of progress, and counts the completions that it found.
-    #[inline]
     pub(crate) fn turn(&mut self) -> usize {
         if !self.hungry.is_empty() {
             self.feed_hungry();

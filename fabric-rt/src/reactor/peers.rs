@@ -80,7 +80,7 @@ impl Endpoint {
             .lanes
             .get(peer.lane)
             .filter(|lane| lane.serial == Some(peer.serial));
-        lane.ok_or_else(|| Error::invalid("the peer was removed, or belongs to another endpoint"))
+        lane.ok_or_else(no_such_peer)
     }
 
     /// The peer that a completion names as its source.
@@ -217,4 +217,9 @@ impl Reactor {
             }
         }
     }
+}
+
+#[cold]
+fn no_such_peer() -> Error {
+    Error::invalid("the peer was removed, or belongs to another endpoint")
 }

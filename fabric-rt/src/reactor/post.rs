@@ -123,7 +123,7 @@ impl Wire {
     /// # Safety
     ///
     /// The lock, and `span` must be readable during the call.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn inject(self, step: &Step, span: Span) -> Result<Answer> {
         let Self { endpoint, peer } = self;
         let (start, len) = (span.start.cast_const().cast(), span.len);
@@ -238,7 +238,7 @@ impl Wire {
     ///
     /// The lock. The context and the span must stay valid, and the span otherwise untouched, until
     /// the completion is read (rule 1).
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn receive(
         self,
         provider: &Provider,
@@ -352,16 +352,22 @@ fn tagged(message: sys::fi_msg, tag: u64, ignore: u64) -> sys::fi_msg_tagged {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn answer(call: &str, returned: isize) -> Result<Answer> {
     match returned {
         0.. => Ok(Answer::Accepted),
         _ if returned == -(sys::FI_EAGAIN as isize) => Ok(Answer::TryAgain),
+        _ => Err(refusal(call, returned as i32)),
+    }
+}
+
+#[cold]
+fn refusal(call: &str, code: i32) -> Error {
+    match -code {
         // This is how sockets says that it cannot connect.
-        _ if returned == -(libc::ENOENT as isize) => {
-            Err(Error::from_code(call, libc::ENOTCONN)
-                .with_hint("the peer closed the link or died"))
+        libc::ENOENT => {
+            Error::from_code(call, libc::ENOTCONN).with_hint("the peer closed the link or died")
         }
-        _ => Err(Error::from_code(call, returned as i32)),
+        _ => Error::from_code(call, code),
     }
 }

@@ -6,8 +6,9 @@
 
 use std::cell::Cell;
 use std::fs::{self, File};
+use std::mem::offset_of;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicI32, AtomicU16, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU16, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -19,10 +20,12 @@ use crate::address::Address;
 const PATIENCE: Duration = Duration::from_micros(5);
 /// How often a holder that keeps us out is checked for being alive.
 const INQUEST_PERIOD: Duration = Duration::from_millis(100);
+/// The looks at the queue of commands between two turns of a spin, which come to about a microsecond.
+const LOOKS: usize = 32;
 /// The highest process id that Linux gives out.
 const HIGHEST_PID: u32 = 1 << 22;
 
-/// The start of the provider's `smr_region`.
+/// The provider's `smr_region`, and the start of the queue of commands that follows it.
 #[repr(C)]
 struct Header {
     _before: [u8; 10],
@@ -34,6 +37,13 @@ struct Header {
     signal: AtomicI32,
     _map: usize,
     total_size: usize,
+    _counts: [usize; 2],
+    offset_of_commands: usize,
+    _other_offsets: [usize; 7],
+    /// The queue's size and mask. They start a cache line of their own.
+    commands: [usize; 2],
+    commands_read: AtomicUsize,
+    commands_written: AtomicUsize,
 }
 
 /// Our own mapping of an endpoint's header.
@@ -82,10 +92,15 @@ impl Turnstile {
             unlocked: free_spinlock(),
             refused: Cell::new(None),
         };
+        let header = turnstile.header.as_ptr();
         // SAFETY: it is mapped, and any bytes are a number.
-        let total_size =
-            unsafe { (&raw const (*turnstile.header.as_ptr()).total_size).read_volatile() };
-        (total_size == len).then_some(turnstile)
+        let layout = unsafe {
+            [
+                (&raw const (*header).total_size).read_volatile(),
+                (&raw const (*header).offset_of_commands).read_volatile(),
+            ]
+        };
+        (layout == [len, offset_of!(Header, commands)]).then_some(turnstile)
     }
 
     /// Passes through `turnstile` if there is one. `None` means that the call must be tried later.
@@ -105,10 +120,34 @@ impl Turnstile {
         })
     }
 
+    /// Whether the provider has something to do.
     #[inline]
     pub(super) fn is_signalled(&self) -> bool {
         // SAFETY: it is mapped, and the provider uses it only atomically.
-        unsafe { &(*self.header.as_ptr()).signal }.load(Ordering::Acquire) != 0
+        self.has_commands()
+            || unsafe { &(*self.header.as_ptr()).signal }.load(Ordering::Acquire) != 0
+    }
+
+    /// Spins briefly, until a peer has posted something.
+    ///
+    /// A sender writes to the signal's cache line five times, and each look at it in between costs that
+    /// sender a miss. The count of commands is on another line, and is written once.
+    #[inline]
+    pub(super) fn await_command(&self) {
+        for _ in 0..LOOKS {
+            if self.has_commands() {
+                return;
+            }
+            std::hint::spin_loop();
+        }
+    }
+
+    #[inline]
+    fn has_commands(&self) -> bool {
+        let header = self.header.as_ptr();
+        // SAFETY: they are mapped, and the provider writes each as one aligned word.
+        let (read, written) = unsafe { (&(*header).commands_read, &(*header).commands_written) };
+        read.load(Ordering::Relaxed) != written.load(Ordering::Relaxed)
     }
 
     /// Whether a process died inside and left the provider's state half changed. If it died with that
@@ -158,7 +197,7 @@ impl Turnstile {
         if self.refused.get().is_some() {
             return false;
         }
-        let start = Instant::now();
+        let mut start = None;
         loop {
             for _ in 0..32 {
                 std::hint::spin_loop();
@@ -166,8 +205,9 @@ impl Turnstile {
                     return true;
                 }
             }
-            if start.elapsed() > PATIENCE {
-                self.refused.set(Some(start));
+            let now = Instant::now();
+            if now - *start.get_or_insert(now) > PATIENCE {
+                self.refused.set(start);
                 return false;
             }
         }
