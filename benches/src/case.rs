@@ -3,7 +3,9 @@
 //! A run is a number of *rounds*. In each, the initiator issues [`Case::window`] operations and
 //! waits for their completions; for sends it also waits for a reply of [`Case::reply_size`] bytes.
 //! The target of one-sided operations only makes progress, until a one-byte message from the
-//! initiator ends the phase.
+//! initiator ends the phase. In [`Mode::Echo`], rounds of one message overlap.
+
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -28,6 +30,7 @@ pub(crate) const BLANK: u8 = 0x11;
 
 /// Keeps a mistyped size from exhausting the host: a side's main buffers stay within this.
 const MAX_BUFFER_BYTES: usize = 4 << 30;
+const MAX_CROWD: usize = 100_000;
 /// Every round leaves a time stamp in memory.
 const MAX_ROUNDS: u64 = 100_000_000;
 
@@ -37,6 +40,16 @@ pub(crate) enum Mode {
     Latency,
     Rate,
     Bandwidth,
+    Echo,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Policy {
+    #[default]
+    Adaptive,
+    Busy,
+    Sleeping,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
@@ -94,6 +107,43 @@ pub(crate) struct Case {
     pub(crate) iters: u64,
     /// Operations to issue first, likewise.
     pub(crate) warmup: u64,
+    pub(crate) setting: Setting,
+}
+
+/// The circumstances of a run, which are plain by default.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Setting {
+    pub(crate) policy: Policy,
+    /// Threads of Tokio's runtime, where there is not to be one for each core.
+    pub(crate) workers: Option<usize>,
+    /// Tagged receives that are posted first, and that no message matches.
+    pub(crate) posted_tags: usize,
+    /// In an echo, the links between the two sides. Those that no task uses stay idle.
+    pub(crate) links: usize,
+    /// In an echo, those who ask at the same time. They are dealt out over the links.
+    pub(crate) tasks: usize,
+    /// In an echo, the silence before each timed round.
+    pub(crate) gap: Duration,
+}
+
+impl Default for Setting {
+    fn default() -> Self {
+        Self {
+            policy: Policy::Adaptive,
+            workers: None,
+            posted_tags: 0,
+            links: 1,
+            tasks: 1,
+            gap: Duration::ZERO,
+        }
+    }
+}
+
+impl Mode {
+    /// Whether a round is one operation, which is timed on its own.
+    pub(crate) fn is_round_trip(self) -> bool {
+        matches!(self, Self::Latency | Self::Echo)
+    }
 }
 
 impl Op {
@@ -114,17 +164,15 @@ impl Case {
     /// Operations in a round. Each has its own buffer at the initiator, unless it is injected, and
     /// its own part of the target's region, except that atomics share one counter.
     pub(crate) fn window(&self) -> usize {
-        match self.mode {
-            Mode::Latency => 1,
-            Mode::Rate | Mode::Bandwidth => WINDOW,
-        }
+        if self.mode.is_round_trip() { 1 } else { WINDOW }
     }
 
     /// Bytes in the message that answers a round of sends.
     pub(crate) fn reply_size(&self) -> usize {
-        match self.mode {
-            Mode::Latency => self.size,
-            Mode::Rate | Mode::Bandwidth => 1,
+        if self.mode.is_round_trip() {
+            self.size
+        } else {
+            1
         }
     }
 
@@ -139,7 +187,11 @@ impl Case {
 
     /// How many receives a side keeps posted, and the size of each.
     pub(crate) fn receives(&self, role: Role) -> (usize, usize) {
+        let Setting { links, tasks, .. } = self.setting;
         match (self.op, role) {
+            _ if self.mode == Mode::Echo => {
+                ((2 * tasks.div_ceil(links)).min(RECEIVE_DEPTH), self.size)
+            }
             (Op::Tagged, Role::Initiator) => (1, self.reply_size()),
             (Op::Tagged, Role::Target) => (self.window(), self.size),
             _ => (RECEIVE_DEPTH, self.size.max(MIN_RECEIVE_SIZE)),
@@ -166,7 +218,28 @@ impl Case {
             !self.has_gpu() || matches!(self.op, Op::Write | Op::Read),
             "--memory cuda needs --op write or --op read"
         );
-        let max_size = MAX_BUFFER_BYTES / self.window().max(RECEIVE_DEPTH);
+        let Setting {
+            links,
+            tasks,
+            posted_tags,
+            ..
+        } = self.setting;
+        ensure!(
+            (1..=MAX_CROWD).contains(&links)
+                && (1..=MAX_CROWD).contains(&tasks)
+                && posted_tags <= MAX_CROWD,
+            "--links, --tasks and --posted-tags are at most {MAX_CROWD}"
+        );
+        ensure!(
+            posted_tags == 0 || self.op == Op::Tagged,
+            "--posted-tags needs --op tagged"
+        );
+        ensure!(
+            self.mode != Mode::Echo || self.op == Op::Send,
+            "an echo has only --op send"
+        );
+        let buffers = self.window().max(RECEIVE_DEPTH).max(3 * (links + tasks));
+        let max_size = MAX_BUFFER_BYTES / buffers;
         ensure!(
             self.size <= max_size,
             "--size is at most {} here, which already takes {} of buffers",

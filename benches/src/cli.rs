@@ -1,16 +1,19 @@
 //! The command line and its defaults.
 
 use std::net::IpAddr;
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::builder::ArgPredicate;
 use clap::{Args, Parser, Subcommand, value_parser};
 
-use crate::case::{ATOMIC_SIZE, Case, EndpointKind, Memory, Mode, Op, RECEIVE_DEPTH, WINDOW};
+use crate::case::{
+    ATOMIC_SIZE, Case, EndpointKind, Memory, Mode, Op, Policy, RECEIVE_DEPTH, Setting, WINDOW,
+};
 use crate::paths::Via;
 use crate::size::Sizes;
-use crate::worker::Host;
+use crate::worker::{Cores, Host};
 
 /// Measures transfers between two processes, on this host or on two
 #[derive(Debug, Parser)]
@@ -28,6 +31,8 @@ pub(crate) enum Command {
     Rate(Options),
     /// The same as rate, with large operations by default
     Bandwidth(Options),
+    /// Requests from many tasks or on many links, each echoed; p50 and p99 are half the round trip
+    Echo(EchoOptions),
     /// All of those on every path, beside fi_pingpong and ucx_perftest, as a table and plots
     Compare(crate::compare::Options),
     /// All-reduce on this host, beside MPICH's
@@ -103,9 +108,21 @@ pub(crate) struct Options {
     #[arg(long)]
     pub(crate) json: bool,
 
-    /// Do not pin each side to a core of its own
-    #[arg(long)]
-    no_pin: bool,
+    /// Where the two sides run
+    #[arg(long, default_value = "apart", ignore_case = true)]
+    cores: Cores,
+
+    /// The domains' policy
+    #[arg(long, default_value = "adaptive", ignore_case = true)]
+    policy: Policy,
+
+    /// Threads of Tokio's runtime [default: one for each core that a side may use]
+    #[arg(long, value_parser = value_parser!(u16).range(1..=1024))]
+    workers: Option<u16>,
+
+    /// With --op tagged, receives to post first, which nothing matches
+    #[arg(long, default_value_t = 0, value_name = "COUNT")]
+    posted_tags: usize,
 
     /// Be the target for one --connect, which chooses what is measured
     #[arg(long, value_name = "HOST:PORT", conflicts_with = "connect")]
@@ -124,9 +141,47 @@ pub(crate) struct Options {
     timeout: u32,
 }
 
+#[derive(Debug, Args)]
+pub(crate) struct EchoOptions {
+    #[command(flatten)]
+    pub(crate) common: Options,
+
+    /// Links between the two sides; those that no task uses stay idle
+    #[arg(long, default_value = "1")]
+    links: NonZeroUsize,
+
+    /// Tasks that ask at the same time, dealt out over the links
+    #[arg(long, default_value = "1")]
+    tasks: NonZeroUsize,
+
+    /// The silence before each timed request; give --iters too
+    #[arg(long, default_value_t = 0, value_name = "MILLISECONDS")]
+    gap: u32,
+}
+
+impl EchoOptions {
+    pub(crate) fn setting(&self) -> Setting {
+        Setting {
+            links: self.links.get(),
+            tasks: self.tasks.get(),
+            gap: Duration::from_millis(self.gap.into()),
+            ..self.common.setting()
+        }
+    }
+}
+
 impl Options {
+    pub(crate) fn setting(&self) -> Setting {
+        Setting {
+            policy: self.policy,
+            workers: self.workers.map(usize::from),
+            posted_tags: self.posted_tags,
+            ..Setting::default()
+        }
+    }
+
     /// One case for each size, all checked before the first is run.
-    pub(crate) fn cases(&self, mode: Mode) -> Result<Vec<Case>> {
+    pub(crate) fn cases(&self, mode: Mode, setting: Setting) -> Result<Vec<Case>> {
         let sizes = match (&self.size, self.op, mode) {
             (Some(sizes), ..) => sizes.as_slice(),
             (None, Op::Atomic, _) => &[ATOMIC_SIZE],
@@ -152,6 +207,7 @@ impl Options {
                 iters,
                 // Enough to use every receive buffer once.
                 warmup: (self.warmup).unwrap_or((iters / 10).max(RECEIVE_DEPTH as u64)),
+                setting,
             };
             self.via.iter().try_for_each(|via| via.check(&case))?;
             Ok(case)
@@ -161,7 +217,7 @@ impl Options {
 
     pub(crate) fn host(&self) -> Host {
         Host {
-            pin: !self.no_pin,
+            cores: self.cores,
             source: self.source,
         }
     }
@@ -184,7 +240,7 @@ pub(crate) fn default_endpoint(provider: &str, op: Op) -> EndpointKind {
 pub(crate) fn default_iters(mode: Mode, size: usize) -> u64 {
     let by_volume = (1 << 30) / size as u64;
     match mode {
-        Mode::Latency => by_volume.clamp(20, 100_000),
+        Mode::Latency | Mode::Echo => by_volume.clamp(20, 100_000),
         Mode::Rate | Mode::Bandwidth => (2 * by_volume).clamp(2 * WINDOW as u64, 500_000),
     }
 }

@@ -25,7 +25,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::case::Mode;
+use crate::case::{Mode, Setting};
 use crate::cli::{Cli, Command, Options};
 use crate::report::Printer;
 use crate::session::Session;
@@ -33,9 +33,10 @@ use crate::stats::Figures;
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Latency(options) => benchmark(Mode::Latency, &options),
-        Command::Rate(options) => benchmark(Mode::Rate, &options),
-        Command::Bandwidth(options) => benchmark(Mode::Bandwidth, &options),
+        Command::Latency(options) => benchmark(Mode::Latency, options.setting(), &options),
+        Command::Rate(options) => benchmark(Mode::Rate, options.setting(), &options),
+        Command::Bandwidth(options) => benchmark(Mode::Bandwidth, options.setting(), &options),
+        Command::Echo(options) => benchmark(Mode::Echo, options.setting(), &options.common),
         Command::Compare(options) => compare::main(&options),
         Command::Allreduce(options) => allreduce::main(&options),
         Command::AllreduceRank(work) => allreduce::rank::main(&work),
@@ -55,12 +56,12 @@ fn main() -> ExitCode {
     }
 }
 
-fn benchmark(mode: Mode, options: &Options) -> Result<()> {
+fn benchmark(mode: Mode, setting: Setting, options: &Options) -> Result<()> {
     let host = options.host();
     if let Some(address) = &options.listen {
         return session::listen(address, host);
     }
-    let cases = options.cases(mode)?;
+    let cases = options.cases(mode, setting)?;
     let session = match &options.connect {
         Some(address) => Session::connect(address, host)?,
         None => Session::local(host)?,

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::case::{Case, Role};
+use crate::case::{Case, Mode, Role};
 
 /// Call [`start`](Self::start) before each of [`Case::phases`], and at the initiator
 /// [`lap`](Self::lap) after each round. Only the last phase is kept.
@@ -21,13 +21,17 @@ pub(crate) struct Samples {
     pub(crate) transport: String,
     /// The time of each round, in nanoseconds; empty at the target.
     pub(crate) rounds: Vec<u64>,
+    pub(crate) elapsed: Duration,
     /// User and system time of all the process's threads.
     pub(crate) cpu: Duration,
+    /// The process's memory at the end.
+    pub(crate) resident_bytes: u64,
 }
 
 impl Meter {
     pub(crate) fn new(case: &Case, role: Role) -> Self {
         let laps = match role {
+            Role::Initiator if case.mode == Mode::Echo => 1,
             Role::Initiator => case.phases().into_iter().fold(0, u64::max) as usize,
             Role::Target => 0,
         };
@@ -55,9 +59,26 @@ impl Meter {
         Samples {
             transport: transport.into(),
             rounds: self.stamps.windows(2).map(nanos).collect(),
+            elapsed: self.stamps[self.stamps.len() - 1] - self.stamps[0],
             cpu,
+            resident_bytes: resident_bytes().unwrap_or(0),
         }
     }
+
+    /// For rounds that overlap, and so were timed by the caller.
+    pub(crate) fn finish_with(mut self, transport: &str, rounds: Vec<u64>) -> Samples {
+        self.lap();
+        Samples {
+            rounds,
+            ..self.finish(transport)
+        }
+    }
+}
+
+fn resident_bytes() -> Option<u64> {
+    let sizes = std::fs::read_to_string("/proc/self/statm").ok()?;
+    let pages: u64 = sizes.split(' ').nth(1)?.parse().ok()?;
+    Some(pages * rustix::param::page_size() as u64)
 }
 
 fn cpu_time() -> Duration {

@@ -36,6 +36,7 @@ struct Row<'a> {
     target_cpu_ns: u64,
     /// Both sides together.
     cpu_ns_per_msg: f64,
+    resident_bytes: u64,
     #[serde(flatten)]
     ratios: Option<Ratios>,
 }
@@ -109,6 +110,7 @@ impl<'a> Row<'a> {
             initiator_cpu_ns: figures.initiator_cpu_ns as u64,
             target_cpu_ns: figures.target_cpu_ns as u64,
             cpu_ns_per_msg: cpu_ns / stats::messages(case) as f64,
+            resident_bytes: figures.resident_bytes as u64,
             ratios: baseline.map(|(baseline, first)| Ratios {
                 baseline: *baseline,
                 p50_ratio: figures.p50_ns / first.p50_ns,
@@ -124,7 +126,7 @@ impl<'a> Row<'a> {
         let (initiator, target) = (load(self.initiator_cpu_ns), load(self.target_cpu_ns));
         let ratio = self.ratios.as_ref().map(|ratios| match self.benchmark {
             Mode::Latency => ("p50 ratio", format!("{:.3}", ratios.p50_ratio)),
-            Mode::Rate | Mode::Bandwidth => ("rate ratio", format!("{:.3}", ratios.rate_ratio)),
+            _ => ("rate ratio", format!("{:.3}", ratios.rate_ratio)),
         });
         [
             ("size", size::format(self.size)),
@@ -135,6 +137,7 @@ impl<'a> Row<'a> {
             ("MB/s", format!("{:.1}", self.bytes_per_s / 1e6)),
             ("CPU us/msg", format!("{:.3}", self.cpu_ns_per_msg / 1e3)),
             ("CPU % i+t", format!("{initiator:.0}+{target:.0}")),
+            ("MiB i+t", format!("{}", self.resident_bytes >> 20)),
         ]
         .into_iter()
         .chain(ratio)

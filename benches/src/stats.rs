@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::case::{Case, Mode};
+use crate::case::Case;
 use crate::meter::Samples;
 
 /// One side's [`Samples`], small enough to send.
@@ -13,6 +13,7 @@ pub(crate) struct Summary {
     round_p99_ns: u64,
     elapsed_ns: u64,
     cpu_ns: u64,
+    resident_bytes: u64,
 }
 
 /// The result of a run, or the medians of several.
@@ -26,6 +27,8 @@ pub(crate) struct Figures {
     pub(crate) elapsed_ns: f64,
     pub(crate) initiator_cpu_ns: f64,
     pub(crate) target_cpu_ns: f64,
+    /// Of both sides together.
+    pub(crate) resident_bytes: f64,
 }
 
 impl From<Samples> for Summary {
@@ -35,17 +38,18 @@ impl From<Samples> for Summary {
             transport: samples.transport,
             round_p50_ns: percentile(&samples.rounds, 50),
             round_p99_ns: percentile(&samples.rounds, 99),
-            elapsed_ns: samples.rounds.iter().sum(),
+            elapsed_ns: samples.elapsed.as_nanos() as u64,
             cpu_ns: samples.cpu.as_nanos() as u64,
+            resident_bytes: samples.resident_bytes,
         }
     }
 }
 
 impl Figures {
     pub(crate) fn new(case: &Case, initiator: Summary, target: Summary) -> Self {
-        let shares = match case.mode {
-            Mode::Latency => 2.0,
-            Mode::Rate | Mode::Bandwidth => case.window() as f64,
+        let shares = match case.mode.is_round_trip() {
+            true => 2.0,
+            false => case.window() as f64,
         };
         let elapsed_ns = initiator.elapsed_ns.max(1) as f64;
         Self {
@@ -56,6 +60,7 @@ impl Figures {
             elapsed_ns,
             initiator_cpu_ns: initiator.cpu_ns as f64,
             target_cpu_ns: target.cpu_ns as f64,
+            resident_bytes: (initiator.resident_bytes + target.resident_bytes) as f64,
         }
     }
 
@@ -70,6 +75,7 @@ impl Figures {
             elapsed_ns: of(|run| run.elapsed_ns),
             initiator_cpu_ns: of(|run| run.initiator_cpu_ns),
             target_cpu_ns: of(|run| run.target_cpu_ns),
+            resident_bytes: of(|run| run.resident_bytes),
         }
     }
 }
@@ -82,7 +88,7 @@ pub(crate) fn median(mut values: Vec<f64>) -> f64 {
 
 /// Transfers of the full size in the timed phase. As in `fi_pingpong`, an echo counts too.
 pub(crate) fn messages(case: &Case) -> u64 {
-    let echoed = case.mode == Mode::Latency && !case.op.is_one_sided();
+    let echoed = case.mode.is_round_trip() && !case.op.is_one_sided();
     case.rounds() * case.window() as u64 * if echoed { 2 } else { 1 }
 }
 
@@ -97,7 +103,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::case::{EndpointKind, Op};
+    use crate::case::{EndpointKind, Mode, Op, Setting};
 
     fn figures(mode: Mode, op: Op, iters: u64, rounds: &[u64]) -> Figures {
         let case = Case {
@@ -109,12 +115,15 @@ mod tests {
             size: 64,
             iters,
             warmup: 1000,
+            setting: Setting::default(),
         };
         let side = |rounds: &[u64], cpu_ns| {
             Summary::from(Samples {
                 transport: "tcp".into(),
                 rounds: rounds.to_vec(),
+                elapsed: Duration::from_nanos(rounds.iter().sum()),
                 cpu: Duration::from_nanos(cpu_ns),
+                resident_bytes: 1,
             })
         };
         Figures::new(&case, side(rounds, 7), side(&[], 9))

@@ -8,7 +8,10 @@ use std::net::{IpAddr, TcpStream};
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use clap::ValueEnum;
+use rustix::process::{
+    Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit,
+};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
@@ -21,8 +24,19 @@ use crate::stats::Summary;
 /// The settings that each host chooses for itself.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Host {
-    pub(crate) pin: bool,
+    pub(crate) cores: Cores,
     pub(crate) source: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ValueEnum)]
+pub(crate) enum Cores {
+    /// Each side is pinned to a core of its own
+    #[default]
+    Apart,
+    /// Both are pinned to one
+    Same,
+    /// Neither is pinned
+    Any,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -87,9 +101,15 @@ fn run(job: Job) -> Result<Report> {
     let orphaned = std::os::unix::process::parent_id() != job.coordinator;
     ensure!(!orphaned, PeerGone);
 
-    if job.host.pin {
-        pin(job.role)?;
+    match job.host.cores {
+        Cores::Apart => pin(job.role)?,
+        Cores::Same => pin(Role::Initiator)?,
+        Cores::Any => {}
     }
+    // Thousands of links need more descriptors than a shell allows by default.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = maximum;
+    setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
     let stream = TcpStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let reaches_peer = stream.local_addr()?.ip().to_canonical();
     let side = Side {

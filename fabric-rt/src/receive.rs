@@ -11,7 +11,7 @@ use crate::device::Landing;
 use crate::discovery::Capabilities;
 use crate::dispatch::Dispatcher;
 use crate::domain::Locked;
-use crate::drive::{Pace, Wait, Waiter};
+use crate::drive::{Pace, Wait};
 use crate::driver::Port;
 use crate::error::{Error, ErrorKind, Result, TransferError};
 use crate::memory::{Buffer, Direction, Place, Pool, Staging, Target};
@@ -65,6 +65,11 @@ pub enum Cancelled<B> {
     TooLate(Received<B>),
 }
 
+struct NextMessage<'a> {
+    port: &'a Port,
+    wait: Wait,
+}
+
 /// A receive or a peek in the reactor.
 struct Pending {
     port: Port,
@@ -76,12 +81,10 @@ impl Port {
     /// Takes the next message from the pool.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Option<Message>>> + Send + Sync {
-        let mut waiter = Waiter::new(self.shared());
-        poll_fn(move |cx| {
-            // The whole waiter moves in, for the sake of its destructor.
-            let waiter = &mut waiter;
-            self.poll_recv(&mut waiter.wait, cx, &mut false)
-        })
+        NextMessage {
+            port: self,
+            wait: Wait::default(),
+        }
     }
 
     /// The messages from the pool.
@@ -180,6 +183,15 @@ impl Port {
         Poll::Ready(self.unwrap_delivery(reactor, delivery))
     }
 
+    #[inline]
+    fn stop_receiving(&self, wait: &mut Wait) {
+        if wait.is_pending() {
+            let mut reactor = self.shared().lock();
+            wait.leave(&mut reactor);
+            reactor.pass_delivery_on(self.id());
+        }
+    }
+
     /// Turns what was taken from the inbox into what a reader gets.
     #[inline(always)]
     pub(crate) fn unwrap_delivery(
@@ -275,7 +287,24 @@ impl Stream for Messages {
 
 impl Drop for Messages {
     fn drop(&mut self) {
-        self.wait.cancel(self.port.shared());
+        self.port.stop_receiving(&mut self.wait);
+    }
+}
+
+impl Future for NextMessage<'_> {
+    type Output = Result<Option<Message>>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { port, wait } = self.get_mut();
+        port.poll_recv(wait, cx, &mut false)
+    }
+}
+
+impl Drop for NextMessage<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.port.stop_receiving(&mut self.wait);
     }
 }
 

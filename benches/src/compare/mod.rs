@@ -5,16 +5,16 @@ mod stock;
 mod table;
 mod trials;
 
-use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use self::stock::Stock;
-use self::trials::{Contender, Trial};
+use self::trials::{Contender, Part, Program, Trial};
 use crate::case::{Case, Mode};
 use crate::session::Session;
 use crate::size::Sizes;
@@ -29,6 +29,15 @@ pub(crate) struct Options {
     #[arg(long, default_value = "tcp,shm", value_delimiter = ',', value_parser = crate::cli::provider)]
     provider: Vec<String>,
 
+    /// The parts to run, separated by commas
+    #[arg(
+        long,
+        default_value = "paths,growth,unkind,plots",
+        value_delimiter = ',',
+        ignore_case = true
+    )]
+    only: Vec<Part>,
+
     /// The sizes in the plots
     #[arg(long, default_value = "64,1k,16k,256k,1M")]
     size: Sizes,
@@ -38,8 +47,8 @@ pub(crate) struct Options {
     runs: u32,
 
     /// Divide the length of each run by this
-    #[arg(long, default_value_t = 4, value_parser = value_parser!(u64).range(1..))]
-    shorten: u64,
+    #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(1..))]
+    shorten: u32,
 
     /// The directory for table.md and the plots
     #[arg(long, value_name = "DIRECTORY", default_value = "bench")]
@@ -53,6 +62,7 @@ struct Reading {
     p50_ns: Option<f64>,
     p99_ns: Option<f64>,
     cpu_ns_per_msg: Option<f64>,
+    resident_bytes: Option<f64>,
 }
 
 /// A trial with the median reading of each contender, in their order.
@@ -70,16 +80,17 @@ pub(crate) fn main(options: &Options) -> Result<()> {
     for stock in &missing {
         eprintln!("warning: {}", stock.absence());
     }
-    let trials = trials::all(options, &installed)?;
-    let session = Session::local(Host {
-        pin: true,
-        source: None,
-    })?;
+    let trials = trials::all(options, &installed);
+    for contender in trials.iter().flat_map(|trial| &trial.contenders) {
+        if let Program::Own(via) = contender.program {
+            via.check(&contender.case)?;
+        }
+    }
 
     let contenders: usize = trials.iter().map(|trial| trial.contenders.len()).sum();
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} runs, {eta} left: {msg:32}")?;
     let progress = ProgressBar::new(contenders as u64 * u64::from(options.runs)).with_style(style);
-    let measure = |trial| measure(trial, options.runs, &session, &progress);
+    let measure = |trial| measure(trial, options.runs, &progress);
     let outcomes = trials
         .into_iter()
         .map(measure)
@@ -90,34 +101,49 @@ pub(crate) fn main(options: &Options) -> Result<()> {
     print!("{table}");
     let file = out.join("table.md");
     fs::write(&file, table).with_context(|| format!("cannot write {}", file.display()))?;
-    for provider in &options.provider {
+    let is_plotted = options.only.contains(&Part::Plots);
+    for provider in options.provider.iter().filter(|_| is_plotted) {
         for mode in [Mode::Latency, Mode::Bandwidth] {
             plot::draw(&outcomes, provider, mode, out)?;
         }
     }
-    eprintln!("the table and the plots are in {}", out.display());
+    eprintln!("the results are in {}", out.display());
     Ok(())
 }
 
-fn measure(trial: Trial, runs: u32, session: &Session, progress: &ProgressBar) -> Result<Outcome> {
-    let case = &trial.case;
-    progress.set_message(trial.title());
+fn measure(trial: Trial, runs: u32, progress: &ProgressBar) -> Result<Outcome> {
+    let title = format!("{}, {}", trial.title, trial.label);
+    progress.set_message(title.clone());
     // Interleaved, so that a change in the machine's load falls on every contender alike.
     let mut all = vec![Vec::new(); trial.contenders.len()];
     for _ in 0..runs {
-        for (&contender, readings) in trial.contenders.iter().zip(&mut all) {
-            let reading = match contender {
-                Contender::Own(via) => {
-                    (session.run(via, case, RUN_LIMIT)).map(|figures| Reading::of(case, &figures))
-                }
-                Contender::Stock(stock) => stock.run(case, RUN_LIMIT),
-            };
-            readings.push(reading.with_context(|| trial.title())?);
+        for (contender, readings) in trial.contenders.iter().zip(&mut all) {
+            readings.push(run_pairs(contender).with_context(|| title.clone())?);
             progress.inc(1);
         }
     }
     let readings = all.iter().map(|runs| Reading::median(runs)).collect();
     Ok(Outcome { trial, readings })
+}
+
+fn run_pairs(contender: &Contender) -> Result<Reading> {
+    let (case, cores) = (&contender.case, contender.cores);
+    let run = || match contender.program {
+        Program::Own(via) => {
+            let session = Session::local(Host {
+                cores,
+                source: None,
+            })?;
+            Ok(Reading::of(case, &session.run(via, case, RUN_LIMIT)?))
+        }
+        Program::Stock(stock) => stock.run(case, RUN_LIMIT),
+    };
+    let readings: Result<Vec<_>> = thread::scope(|scope| {
+        let pairs: Vec<_> = (0..contender.pairs).map(|_| scope.spawn(run)).collect();
+        let finish = |pair: thread::ScopedJoinHandle<_>| pair.join().expect("it does not panic");
+        pairs.into_iter().map(finish).collect()
+    });
+    Ok(Reading::median(&readings?))
 }
 
 impl Reading {
@@ -128,6 +154,7 @@ impl Reading {
             p50_ns: Some(figures.p50_ns),
             p99_ns: Some(figures.p99_ns),
             cpu_ns_per_msg: Some(cpu_ns / stats::messages(case) as f64),
+            resident_bytes: Some(figures.resident_bytes),
         }
     }
 
@@ -141,6 +168,7 @@ impl Reading {
             p50_ns: of(|run| run.p50_ns),
             p99_ns: of(|run| run.p99_ns),
             cpu_ns_per_msg: of(|run| run.cpu_ns_per_msg),
+            resident_bytes: of(|run| run.resident_bytes),
         }
     }
 

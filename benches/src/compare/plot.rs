@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use plotters::prelude::*;
 
+use super::trials::{Contender, Part};
 use super::{Outcome, Reading};
 use crate::case::{Mode, name};
 use crate::size;
@@ -29,21 +30,21 @@ pub(super) fn draw(outcomes: &[Outcome], provider: &str, mode: Mode, out: &Path)
             reading.msgs_per_s * size as f64 / 1e6
         }),
     };
-    let mut plotted: Vec<_> = (outcomes.iter().filter(|one| one.trial.is_plotted))
-        .filter(|one| one.trial.case.mode == mode && one.trial.case.provider == provider)
+    let mut plotted: Vec<_> = (outcomes.iter().filter(|one| one.trial.part == Part::Plots))
+        .filter(|one| one.trial.case().mode == mode && one.trial.case().provider == provider)
         .collect();
-    plotted.sort_by_key(|one| one.trial.case.size);
+    plotted.sort_by_key(|one| one.trial.case().size);
     let contenders = &plotted
         .first()
         .context("there is no size")?
         .trial
         .contenders;
-    let curve = |(position, contender): (usize, &_)| {
+    let curve = |(position, contender): (usize, &Contender)| {
         let point = |one: &&Outcome| {
-            let size = one.trial.case.size;
+            let size = one.trial.case().size;
             ((size as f64).log2(), height(&one.readings[position], size))
         };
-        (format!("{contender}"), plotted.iter().map(point).collect())
+        (contender.label.clone(), plotted.iter().map(point).collect())
     };
     let curves: Vec<Curve> = contenders.iter().enumerate().map(curve).collect();
 

@@ -46,7 +46,11 @@ impl Stock {
     }
 
     pub(super) fn can_run(self, case: &Case) -> bool {
-        let has_mode = self == Self::Ucx || case.mode == Mode::Latency;
+        let has_mode = match case.mode {
+            Mode::Latency => true,
+            Mode::Rate | Mode::Bandwidth => self == Self::Ucx,
+            Mode::Echo => false,
+        };
         has_mode && case.op == Op::Send && matches!(&*case.provider, "tcp" | "shm")
     }
 
@@ -86,7 +90,7 @@ impl Stock {
                 };
                 let test = match case.mode {
                     Mode::Latency => "tag_lat".to_owned(),
-                    Mode::Rate | Mode::Bandwidth => format!("tag_bw -O {}", case.window()),
+                    _ => format!("tag_bw -O {}", case.window()),
                 };
                 format!("-t {test} -s {size} -n {iters} -w {warmup} -p {port} -f -v")
             }
@@ -123,6 +127,7 @@ impl Stock {
             p50_ns: p50_us.map(|micros| micros * 1e3),
             p99_ns: None,
             cpu_ns_per_msg: None,
+            resident_bytes: None,
         })
     }
 }

@@ -1,23 +1,27 @@
 //! The trials that are not plotted, as Markdown.
 
 use super::stock::Stock;
-use super::trials::Contender;
+use super::trials::{Contender, Part, Program};
 use super::{Outcome, Reading};
-use crate::case::{Case, Mode, WINDOW};
+use crate::case::{Mode, WINDOW};
 use crate::paths::Via;
 
 pub(super) fn render(outcomes: &[Outcome], runs: u32, missing: &[Stock]) -> String {
-    let mut text = format!("Medians of interleaved runs, {runs} of each path.\n");
+    let mut text = format!(
+        "Medians of interleaved runs, {runs} of each. A ratio is to the first row of its case.\n"
+    );
     for stock in missing {
         text += &format!("{}.\n", stock.absence());
     }
-    for Outcome { trial, readings } in outcomes.iter().filter(|one| !one.trial.is_plotted) {
-        let row = |(&contender, reading)| row(&trial.case, contender, reading, &readings[0]);
-        let rows: Vec<_> = trial.contenders.iter().zip(readings).map(row).collect();
-        text += &format!("\n**{}**\n\n", trial.title());
-        text += &line(rows[0].iter().map(|(title, _)| *title));
-        text += &line(rows[0].iter().map(|_| "---"));
-        for row in &rows {
+    let mut title = "";
+    for Outcome { trial, readings } in outcomes.iter().filter(|one| one.trial.part != Part::Plots) {
+        for (contender, reading) in trial.contenders.iter().zip(readings) {
+            let row = row(&trial.label, contender, reading, &readings[0]);
+            if std::mem::replace(&mut title, &trial.title) != title {
+                text += &format!("\n**{title}**\n\n");
+                text += &line(row.iter().map(|(title, _)| *title));
+                text += &line(row.iter().map(|_| "---"));
+            }
             text += &line(row.iter().map(|(_, cell)| cell.as_str()));
         }
     }
@@ -26,40 +30,52 @@ pub(super) fn render(outcomes: &[Outcome], runs: u32, missing: &[Stock]) -> Stri
 
 /// The cells, each with the title of its column.
 fn row(
-    case: &Case,
-    contender: Contender,
+    label: &str,
+    contender: &Contender,
     reading: &Reading,
-    raw: &Reading,
+    first: &Reading,
 ) -> Vec<(&'static str, String)> {
-    let path = match (contender, case.mode) {
-        (Contender::Own(Via::Channel), Mode::Rate) => {
-            format!("`{contender}`, coalesced: one flush for {WINDOW}")
-        }
-        _ => format!("`{contender}`"),
-    };
+    let (case, mut path) = (&contender.case, format!("`{}`", contender.label));
+    if contender.program == Program::Own(Via::Channel) {
+        path += &format!(", coalesced: one flush for {WINDOW}");
+    }
     let micros = |ns: Option<f64>| ns.map_or_else(String::new, |ns| format!("{:.2}", ns / 1e3));
     let times = |ratio: Option<f64>| ratio.map_or_else(String::new, |to| format!("{to:.2} ×"));
-    let against = |figure: fn(&Reading) -> Option<f64>| Some(figure(reading)? / figure(raw)?);
-    let rate = ("Against `raw`", times(against(|one| Some(one.msgs_per_s))));
+    let against = |figure: fn(&Reading) -> Option<f64>| {
+        let both = figure(reading).zip(figure(first));
+        ("Ratio", times(both.map(|(own, first)| own / first)))
+    };
+    let latency = [
+        ("p50 µs", micros(reading.p50_ns)),
+        against(|one| one.p50_ns),
+        ("p99 µs", micros(reading.p99_ns)),
+        against(|one| one.p99_ns),
+    ];
+    let rate = |title, units: f64| {
+        let rate = (title, format!("{:.3}", reading.msgs_per_s * units));
+        vec![rate, against(|one| Some(one.msgs_per_s))]
+    };
     let figures = match case.mode {
-        Mode::Latency => vec![
-            ("p50 µs", micros(reading.p50_ns)),
-            ("Against `raw`", times(against(|one| one.p50_ns))),
-            ("p99 µs", micros(reading.p99_ns)),
-            ("Against `raw`", times(against(|one| one.p99_ns))),
-            ("Mean µs", micros(Some(reading.mean_ns()))),
-        ],
-        Mode::Rate => {
-            let millions = format!("{:.3}", reading.msgs_per_s / 1e6);
-            vec![("Million a second", millions), rate]
-        }
-        Mode::Bandwidth => {
-            let gigabytes = reading.msgs_per_s * case.size as f64 / 1e9;
-            vec![("GB/s", format!("{gigabytes:.2}")), rate]
+        Mode::Latency => [
+            &latency[..],
+            &[("Mean µs", micros(Some(reading.mean_ns())))],
+        ]
+        .concat(),
+        Mode::Rate => rate("Million a second", 1e-6),
+        Mode::Bandwidth => rate("GB/s", case.size as f64 / 1e9),
+        Mode::Echo => {
+            let mebibytes = reading.resident_bytes.unwrap_or(0.0) / f64::from(1 << 20);
+            let memory = ("MiB", format!("{mebibytes:.0}"));
+            [&latency[..], &rate("Million a second", 1e-6), &[memory]].concat()
         }
     };
     let cpu = ("CPU µs a message", micros(reading.cpu_ns_per_msg));
-    [vec![("Path", path)], figures, vec![cpu]].concat()
+    [
+        vec![("Case", label.into()), ("Path", path)],
+        figures,
+        vec![cpu],
+    ]
+    .concat()
 }
 
 fn line<'a>(cells: impl Iterator<Item = &'a str>) -> String {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Common;
 use super::plan::{Exercise, Plan, Timings, payload};
 use super::table::{self, Table};
-use crate::case::{Case, EndpointKind, Memory, Mode, Op, name};
+use crate::case::{Case, EndpointKind, Memory, Mode, Op, Setting, name};
 use crate::paths::{self, Side};
 use crate::size::{self, Sizes};
 use crate::stats::median;
@@ -132,6 +132,7 @@ pub(super) fn run_raw(plan: &Plan, via: Via, side: &Side) -> Result<Timings> {
         size,
         iters: plan.iters(&Exercise::Halo(via), size).into(),
         warmup: 0,
+        setting: Setting::default(),
     };
     let (transport, steps) = paths::raw_halo(&case, side, via == Via::RawReady, plan.batches)?;
     Ok(Timings {

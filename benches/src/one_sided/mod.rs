@@ -17,7 +17,7 @@ use clap::{Args, value_parser};
 use self::plan::Exercise;
 pub(crate) use self::plan::{Plan, Timings};
 use crate::session::{self, Session};
-use crate::worker::Host;
+use crate::worker::{Cores, Host};
 
 /// What the three commands have in common.
 #[derive(Debug, Args)]
@@ -38,9 +38,9 @@ struct Common {
     #[arg(long)]
     json: bool,
 
-    /// Do not pin each side to a core of its own
-    #[arg(long)]
-    no_pin: bool,
+    /// Where the two ranks run
+    #[arg(long, default_value = "apart", ignore_case = true)]
+    cores: Cores,
 
     /// Be the other rank for one --connect, which chooses what is measured
     #[arg(long, value_name = "HOST:PORT", conflicts_with = "connect")]
@@ -63,7 +63,7 @@ impl Common {
     /// Runs `measure`, unless this process only serves another's.
     fn with_session(&self, measure: impl FnOnce(&Session) -> Result<()>) -> Result<()> {
         let host = Host {
-            pin: !self.no_pin,
+            cores: self.cores,
             source: self.source,
         };
         let result = match (&self.listen, &self.connect) {

@@ -6,6 +6,7 @@
 //! [`Meter`](crate::meter::Meter), and ends with a barrier, so that neither side closes early.
 
 mod channel;
+mod echo;
 mod grpc;
 mod library;
 mod raw;
@@ -17,11 +18,12 @@ use std::net::IpAddr;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use tokio::runtime::{self, Runtime};
 
 use self::channel::Flush;
 use self::grpc::Over;
 pub(crate) use self::raw::halo::run as raw_halo;
-use crate::case::{Case, Memory, Op, Role, name};
+use crate::case::{Case, Memory, Mode, Op, Role, name};
 use crate::control::Control;
 use crate::meter::Samples;
 
@@ -52,6 +54,8 @@ pub(crate) enum Via {
     Grpc,
     /// The same on TCP
     GrpcTcp,
+    /// In an echo: tokio-tcp, while another task on its runtime keeps the fabric busy
+    TcpBesideFabric,
 }
 
 /// One end of a run.
@@ -86,6 +90,7 @@ impl Via {
             name(self),
             name(case.op)
         );
+        echo::check(self, case)?;
         case.validate()
     }
 
@@ -93,6 +98,8 @@ impl Via {
         match self {
             Self::Raw => raw::run(&case, &side, raw::Wait::Fd),
             Self::RawNoFd => raw::run(&case, &side, raw::Wait::None),
+            _ if case.mode == Mode::Echo => echo::run(self, &case, &side),
+            Self::TcpBesideFabric => unreachable!("the check allows it only in an echo"),
             Self::Executor => library::on_executor(case, side),
             Self::Tokio => library::on_tokio(case, side),
             Self::Wire => library::on_tokio(
@@ -103,12 +110,27 @@ impl Via {
                 side,
             ),
             Self::Copy => library::copies(case, side),
-            Self::TokioTcp => service::run(stream::over_tcp(case, side)),
-            Self::Grpc => service::run(grpc::measure(case, side, Over::Fabric)),
-            Self::GrpcTcp => service::run(grpc::measure(case, side, Over::Tcp)),
-            Self::Stream => service::run(stream::over_fabric(case, side)),
-            Self::Channel => service::run(channel::measure(case, side, Flush::EachRound)),
-            Self::ChannelFlushed => service::run(channel::measure(case, side, Flush::EachMessage)),
+            Self::TokioTcp => service::run(runtime(&case)?, stream::over_tcp(case, side)),
+            Self::Grpc => service::run(runtime(&case)?, grpc::measure(case, side, Over::Fabric)),
+            Self::GrpcTcp => service::run(runtime(&case)?, grpc::measure(case, side, Over::Tcp)),
+            Self::Stream => service::run(runtime(&case)?, stream::over_fabric(case, side)),
+            Self::Channel => service::run(
+                runtime(&case)?,
+                channel::measure(case, side, Flush::EachRound),
+            ),
+            Self::ChannelFlushed => service::run(
+                runtime(&case)?,
+                channel::measure(case, side, Flush::EachMessage),
+            ),
         }
     }
+}
+
+/// Tokio's default runtime, unless the case names a number of workers.
+fn runtime(case: &Case) -> Result<Runtime> {
+    let mut builder = runtime::Builder::new_multi_thread();
+    if let Some(workers) = case.setting.workers {
+        builder.worker_threads(workers.max(1));
+    }
+    Ok(builder.enable_all().build()?)
 }

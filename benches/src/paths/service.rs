@@ -11,12 +11,11 @@ use super::{Side, library};
 use crate::case::{Case, Role};
 use crate::meter::Samples;
 
-/// Runs a measurement on Tokio's default runtime. It gives back what must stay open until both sides
-/// are done.
+/// Runs a measurement as a task. It gives back what must stay open until both sides are done.
 pub(super) fn run<Open: Send + 'static>(
+    runtime: Runtime,
     measure: impl Future<Output = Result<(Samples, Side, Open)>> + Send + 'static,
 ) -> Result<Samples> {
-    let runtime = Runtime::new()?;
     // A spawned task runs on the worker that polls the sockets; `block_on` would add a thread hop.
     let (samples, side, _open) = runtime.block_on(runtime.spawn(measure))??;
     side.control.barrier()?;

@@ -11,10 +11,7 @@ use crate::case::{BLANK, Case, MIN_RECEIVE_SIZE, PAYLOAD, Role};
 use crate::meter::{Meter, Samples};
 
 pub(super) async fn over_tcp(case: Case, side: Side) -> Result<(Samples, Side, impl Send)> {
-    let stream = connect(&side)
-        .await
-        .context("cannot make the TCP connection")?;
-    stream.set_nodelay(true)?;
+    let stream = connect(&side).await?;
     // One read may bring many small messages, as in any real service. Large reads bypass this.
     let mut stream = BufReader::with_capacity(MIN_RECEIVE_SIZE, stream);
     let samples = measure(&case, &side, &mut stream)
@@ -33,11 +30,14 @@ pub(super) async fn over_fabric(case: Case, side: Side) -> Result<(Samples, Side
     ))
 }
 
-async fn connect(side: &Side) -> Result<TcpStream> {
-    Ok(match side.role {
-        Role::Initiator => TcpStream::connect(side.control.recv::<SocketAddr>()?).await?,
-        Role::Target => listen(side).await?.accept().await?.0,
-    })
+pub(super) async fn connect(side: &Side) -> Result<TcpStream> {
+    let stream = match side.role {
+        Role::Initiator => TcpStream::connect(side.control.recv::<SocketAddr>()?).await,
+        Role::Target => listen(side).await?.accept().await.map(|(stream, _)| stream),
+    };
+    let stream = stream.context("cannot make the TCP connection")?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
 }
 
 /// Listens on TCP, and tells the initiator where.

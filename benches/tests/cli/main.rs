@@ -163,7 +163,8 @@ fn paths_are_compared_with_the_first() {
 #[test]
 fn the_table_has_a_line_for_each_size() {
     let _turn = turn();
-    let table = Bench::start("latency --via tokio-tcp --size 512..2k --iters 20 --no-pin").output();
+    let table =
+        Bench::start("latency --via tokio-tcp --size 512..2k --iters 20 --cores any").output();
     let lines = table.lines().skip_while(|line| !line.contains("p50 us"));
     let size = |line: &str| line.split("tokio-tcp").next().unwrap().trim().to_owned();
     let sizes: Vec<_> = lines.skip(1).map(size).collect();

@@ -90,6 +90,8 @@ pub(crate) struct Quirks {
     pub(crate) registration_flags: u64,
     /// Its completion queues overflow fatally, so each takes endpoints only up to this many entries.
     pub(crate) queue_capacity: Option<usize>,
+    /// Each read of a completion queue visits all of its endpoints; see `reactor::queues`.
+    pub(crate) walks_endpoints: bool,
     /// A setting that it needs, and takes only from the environment.
     pub(crate) variable: Option<&'static CStr>,
     /// What to tell a user when enabling an endpoint gives `EINVAL`.
@@ -172,6 +174,7 @@ impl Quirks {
         mistakes_floats: false,
         registration_flags: 0,
         queue_capacity: None,
+        walks_endpoints: false,
         variable: None,
         enable_hint: None,
     };
@@ -194,6 +197,7 @@ impl Quirks {
                     };
                 }
                 quirks.counts_injects = !(connected && before_2);
+                quirks.walks_endpoints = core == "tcp" && connected && library < version(1, 18);
                 if !connected && layer.is_empty() {
                     quirks.directs_untagged = false;
                     quirks.poses_as_multi_receive = core == "tcp";

@@ -15,4 +15,4 @@ mod wait;
 pub use assist::Assist;
 pub(crate) use backoff::Backoff;
 pub(crate) use lease::{Lease, TICK, Watch};
-pub(crate) use wait::{Pace, Wait, Waiter};
+pub(crate) use wait::{Pace, Wait};

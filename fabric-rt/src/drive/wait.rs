@@ -29,9 +29,9 @@ pub(crate) struct Wait {
 }
 
 /// A [`Wait`] that cancels itself.
-pub(crate) struct Waiter<'a> {
+struct Waiter<'a> {
     shared: &'a Shared,
-    pub(crate) wait: Wait,
+    wait: Wait,
 }
 
 impl Wait {
@@ -115,8 +115,13 @@ impl Wait {
     }
 
     #[inline]
+    pub(crate) fn is_pending(&self) -> bool {
+        self.id.is_some()
+    }
+
+    #[inline]
     pub(crate) fn cancel(&mut self, shared: &Shared) {
-        if self.id.is_some() {
+        if self.is_pending() {
             self.leave(&mut shared.lock());
         }
     }
@@ -193,16 +198,6 @@ impl Wait {
     }
 }
 
-impl<'a> Waiter<'a> {
-    #[inline]
-    pub(crate) fn new(shared: &'a Shared) -> Self {
-        Self {
-            shared,
-            wait: Wait::default(),
-        }
-    }
-}
-
 impl Drop for Waiter<'_> {
     #[inline]
     fn drop(&mut self) {
@@ -218,7 +213,10 @@ impl Shared {
         pace: Pace,
         mut check: impl FnMut(&mut Reactor, Option<Ticket>) -> Option<T>,
     ) -> T {
-        let mut waiter = Waiter::new(self);
+        let mut waiter = Waiter {
+            shared: self,
+            wait: Wait::default(),
+        };
         poll_fn(|cx| waiter.wait.poll(self, cx, pace, &mut check)).await
     }
 }

@@ -10,8 +10,9 @@ use fabric_sys as sys;
 
 use super::completions::Completion;
 use super::contexts::Purpose;
-use super::endpoint::{Status, queue_entries};
+use super::endpoint::Status;
 use super::introductions::Unanswered;
+use super::queues::QueueId;
 use super::{Deadline, EndpointId, Reactor, Ticket, domain_stopped};
 use crate::error::{Error, ErrorKind, Result};
 use crate::foreign::log;
@@ -87,7 +88,7 @@ impl Reactor {
         self.mark_unsettled(id);
     }
 
-    pub(super) fn abort_queue(&mut self, queue: u64, error: &Error) {
+    pub(super) fn abort_queue(&mut self, queue: QueueId, error: &Error) {
         log!(error, provider = self.provider.name(), %error, "a completion queue failed");
         for id in self.endpoint_ids() {
             if self.endpoints[id.0].queue == queue {
@@ -119,6 +120,9 @@ impl Reactor {
     pub(super) fn settle(&mut self) {
         for _step in [Status::Draining, Status::Closed] {
             let batch = std::mem::take(&mut self.unsettled);
+            for id in &batch {
+                self.queues.activate(self.endpoints[id.0].queue);
+            }
             if batch.is_empty() || !(0..DRAIN_LIMIT).any(|_| self.read_completions() == 0) {
                 return self.unsettled.extend(batch);
             }
@@ -145,8 +149,9 @@ impl Reactor {
                 expired.extend(error.map(|error| (EndpointId(id), error)));
             }
             self.sweep_wanted |= endpoint.deadline.is_running();
-            if let (Some(inbox), Some(_)) = (&mut endpoint.inbox, &endpoint.peers) {
-                self.sweep_wanted |= inbox.sweep(now, &mut self.waiters);
+            let is_connection = endpoint.is_connection();
+            if let Some(inbox) = &mut endpoint.inbox {
+                self.sweep_wanted |= inbox.sweep(now, is_connection, &mut self.waiters);
             }
         }
         expired
@@ -254,7 +259,7 @@ impl Reactor {
             self.endpoints_by_fid.remove(&fid.fid().addr());
             if !endpoint.is_connection() {
                 // Its queue is no longer safe to wait on.
-                let queue = self.queues.get(endpoint.queue);
+                let queue = &mut self.queues[endpoint.queue];
                 (queue.fd, queue.turnstile) = (None, None);
             }
             endpoint.never_closed = !match &endpoint.opened {
@@ -310,13 +315,12 @@ impl Reactor {
         self.waiters.wake_all(&mut endpoint.watchers);
         if let Some(inbox) = &mut endpoint.inbox {
             self.waiters.discard(inbox.empty_slots());
-            self.waiters.wake_all(&mut inbox.readers);
+            inbox.readers.wake_all(&mut self.waiters);
         }
         if let Some(peers) = &mut endpoint.peers {
             peers.vector = None;
         }
-        self.queues
-            .release(endpoint.queue, queue_entries(&self.provider));
+        self.queues.release(endpoint.queue);
         for counter in std::mem::take(&mut endpoint.counters) {
             self.counters.release(counter);
         }

@@ -5,7 +5,7 @@ use std::ptr;
 use fabric_sys as sys;
 use slab::Slab;
 
-use super::completions::Queues;
+use super::queues::Queues;
 use super::{Reactor, Ticket, WaitList, Waiters, domain_stopped};
 use crate::discovery::{Capabilities, Provider};
 use crate::error::{Error, Result, check};

@@ -11,10 +11,11 @@ use super::inbox::Inbox;
 use super::lane::Lane;
 use super::matching::Matching;
 use super::peers::Peers;
+use super::queues::QueueId;
 use super::turnstile::Turnstile;
 use super::{Deadline, Reactor, Receives, Ticket, WaitList};
 use crate::address::{Address, MAX_ADDRESS_LEN};
-use crate::discovery::{Info, Provider};
+use crate::discovery::Info;
 use crate::error::{Error, ErrorKind, Result, check};
 use crate::fid::Fid;
 use crate::memory::Buffer;
@@ -101,7 +102,7 @@ pub(super) struct Endpoint {
     pub(super) is_unsettled: bool,
 
     pub(super) serial: u64,
-    pub(super) queue: u64,
+    pub(super) queue: QueueId,
     pub(super) counters: Vec<usize>,
 }
 
@@ -181,18 +182,15 @@ impl Reactor {
         opening: &Opening<'_>,
     ) -> Result<EndpointId> {
         let roots = self.roots.as_ref().ok_or_else(super::domain_stopped)?;
-        let entries = queue_entries(&self.provider);
-        let queue = self
-            .queues
-            .reserve(&roots.domain, &self.provider, entries)?;
+        let queue = self.queues.reserve(&roots.domain, &self.provider)?;
         let started = self.start_on_queue(fid, queue, setup, opening);
-        started.inspect_err(|_| self.queues.release(queue, entries))
+        started.inspect_err(|_| self.queues.release(queue))
     }
 
     fn start_on_queue(
         &mut self,
         fid: Fid<sys::fid_ep>,
-        queue: u64,
+        queue: QueueId,
         setup: &mut EndpointSetup,
         opening: &Opening<'_>,
     ) -> Result<EndpointId> {
@@ -208,7 +206,7 @@ impl Reactor {
             Some(events) => fid.bind(&events.fid, 0)?,
             None => fid.bind(peers.insert(Peers::open(&roots.domain)?).vector()?, 0)?,
         }
-        fid.bind(&self.queues.get(queue).fid, sys::FI_TRANSMIT | sys::FI_RECV)?;
+        fid.bind(&self.queues[queue].fid, sys::FI_TRANSMIT | sys::FI_RECV)?;
         let counters = self
             .counters
             .bind(&roots.domain, provider, &fid, &setup.counters)?;
@@ -234,7 +232,7 @@ impl Reactor {
         };
 
         if provider.quirks.spins_on_peers {
-            self.queues.get(queue).turnstile = opened.as_ref().and_then(Turnstile::open);
+            self.queues[queue].turnstile = opened.as_ref().and_then(Turnstile::open);
         }
         self.rxm.adopt(&fid);
         let fid_address = fid.fid().addr();
@@ -336,11 +334,6 @@ impl Reactor {
         let endpoint = &self.endpoints[id.0];
         endpoint.status <= Status::Open || self.has_leftovers(endpoint)
     }
-}
-
-/// The most completions that an endpoint can have waiting.
-pub(super) fn queue_entries(provider: &Provider) -> usize {
-    provider.transmit_depth() + provider.receive_depth()
 }
 
 fn begin_handshake(fid: &Fid<sys::fid_ep>, opening: &Opening<'_>) -> Result<()> {

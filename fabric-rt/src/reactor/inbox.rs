@@ -10,7 +10,8 @@ use super::completions::Completion;
 use super::contexts::{Context, Purpose};
 use super::endpoint::Status;
 use super::post::{Answer, Wire};
-use super::{Deadline, EndpointId, Reactor, Receives, Ticket, WaitList, Waiters};
+use super::waiters::Line;
+use super::{Deadline, EndpointId, Reactor, Receives, Ticket, Waiters};
 use crate::discovery::Provider;
 use crate::error::{Error, Result};
 
@@ -44,7 +45,9 @@ pub(super) struct Inbox {
     keeps_order: bool,
     prefix: usize,
     ready: VecDeque<Delivery>,
-    pub(super) readers: WaitList,
+    pub(super) readers: Line,
+    /// At the last sweep, messages and readers were both waiting, and none has been taken since.
+    is_neglected: bool,
 
     // Receives match in the order of posting, but a large message can complete after a later one.
     next_to_post: u64,
@@ -81,7 +84,8 @@ impl Inbox {
             keeps_order: receives.keeps_order && receives.shared_size.is_none(),
             prefix: provider.prefix_size,
             ready: VecDeque::new(),
-            readers: WaitList::default(),
+            readers: Line::default(),
+            is_neglected: false,
             next_to_post: 0,
             next_to_deliver: 0,
             early: BTreeMap::new(),
@@ -162,18 +166,28 @@ impl Inbox {
         }
     }
 
-    /// Stops waiting for a straggler once it has had its time, and says whether to sweep again.
-    pub(super) fn sweep(&mut self, now: Instant, waiters: &mut Waiters) -> bool {
-        if let Some((&first, _)) = self.early.first_key_value() {
+    /// Stops waiting for a straggler once it has had its time, and offers what nobody has come for to all
+    /// readers. It says whether to sweep again.
+    pub(super) fn sweep(
+        &mut self,
+        now: Instant,
+        is_connection: bool,
+        waiters: &mut Waiters,
+    ) -> bool {
+        if let Some((&first, _)) = self.early.first_key_value().filter(|_| !is_connection) {
             if !self.straggler.is_running() {
                 self.straggler = Deadline::Unstarted(STRAGGLER_LIMIT);
             }
             if self.straggler.expire(now).is_some() {
                 self.resume_from(first);
-                waiters.wake_all(&mut self.readers);
+                self.readers.wake_all(waiters);
             }
         }
-        !self.early.is_empty()
+        let is_waiting = !self.ready.is_empty() && !self.readers.is_empty();
+        if std::mem::replace(&mut self.is_neglected, is_waiting) && is_waiting {
+            self.readers.wake_all(waiters);
+        }
+        is_waiting || !is_connection && !self.early.is_empty()
     }
 
     /// Gives up the buffers of an endpoint that has ended. The messages stay.
@@ -236,9 +250,10 @@ impl Reactor {
                     && endpoint.status < Status::Ended
                     && !inbox.has_ended() =>
             {
-                self.waiters
-                    .enlist::<()>(&mut inbox.readers, ticket)
-                    .is_some()
+                if let Some(ticket) = ticket {
+                    inbox.readers.join(ticket, &self.waiters);
+                }
+                false
             }
             _ => true,
         }
@@ -255,7 +270,18 @@ impl Reactor {
                 false => self.repost_soon(id),
             }
         }
-        self.endpoints[id.0].inbox.as_mut()?.ready.pop_front()
+        let inbox = self.endpoints[id.0].inbox.as_mut()?;
+        inbox.is_neglected = false;
+        inbox.ready.pop_front()
+    }
+
+    /// A reader has left, perhaps after it was woken for a message.
+    pub(crate) fn pass_delivery_on(&mut self, id: EndpointId) {
+        if let Some(inbox) = &mut self.endpoints[id.0].inbox
+            && !inbox.ready.is_empty()
+        {
+            inbox.readers.serve(&mut self.waiters);
+        }
     }
 
     /// Why there is nothing to take.
@@ -379,7 +405,7 @@ impl Reactor {
         inbox.next_to_deliver += 1;
         inbox.posted -= 1;
         inbox.spare.push_back(slot);
-        self.waiters.wake_all(&mut inbox.readers);
+        self.sweep_wanted |= inbox.readers.serve(&mut self.waiters);
         (endpoint.heard, endpoint.posted) = (true, endpoint.posted - 1);
         if !std::mem::replace(&mut endpoint.is_hungry, true) {
             self.hungry.push(id);
@@ -429,11 +455,15 @@ impl Reactor {
         if endpoint.closing && (endpoint.released || inbox.is_backlogged()) {
             inbox.overflowed = true;
         }
+        let waiting_before = inbox.ready.len();
         inbox.accept(slot, completion, arrived);
         self.sweep_wanted |= !is_connection && !inbox.early.is_empty();
         inbox.is_exhausted |= was_withdrawn;
-        if !inbox.ready.is_empty() || inbox.is_exhausted {
-            self.waiters.wake_all(&mut inbox.readers);
+        if inbox.is_exhausted {
+            inbox.readers.wake_all(&mut self.waiters);
+        }
+        for _ in waiting_before..inbox.ready.len() {
+            self.sweep_wanted |= inbox.readers.serve(&mut self.waiters);
         }
         if is_released {
             inbox.posted -= 1;

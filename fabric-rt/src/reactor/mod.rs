@@ -24,6 +24,7 @@ mod matching;
 mod orphans;
 mod peers;
 mod post;
+mod queues;
 mod receives;
 mod registrations;
 mod rest;
@@ -58,13 +59,14 @@ pub(crate) use self::waiters::{Deferred, Ticket, WaitList, WaiterId, Waiters};
 
 use self::alarms::Alarms;
 use self::arrivals::Arrivals;
-use self::completions::Queues;
+use self::completions::Batch;
 use self::contexts::Contexts;
 use self::counters::Counters;
 use self::endpoint::Endpoint;
 use self::events::EventQueue;
 use self::listen::Listener;
 use self::matching::Receive;
+use self::queues::Queues;
 use self::registrations::Registrations;
 use self::transmit::Transfer;
 use self::words::Words;
@@ -96,6 +98,7 @@ pub(crate) struct Reactor {
     roots: Option<Roots>,
     rxm: rxm::Guard,
 
+    batch: Box<Batch>,
     contexts: Contexts,
     transfers: Slab<Transfer>,
     receives: Slab<Receive>,
@@ -178,6 +181,7 @@ impl Reactor {
                 fabric,
             }),
             rxm,
+            batch: Box::default(),
             contexts: Contexts::default(),
             transfers: Slab::new(),
             receives: Slab::new(),

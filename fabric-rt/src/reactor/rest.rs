@@ -49,10 +49,9 @@ impl Reactor {
             .events
             .iter()
             .chain(passives.map(|passive| &passive.events));
-        let completions = self
-            .queues
-            .all
-            .iter()
+        rest.fds.extend(self.queues.watch_shelf());
+        rest.completion_fds = rest.fds.len();
+        let completions = (self.queues.active.iter().map(|&id| &self.queues[id]))
             .map(|queue| (queue.fid.fid(), queue.fd, true));
         let events = events.map(|queue| (queue.fid.fid(), queue.fd, false));
         for (mut fid, fd, is_completion_queue) in completions.chain(events) {

@@ -1,10 +1,14 @@
 //! The wakers of pending futures, and the work that must wait until the lock is released.
 
+use std::collections::VecDeque;
 use std::task::Waker;
 
 use smallvec::SmallVec;
 
 use crate::foreign::contain;
+
+/// The longest [`Line`] that is woken whole.
+const SHORT_LINE: usize = 8;
 
 /// One pending future's place in the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +25,10 @@ pub(crate) struct Ticket {
 /// Those who wait for one thing.
 #[derive(Default)]
 pub(crate) struct WaitList(SmallVec<[Ticket; 2]>);
+
+/// Those who compete for things that come one by one, oldest first.
+#[derive(Default)]
+pub(super) struct Line(VecDeque<Ticket>);
 
 #[derive(Default)]
 pub(crate) struct Waiters {
@@ -61,6 +69,38 @@ impl WaitList {
 
     pub(crate) fn clear(&mut self) {
         self.0.clear();
+    }
+}
+
+impl Line {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn join(&mut self, ticket: Ticket, waiters: &Waiters) {
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|ticket| waiters.is_valid(*ticket));
+            self.0.reserve(self.0.len());
+        }
+        self.0.push_back(ticket);
+    }
+
+    /// One thing has come. A short line is woken whole, and a long one from the front. `true` means
+    /// that some are left, who must be [woken](Self::wake_all) later if nobody comes for it.
+    #[inline]
+    pub(super) fn serve(&mut self, waiters: &mut Waiters) -> bool {
+        while let Some(ticket) = self.0.pop_front() {
+            if waiters.wake(ticket) && self.0.len() >= SHORT_LINE {
+                return true;
+            }
+        }
+        false
+    }
+
+    pub(super) fn wake_all(&mut self, waiters: &mut Waiters) {
+        self.0.drain(..).for_each(|ticket| _ = waiters.wake(ticket));
     }
 }
 

@@ -9,7 +9,7 @@ use fabric_async::{
     Listener, Peer, Provider, Receive, Receives, Registrable, Transfer,
 };
 
-use crate::case::{BLANK, Case, EndpointKind, Op, Role, TAG};
+use crate::case::{BLANK, Case, EndpointKind, Op, Policy, Role, TAG};
 use crate::paths::Side;
 
 pub(super) struct Link {
@@ -20,6 +20,7 @@ pub(super) struct Link {
     /// The buffer of the last tagged message, which is posted again once the answer has left.
     spent: Option<Buffer>,
     is_tagged: bool,
+    _unmatched: Vec<Receive<Buffer>>,
 }
 
 enum Own {
@@ -28,7 +29,7 @@ enum Own {
 }
 
 /// A domain with just the capabilities that the case needs.
-pub(super) fn domain(case: &Case, side: &Side) -> Result<Domain> {
+pub(in crate::paths) fn domain(case: &Case, side: &Side) -> Result<Domain> {
     let capabilities = match case.op {
         Op::Send => Capabilities::MSG,
         Op::Tagged => Capabilities::TAGGED,
@@ -54,7 +55,13 @@ pub(in crate::paths) fn domain_with(
     };
     let builder = builder.provider(&case.provider).endpoint_kind(kind);
     // The case has bounded its buffers already.
-    let builder = builder.pool_limit(usize::MAX);
+    let builder = builder
+        .pool_limit(usize::MAX)
+        .policy(match case.setting.policy {
+            Policy::Adaptive => fabric_async::Policy::Adaptive,
+            Policy::Busy => fabric_async::Policy::Busy,
+            Policy::Sleeping => fabric_async::Policy::Sleeping,
+        });
     let has_ip = builder
         .providers()?
         .iter()
@@ -110,7 +117,12 @@ impl Link {
                 endpoint.insert(&side.control.exchange::<Address>(endpoint.address())?)?
             }
         };
+        let mut unmatched = Vec::new();
+        for tag in (TAG + 1..).take(case.setting.posted_tags) {
+            unmatched.push(own.post(domain.buffer(1).await?, tag));
+        }
         let mut link = Self {
+            _unmatched: unmatched,
             peer,
             own,
             tagged: VecDeque::new(),
@@ -171,9 +183,16 @@ impl Link {
 
     #[inline]
     fn post(&mut self, buffer: Buffer) {
-        self.tagged.push_back(match &self.own {
-            Own::Connection(connection) => connection.recv_matching(buffer, Filter::tag(TAG)),
-            Own::Endpoint(endpoint) => endpoint.recv_matching(buffer, Filter::tag(TAG)),
-        });
+        self.tagged.push_back(self.own.post(buffer, TAG));
+    }
+}
+
+impl Own {
+    #[inline]
+    fn post(&self, buffer: Buffer, tag: u64) -> Receive<Buffer> {
+        match self {
+            Self::Connection(connection) => connection.recv_matching(buffer, Filter::tag(tag)),
+            Self::Endpoint(endpoint) => endpoint.recv_matching(buffer, Filter::tag(tag)),
+        }
     }
 }

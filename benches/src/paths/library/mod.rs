@@ -1,4 +1,4 @@
-//! fabric-async through its public API, with the default policy, in the shape of [`raw`](super::raw).
+//! fabric-async through its public API, in the shape of [`raw`](super::raw).
 
 mod device;
 mod link;
@@ -6,10 +6,9 @@ mod link;
 use anyhow::{Context, Result, ensure};
 use fabric_async::{Access, Buffer, RemoteRegion, Source, Transfer};
 use futures::future::try_join_all;
-use tokio::runtime::Runtime;
 
 use self::link::Link;
-pub(super) use self::link::{describe, domain_with};
+pub(super) use self::link::{describe, domain, domain_with};
 use super::Side;
 use crate::case::{ATOMIC_SIZE, BLANK, Case, Memory, Op, PAYLOAD, Role};
 use crate::meter::{Meter, Samples};
@@ -25,7 +24,7 @@ pub(super) fn on_executor(case: Case, side: Side) -> Result<Samples> {
 
 /// Runs the measurement as a task on Tokio's default runtime.
 pub(super) fn on_tokio(case: Case, side: Side) -> Result<Samples> {
-    let runtime = Runtime::new()?;
+    let runtime = super::runtime(&case)?;
     let domain = runtime.block_on(async { link::domain(&case, &side) })?;
     let link = runtime.block_on(Link::open(&domain, &case, &side))?;
     let (samples, side, _link) = runtime.block_on(runtime.spawn(measure(case, side, link)))??;

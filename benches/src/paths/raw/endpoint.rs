@@ -11,6 +11,7 @@ use fabric_sys::*;
 use super::Wait;
 use super::info::{Info, library};
 use super::object::{Object, check, failure};
+use super::queue::{Queue, open_cq};
 use crate::case::{Case, EndpointKind, Role, name};
 use crate::paths::Side;
 use crate::size;
@@ -22,6 +23,8 @@ const MAX_ADDRESS: usize = 512;
 #[derive(Debug)]
 pub(super) struct Endpoint {
     pub(super) ep: Object<fid_ep>,
+    /// More connections to the same peer, on the same queue.
+    pub(super) further: Vec<Object<fid_ep>>,
     pub(super) regions: Vec<Object<fid_mr>>,
     av: Option<Object<fid_av>>,
     pub(super) cq: Queue,
@@ -33,15 +36,6 @@ pub(super) struct Endpoint {
     pub(super) peer: fi_addr_t,
     /// The provider, the library and the wait object, for the report.
     pub(super) description: String,
-}
-
-/// The completion queue of both directions.
-#[derive(Debug)]
-pub(super) struct Queue {
-    pub(super) object: Object<fid_cq>,
-    /// At most a tagged entry's. Every format in use starts with an `fi_cq_msg_entry`.
-    pub(super) entry_size: usize,
-    has_fd: bool,
 }
 
 impl Endpoint {
@@ -65,8 +59,7 @@ impl Endpoint {
         let mut listener = None;
         if let (Some(eq), Role::Target) = (&eq, side.role) {
             listener = Some(listen(&fabric, eq, &info, side)?);
-            // SAFETY: the `fi_info` of a connection request is the reader's to free.
-            info = unsafe { Info::from_raw(next_event(eq, FI_CONNREQ)?) };
+            info = next_request(eq)?;
         }
         // SAFETY: rule 1, and `info` describes this fabric.
         let domain = Object::open("fi_domain", |out| unsafe {
@@ -75,10 +68,7 @@ impl Endpoint {
         // The fd of net is always readable.
         let cq = open_cq(&domain, wait == Wait::Fd && provider != "net")?;
         let av = (!connected).then(|| open_av(&domain)).transpose()?;
-        // SAFETY: rule 1, and `info` describes this domain.
-        let ep = Object::open("fi_endpoint", |out| unsafe {
-            fi_endpoint(domain.ptr(), info.ptr(), out, null_mut())
-        })?;
+        let ep = open_ep(&domain, &info)?;
 
         let (version, kind) = (library().version(), name(case.endpoint));
         let (major, minor) = (version >> 16, version & 0xffff);
@@ -89,6 +79,7 @@ impl Endpoint {
         };
         let mut endpoint = Self {
             ep,
+            further: Vec::new(),
             regions: Vec::new(),
             av,
             cq,
@@ -100,12 +91,22 @@ impl Endpoint {
             peer: FI_ADDR_UNSPEC,
             description: format!("{provider} {kind}, libfabric {major}.{minor}, {wait}"),
         };
-        endpoint.join(side, server)?;
+        endpoint.peer = endpoint.join(&endpoint.ep, side, server.as_deref())?;
+        for _ in 1..case.setting.links {
+            // The next request must not overtake the last connection's event.
+            side.control.barrier()?;
+            let ep = match (&endpoint.eq, side.role) {
+                (Some(eq), Role::Target) => open_ep(&endpoint.domain, &next_request(eq)?)?,
+                _ => open_ep(&endpoint.domain, &endpoint.info)?,
+            };
+            endpoint.join(&ep, side, server.as_deref())?;
+            endpoint.further.push(ep);
+        }
         Ok(endpoint)
     }
 
-    fn join(&mut self, side: &Side, server: Option<Vec<u8>>) -> Result<()> {
-        let ep = &self.ep;
+    /// Gives the peer's address, which a connection lacks.
+    fn join(&self, ep: &Object<fid_ep>, side: &Side, server: Option<&[u8]>) -> Result<fi_addr_t> {
         let bind = |other, flags| {
             // SAFETY: rule 1, and the endpoint closes before what it is bound to.
             check("fi_ep_bind", unsafe { fi_bind(ep.fid(), other, flags) })
@@ -127,52 +128,32 @@ impl Endpoint {
             }?;
             next_event(eq, FI_CONNECTED)?;
         }
+        let mut peer = FI_ADDR_UNSPEC;
         if let Some(av) = &self.av {
             send_address(side, ep.ptr())?;
             let mut address = recv_address(side)?;
             // The call takes no length, so it must find a whole, terminated address in any case.
             address.resize(MAX_ADDRESS + 1, 0);
-            let (address, peer) = (address.as_ptr().cast(), &mut self.peer);
+            let (address, peer) = (address.as_ptr().cast(), &mut peer);
             // SAFETY: rule 1, and there is one address and room for one result.
             let inserted = unsafe { fi_av_insert(av.ptr(), address, 1, peer, 0, null_mut()) };
             check("fi_av_insert", inserted)?;
             ensure!(inserted == 1, "the provider refused the peer's address");
         }
-        Ok(())
+        Ok(peer)
     }
 }
 
-fn open_cq(domain: &Object<fid_domain>, want_fd: bool) -> Result<Queue> {
-    let open_as = |format, entry_size, wait_obj| {
-        let mut attr = fi_cq_attr {
-            format,
-            wait_obj,
-            ..Default::default()
-        };
-        // SAFETY: rule 1.
-        let object = Object::open("fi_cq_open", |out| unsafe {
-            fi_cq_open(domain.ptr(), &mut attr, out, null_mut())
-        })?;
-        anyhow::Ok(Queue {
-            object,
-            entry_size,
-            has_fd: wait_obj == FI_WAIT_FD,
-        })
-    };
-    // verbs on 1.17 refuses the tagged format.
-    let open = |wait| {
-        open_as(FI_CQ_FORMAT_TAGGED, size_of::<fi_cq_tagged_entry>(), wait)
-            .or_else(|_| open_as(FI_CQ_FORMAT_DATA, size_of::<fi_cq_data_entry>(), wait))
-    };
-    let gives_fd = |cq: &Queue| {
-        let mut fd: c_int = -1;
-        // SAFETY: rule 1, and the wait object of `FI_WAIT_FD` is an `int`.
-        unsafe { fi_control(cq.object.fid(), FI_GETWAIT as c_int, (&raw mut fd).cast()) == 0 }
-    };
-    if want_fd && let Some(cq) = open(FI_WAIT_FD).ok().filter(gives_fd) {
-        return Ok(cq);
-    }
-    open(FI_WAIT_NONE)
+fn open_ep(domain: &Object<fid_domain>, info: &Info) -> Result<Object<fid_ep>> {
+    // SAFETY: rule 1, and `info` describes this domain.
+    Object::open("fi_endpoint", |out| unsafe {
+        fi_endpoint(domain.ptr(), info.ptr(), out, null_mut())
+    })
+}
+
+fn next_request(eq: &Object<fid_eq>) -> Result<Info> {
+    // SAFETY: the `fi_info` of a connection request is the reader's to free.
+    Ok(unsafe { Info::from_raw(next_event(eq, FI_CONNREQ)?) })
 }
 
 fn open_eq(fabric: &Object<fid_fabric>) -> Result<Object<fid_eq>> {

@@ -1,17 +1,14 @@
 //! The hot path: posting operations and reading their completions.
 
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Result, ensure};
 use fabric_sys::*;
 
 use super::endpoint::Endpoint;
 use super::memory::{Buffers, Remote};
-use super::object::failure;
+use super::object::{AGAIN, failure};
 use crate::case::{BLANK, Case, Op, Role, TAG, WINDOW};
-
-const AGAIN: isize = -(FI_EAGAIN as isize);
 
 /// An endpoint with its receives posted.
 ///
@@ -51,8 +48,30 @@ impl Link {
             bytes_received: 0,
             landed: 0,
         };
+        link.post_unmatched(case.setting.posted_tags)?;
         link.post_receives()?;
         Ok(link)
+    }
+
+    fn post_unmatched(&mut self, count: usize) -> Result<()> {
+        let byte = self.endpoint.local(1, 1, BLANK)?;
+        for (tag, context) in (TAG + 1..).zip(vec![fi_context2::default(); count].leak()) {
+            let (data, context) = (byte.slot(0), (&raw mut *context).cast());
+            // SAFETY: rules 1 to 3, and nothing is ever written to the byte.
+            self.post("posting a receive", |ep| unsafe {
+                fi_trecv(
+                    ep,
+                    data,
+                    1,
+                    byte.descriptor,
+                    FI_ADDR_UNSPEC,
+                    tag,
+                    0,
+                    context,
+                )
+            })?;
+        }
+        Ok(())
     }
 
     /// Whether the provider copies this many bytes at once, so that one buffer serves every slot.
@@ -245,37 +264,21 @@ impl Link {
     /// Reads the queue once.
     #[inline]
     pub(super) fn poll(&mut self) -> Result<()> {
-        let mut entries = [const { MaybeUninit::<fi_cq_tagged_entry>::uninit() }; WINDOW];
-        let (cq, entry_size) = (self.endpoint.cq.object.ptr(), self.endpoint.cq.entry_size);
-        // SAFETY: rule 1, and there is room for that many entries of the queue's format.
-        let count = match unsafe { fi_cq_read(cq, entries.as_mut_ptr().cast(), WINDOW) } {
-            AGAIN => return Ok(()),
-            count @ 0.. => count as usize,
-            code => return Err(self.queue_error(code as c_int)),
-        };
-        for offset in (0..count).map(|index| index * entry_size) {
-            // SAFETY: the provider wrote this entry. It may leave out what does not apply, so only
-            // the context and the flags are read, and the length of a receive.
-            unsafe {
-                let entry = entries.as_ptr().byte_add(offset).cast::<fi_cq_msg_entry>();
-                let context = (*entry).op_context;
-                // The context of a peer's write means nothing.
-                let has_landed = (*entry).flags & FI_REMOTE_WRITE != 0;
-                if has_landed || context.is_null() {
-                    self.landed += usize::from(has_landed);
-                    continue;
-                }
-                let index = (context.addr() - self.contexts.addr()) / size_of::<fi_context2>();
-                if let Some(receive) = index.checked_sub(WINDOW) {
-                    self.spent.push(receive);
-                    self.arrived += 1;
-                    self.bytes_received += (*entry).len as u64;
-                } else {
-                    self.in_flight -= 1;
-                }
+        self.endpoint.cq.read(|context, flags, len| {
+            // The context of a peer's write means nothing.
+            let has_landed = flags & FI_REMOTE_WRITE != 0;
+            if has_landed || context == 0 {
+                return self.landed += usize::from(has_landed);
             }
-        }
-        Ok(())
+            let index = (context - self.contexts.addr()) / size_of::<fi_context2>();
+            if let Some(receive) = index.checked_sub(WINDOW) {
+                self.spent.push(receive);
+                self.arrived += 1;
+                self.bytes_received += len as u64;
+            } else {
+                self.in_flight -= 1;
+            }
+        })
     }
 
     /// Checks the total length of the messages received.
@@ -320,16 +323,5 @@ impl Link {
                 code => return Err(failure(what, code as c_int)),
             }
         }
-    }
-
-    #[cold]
-    fn queue_error(&self, code: c_int) -> Error {
-        if code.unsigned_abs() != FI_EAVAIL {
-            return failure("fi_cq_read", code);
-        }
-        let mut entry = fi_cq_err_entry::default();
-        // SAFETY: rule 1, and a zeroed entry offers no buffer for error data.
-        unsafe { fi_cq_readerr(self.endpoint.cq.object.ptr(), &mut entry, 0) };
-        failure("a transfer", entry.err)
     }
 }

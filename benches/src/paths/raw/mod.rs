@@ -8,12 +8,14 @@
 //!    reference to them exists while an operation may use them.
 //! 3. A buffer and its context are posted again only after their completion has been read.
 
+mod echo;
 mod endpoint;
 pub(super) mod halo;
 mod info;
 mod link;
 mod memory;
 mod object;
+mod queue;
 
 use anyhow::{Result, ensure};
 
@@ -21,7 +23,7 @@ use self::endpoint::Endpoint;
 use self::link::Link;
 use self::memory::{Buffers, Remote};
 use super::Side;
-use crate::case::{ATOMIC_SIZE, BLANK, Case, Op, PAYLOAD, Role};
+use crate::case::{ATOMIC_SIZE, BLANK, Case, Mode, Op, PAYLOAD, Role};
 use crate::meter::{Meter, Samples};
 
 /// The completion queue's wait object. Nothing here sleeps on it, but having one has a price: tcp
@@ -34,7 +36,11 @@ pub(super) enum Wait {
 }
 
 pub(super) fn run(case: &Case, side: &Side, wait: Wait) -> Result<Samples> {
-    let mut link = Link::new(Endpoint::open(case, side, wait)?, case, side.role)?;
+    let endpoint = Endpoint::open(case, side, wait)?;
+    if case.mode == Mode::Echo {
+        return echo::run(endpoint, case, side);
+    }
+    let mut link = Link::new(endpoint, case, side.role)?;
     let samples = match (case.op.is_one_sided(), side.role) {
         (false, Role::Initiator) => send(case, side, &mut link),
         (false, Role::Target) => reply(case, side, &mut link),

@@ -4,7 +4,9 @@ use std::ffi::{CStr, c_int};
 use std::ptr;
 
 use anyhow::{Error, Result, anyhow};
-use fabric_sys::{fi_close, fid};
+use fabric_sys::{FI_EAGAIN, fi_close, fid};
+
+pub(super) const AGAIN: isize = -(FI_EAGAIN as isize);
 
 /// An open object, closed on drop. `T` is one of the `fid_*` types, which all start with a `fid`.
 #[derive(Debug)]
