@@ -3,7 +3,7 @@
 # rustup's own directory, in case scripts/require has only just installed it.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-full-size test-model test-loom test-sanitize test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu fuzz check-fuzz bench lint book
+.PHONY: demo test test-full-size test-model test-loom test-sanitize test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu fuzz check-fuzz bench bench-micro lint book
 
 ## Runs an echo server and its clients on loopback.
 demo:
@@ -91,6 +91,11 @@ check-fuzz:
 bench:
 	@scripts/require rust libfabric
 	cargo run --release --package fabric-bench -- compare --out target/bench
+
+## Times each small operation with Criterion.
+bench-micro:
+	@scripts/require rust libfabric
+	cargo bench --package fabric-micro-bench
 
 lint:
 	@scripts/require rust

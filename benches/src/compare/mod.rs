@@ -63,6 +63,9 @@ struct Reading {
     p99_ns: Option<f64>,
     cpu_ns_per_msg: Option<f64>,
     resident_bytes: Option<f64>,
+    /// The least p50 of all its runs, and their highest rate.
+    best_p50_ns: Option<f64>,
+    best_msgs_per_s: f64,
 }
 
 /// A trial with the median reading of each contender, in their order.
@@ -155,6 +158,8 @@ impl Reading {
             p99_ns: Some(figures.p99_ns),
             cpu_ns_per_msg: Some(cpu_ns / stats::messages(case) as f64),
             resident_bytes: Some(figures.resident_bytes),
+            best_p50_ns: Some(figures.p50_ns),
+            best_msgs_per_s: figures.msgs_per_s,
         }
     }
 
@@ -169,6 +174,14 @@ impl Reading {
             p99_ns: of(|run| run.p99_ns),
             cpu_ns_per_msg: of(|run| run.cpu_ns_per_msg),
             resident_bytes: of(|run| run.resident_bytes),
+            best_p50_ns: runs
+                .iter()
+                .filter_map(|run| run.best_p50_ns)
+                .reduce(f64::min),
+            best_msgs_per_s: runs
+                .iter()
+                .map(|run| run.best_msgs_per_s)
+                .fold(0.0, f64::max),
         }
     }
 

@@ -122,9 +122,12 @@ impl Stock {
             }
             (Self::Ucx, _) => (figure("overall_mr")?, None),
         };
+        let p50_ns = p50_us.map(|micros| micros * 1e3);
         Some(Reading {
             msgs_per_s,
-            p50_ns: p50_us.map(|micros| micros * 1e3),
+            p50_ns,
+            best_p50_ns: p50_ns,
+            best_msgs_per_s: msgs_per_s,
             p99_ns: None,
             cpu_ns_per_msg: None,
             resident_bytes: None,

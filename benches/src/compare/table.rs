@@ -8,7 +8,8 @@ use crate::paths::Via;
 
 pub(super) fn render(outcomes: &[Outcome], runs: u32, missing: &[Stock]) -> String {
     let mut text = format!(
-        "Medians of interleaved runs, {runs} of each. A ratio is to the first row of its case.\n"
+        "Medians of interleaved runs, {runs} of each. A ratio is to the first row of its case, \
+         and the best runs are compared in the same way.\n"
     );
     for stock in missing {
         text += &format!("{}.\n", stock.absence());
@@ -55,14 +56,15 @@ fn row(
         let rate = (title, format!("{:.3}", reading.msgs_per_s * units));
         vec![rate, against(|one| Some(one.msgs_per_s))]
     };
+    let best = |figure| ("Best runs", against(figure).1);
+    let best_rate = vec![best(|one| Some(one.best_msgs_per_s))];
     let figures = match case.mode {
-        Mode::Latency => [
-            &latency[..],
-            &[("Mean µs", micros(Some(reading.mean_ns())))],
-        ]
-        .concat(),
-        Mode::Rate => rate("Million a second", 1e-6),
-        Mode::Bandwidth => rate("GB/s", case.size as f64 / 1e9),
+        Mode::Latency => {
+            let mean = ("Mean µs", micros(Some(reading.mean_ns())));
+            [&latency[..], &[best(|one| one.best_p50_ns), mean]].concat()
+        }
+        Mode::Rate => [rate("Million a second", 1e-6), best_rate].concat(),
+        Mode::Bandwidth => [rate("GB/s", case.size as f64 / 1e9), best_rate].concat(),
         Mode::Echo => {
             let mebibytes = reading.resident_bytes.unwrap_or(0.0) / f64::from(1 << 20);
             let memory = ("MiB", format!("{mebibytes:.0}"));

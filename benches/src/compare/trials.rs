@@ -105,7 +105,7 @@ impl Planner<'_> {
 
     fn growth(&mut self) {
         let (plain, has_connections) = (Setting::default(), self.has_connections());
-        let [few, many] = [100, 1000].map(|count| self.crowd(count));
+        let [few, many] = [100, 1000];
         let idle_paths = [Tokio, Stream].into_iter();
         for via in idle_paths.filter(|&via| has_connections || via == Stream) {
             let among = |idle| {
@@ -116,7 +116,7 @@ impl Planner<'_> {
             let contenders = vec![among(0), among(many)];
             self.add(Part::Growth, "idle links", &name(via), contenders);
         }
-        for tasks in [1, few, self.crowd(10_000)] {
+        for tasks in [1, few, 10_000] {
             let case = self.echo(SMALL, Setting { tasks, ..plain });
             let contenders = self.field(&case, &[Raw, Executor, Tokio]);
             self.add(
@@ -126,7 +126,7 @@ impl Planner<'_> {
                 contenders,
             );
         }
-        let counts = [1, few, many, self.crowd(5000)].into_iter();
+        let counts = [1, few, many, 5000].into_iter();
         for links in counts.filter(|_| has_connections) {
             let tasks = links;
             let case = self.echo(
@@ -191,7 +191,7 @@ impl Planner<'_> {
                 case.iters = if setting.gap.is_zero() {
                     case.iters.div_ceil(5)
                 } else {
-                    2
+                    3
                 };
                 case.warmup = case.warmup.div_ceil(5);
                 let contender = Contender::own(via, case).labelled(&name(policy));
@@ -218,11 +218,6 @@ impl Planner<'_> {
 
     fn has_connections(&self) -> bool {
         default_endpoint(self.provider, Op::Send) == EndpointKind::Msg
-    }
-
-    /// Runs that are too short to measure anything get small crowds too.
-    fn crowd(&self, count: usize) -> usize {
-        count.div_ceil(self.options.shorten.div_ceil(100) as usize)
     }
 
     fn case(&self, mode: Mode, op: Op, size: usize) -> Case {
@@ -295,5 +290,30 @@ impl Trial {
     /// That of the baseline.
     pub(super) fn case(&self) -> &Case {
         &self.contenders[0].case
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+    use crate::cli::{Cli, Command};
+
+    #[test]
+    fn every_planned_case_can_run() {
+        let Command::Compare(options) = Cli::parse_from(["fabric-bench", "compare"]).command else {
+            panic!("another command was parsed");
+        };
+        let trials = all(&options, &[]);
+        for part in Part::value_variants() {
+            assert!(trials.iter().any(|trial| trial.part == *part));
+        }
+        for contender in trials.iter().flat_map(|trial| &trial.contenders) {
+            let Program::Own(via) = contender.program else {
+                panic!("no other program is installed");
+            };
+            via.check(&contender.case).expect(&contender.label);
+        }
     }
 }

@@ -8,7 +8,7 @@ use crate::process::{Bench, turn};
 fn every_contender_is_in_the_table_and_the_plots() {
     let (_turn, out) = (turn(), tempfile::tempdir().unwrap());
     let printed = Bench::start(&format!(
-        "compare --provider tcp --runs 1 --shorten 100000 --size 1k --out {}",
+        "compare --provider tcp --only paths,plots --runs 1 --shorten 100000 --size 1k --out {}",
         out.path().display()
     ))
     .output();

@@ -125,6 +125,37 @@ fn services_on_tcp_shm_and_the_socket() {
 }
 
 #[test]
+fn an_echo_takes_more_links_than_tasks_and_more_tasks_than_links() {
+    let _turn = turn();
+    for (setting, paths) in [
+        (
+            "--links 20 --tasks 3 --size 4k",
+            "raw,executor,stream,tcp-beside-fabric",
+        ),
+        (
+            "--provider shm --tasks 30 --policy sleeping --workers 2",
+            "raw,tokio",
+        ),
+    ] {
+        let rows = Bench::start(&format!("echo {setting} --via {paths} --iters 100 --json")).json();
+        let measured: Vec<_> = rows
+            .iter()
+            .map(|row| row["via"].as_str().unwrap())
+            .collect();
+        assert_eq!(measured.join(","), paths);
+        rows.iter().for_each(check_figures);
+    }
+    for (args, reason) in [
+        ("--provider shm --links 2", "needs --endpoint msg"),
+        ("--via stream --tasks 2", "a link for each task"),
+        ("--via channel", "has no echo"),
+        ("--tasks 0", "--tasks"),
+    ] {
+        Bench::start(&format!("echo {args}")).fails_with(reason);
+    }
+}
+
+#[test]
 fn raw_on_tcp() {
     check_raw("tcp", "msg", &["send", "write", "read"]);
 }
@@ -194,6 +225,7 @@ fn bad_input_says_what_is_wrong() {
         ("--iters 9999999999", "at most 100000000"),
         ("--op atomic --size 64", "--size must be 8"),
         ("--op read --via raw,tokio-tcp", "only --op send"),
+        ("--posted-tags 5", "needs --op tagged"),
         ("--memory cuda", "needs --op write"),
         ("--op read --memory cuda --via raw", "only --memory host"),
         ("--op read --memory host,host,host", "one place or two"),
