@@ -13,6 +13,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// Frames for each write, which bounds how long it keeps the stream's lock.
 const FRAMES_PER_WRITE: usize = 4;
+/// Up to this many [quick](Carrier::quick_payload) frames are faster than one larger frame.
+const QUICK_FRAMES: usize = 2;
 
 pub(super) struct Machine {
     pub(super) flow: Flow,
@@ -21,6 +23,7 @@ pub(super) struct Machine {
     carrier: Option<Box<dyn Carrier>>,
     token: u64,
     payload_size: usize,
+    quick_payload: usize,
     /// Bytes that were written, and wait in the carrier for a frame.
     held: usize,
     /// Small writes never wait for each other.
@@ -77,6 +80,7 @@ impl Machine {
         Self {
             flow: Flow::new(peer.token, own.window.min(peer.window)),
             pulse: Pulse::new(own.keep_alive, peer.keep_alive),
+            quick_payload: carrier.quick_payload(),
             carrier: Some(carrier),
             token: own.token,
             payload_size: own.frame_size.min(peer.frame_size) as usize - Header::PADDED_LEN,
@@ -117,11 +121,11 @@ impl Machine {
             return Some(Err(error));
         }
         let most = self.flow.credit().min(FRAMES_PER_WRITE * self.payload_size);
-        let mut taken = 0;
+        let (cut, mut taken) = (self.payload_for(slices), 0);
         'slices: for slice in slices {
             let mut rest = &slice[..];
             while !rest.is_empty() {
-                let room = (self.payload_size - self.held).min(most - taken);
+                let room = (cut - self.held).min(most - taken);
                 let (Some(carrier), Health::Good, 1..) = (&mut self.carrier, &self.health, room)
                 else {
                     break 'slices;
@@ -131,13 +135,24 @@ impl Machine {
                 self.flow.wrote(part.len());
                 self.held += part.len();
                 taken += part.len();
-                if self.held == self.payload_size {
+                if self.held == cut {
                     self.push(true);
                 }
             }
         }
         self.push(self.is_eager);
         (taken > 0 || slices.iter().all(|slice| slice.is_empty())).then_some(Ok(taken))
+    }
+
+    /// The size at which this write is cut into frames.
+    #[inline]
+    fn payload_for(&self, slices: &[IoSlice<'_>]) -> usize {
+        let total =
+            || (slices.iter()).fold(self.held, |sum, slice| sum.saturating_add(slice.len()));
+        match self.held < self.quick_payload && total() <= QUICK_FRAMES * self.quick_payload {
+            true => self.quick_payload.min(self.payload_size),
+            false => self.payload_size,
+        }
     }
 
     /// Sends what is held, unless it can wait for the answer that a busy link is about to get.

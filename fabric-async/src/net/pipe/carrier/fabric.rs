@@ -150,6 +150,14 @@ impl FabricCarrier {
 }
 
 impl Carrier for FabricCarrier {
+    fn quick_payload(&self) -> usize {
+        // On shm anything larger costs the receiver a system call.
+        match self.peer.domain().provider().inject_size() >= SMALL_FRAME {
+            true => SMALL_FRAME - Header::LEN,
+            false => 0,
+        }
+    }
+
     #[inline]
     fn hold(&mut self, bytes: &[u8]) {
         let mut frame = match self.held.take() {

@@ -10,6 +10,11 @@ use crate::Result;
 
 /// Sends frames without ever waiting: credits bound what it has to queue. It may reorder them.
 pub(super) trait Carrier: Send {
+    /// The largest payload that goes by a much cheaper way than others, if there is such a way.
+    fn quick_payload(&self) -> usize {
+        0
+    }
+
     /// Adds to the payload of the next data frame.
     fn hold(&mut self, bytes: &[u8]);
 
