@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Backoff;
+use super::manners::Manners;
 use crate::reactor::{WaitList, WaiterId};
 
 /// How long the backstop leaves the reactor to others before it looks again. A future can stop being
@@ -24,6 +25,7 @@ pub(crate) struct Lease {
     pub(super) spins: Backoff,
     /// Whether a receive may spin within its first poll, which delays its siblings in a `join!`.
     pub(super) first_bursts: Backoff,
+    pub(super) manners: Manners,
     glances_left: u8,
     /// A future on the domain's thread has yielded since the backstop's last turn. Its siblings need not.
     pub(super) has_yielded_at_home: bool,
@@ -110,8 +112,10 @@ impl Lease {
     }
 
     #[inline]
-    pub(super) fn take(&mut self, id: WaiterId, until: Instant) {
-        (self.spinner, self.glances_left) = (Some((id, until)), GLANCES);
+    pub(super) fn take(&mut self, id: WaiterId, until: Instant, is_pause_due: bool) {
+        self.glances_left = if is_pause_due { 0 } else { GLANCES };
+        self.spinner = Some((id, until));
+        self.manners.end_pause();
         self.disturb();
     }
 
@@ -144,7 +148,11 @@ impl Lease {
     /// Says whether `id` had it.
     #[inline]
     pub(super) fn release(&mut self, id: WaiterId) -> bool {
-        self.spinner.take_if(|(holder, _)| *holder == id).is_some()
+        let had_it = self.spinner.take_if(|(holder, _)| *holder == id).is_some();
+        if had_it {
+            self.manners.end_pause();
+        }
+        had_it
     }
 
     /// A waiter will not spin. Says whether that leaves it to the backstop, rather than to a spinner.

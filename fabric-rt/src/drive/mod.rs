@@ -9,6 +9,7 @@ mod backoff;
 pub(crate) mod budget;
 mod glance;
 mod lease;
+mod manners;
 mod spin;
 mod wait;
 

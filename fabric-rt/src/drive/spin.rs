@@ -1,5 +1,7 @@
 //! A waiter turning the reactor itself, from inside its own poll.
 
+use std::pin::pin;
+use std::task::Context;
 use std::time::{Duration, Instant};
 
 use super::Pace;
@@ -41,6 +43,8 @@ pub(super) enum Spun {
     Ready,
     /// It wants to be polled again at once.
     Yield,
+    /// The same, but after its runtime has seen to everything else.
+    GiveWay,
     /// Somebody else will turn the reactor.
     Park,
 }
@@ -68,9 +72,28 @@ struct Burst {
     last_find: usize,
 }
 
+impl Burst {
+    const PUT_OFF: Self = Self {
+        end: BurstEnd::Interrupted,
+        last_find: 0,
+    };
+}
+
 impl Spin {
     pub(super) fn is_on_standby(self) -> bool {
         matches!(self, Self::Standby)
+    }
+}
+
+impl Spun {
+    /// Has the task polled again, if that is what it wants.
+    pub(super) fn reschedule(self, cx: &mut Context<'_>) {
+        match self {
+            Self::Yield => cx.waker().wake_by_ref(),
+            // Its first poll leaves the waker with the scheduler. Outside Tokio it wakes at once.
+            Self::GiveWay => _ = pin!(tokio::task::yield_now()).poll(cx),
+            Self::Ready | Self::Park => {}
+        }
     }
 }
 
@@ -120,6 +143,7 @@ impl Spinner<'_> {
     fn under_lease(&mut self, spin: &mut Spin) -> Spun {
         let (shared, now) = (self.shared, platform::now());
         let lease = &mut self.reactor.lease;
+        lease.manners.notice(now);
         if lease.is_taken(self.id, now) {
             *spin = Spin::Standby;
             return self.fall_back();
@@ -144,17 +168,23 @@ impl Spinner<'_> {
             }
             _ => return self.give_up(spin, false),
         };
+        let gives_way = lease.manners.is_pause_due(now);
         let may_burst = match self.pace {
+            _ if gives_way => false,
             Pace::Eager => !is_first_poll || lease.first_bursts.allows(),
             Pace::Polite => !is_first_poll,
             Pace::Yielding | Pace::Patient => false,
         };
-        lease.take(self.id, end);
+        lease.take(self.id, end, gives_way);
         if self.reactor.are_chores_due(now) {
             self.reactor.chores(now);
         }
 
-        let burst = self.burst(Some(now), may_burst);
+        // Other tasks may have something to post, and then one turn serves them all.
+        let burst = match is_first_poll && gives_way {
+            true => Burst::PUT_OFF,
+            false => self.burst(Some(now), may_burst),
+        };
         if is_first_poll {
             self.judge_first(&burst);
         }
@@ -167,12 +197,20 @@ impl Spinner<'_> {
             return Spun::Ready;
         }
         if now < end {
-            let paused = if may_burst { platform::now() } else { now };
+            let paused = if may_burst || gives_way {
+                platform::now()
+            } else {
+                now
+            };
             *spin = Spin::Until {
                 end,
                 paused,
                 was_useful,
             };
+            if gives_way {
+                self.reactor.lease.manners.begin_pause(paused);
+                return Spun::GiveWay;
+            }
             return Spun::Yield;
         }
         if !was_useful {

@@ -61,9 +61,7 @@ impl Wait {
         }
         drop(reactor);
         permit.yielding();
-        if spun == Spun::Yield {
-            cx.waker().wake_by_ref();
-        }
+        spun.reschedule(cx);
         Poll::Pending
     }
 
@@ -108,9 +106,7 @@ impl Wait {
             self.cancel(shared);
             return Poll::Ready(());
         }
-        if spun == Spun::Yield {
-            cx.waker().wake_by_ref();
-        }
+        spun.reschedule(cx);
         Poll::Pending
     }
 

@@ -76,7 +76,7 @@ impl<'a> Backstop<'a> {
             // Sleeping on the descriptors would have the kernel wake us for each of the spinner's messages.
             (self.spin, self.last_activity) = (None, now);
             tasks.bell.sleep(&[], Some(self.lease_term));
-            self.lease_term = (self.lease_term + TICK / 4).min(LONGEST_LEASE);
+            self.lease_term = (self.lease_term + TICK).min(LONGEST_LEASE);
             return;
         }
         self.lease_term = TICK;

@@ -18,6 +18,8 @@ use crate::address::Address;
 /// How long to wait for a holder that is presumably running. It covers a batch of small messages; while
 /// a large one is copied, the caller has better things to do.
 const PATIENCE: Duration = Duration::from_micros(5);
+/// Between two looks at the holder, each of which takes the cache line away from it.
+const MOST_PAUSES: u32 = 8;
 /// How often a holder that keeps us out is checked for being alive.
 const INQUEST_PERIOD: Duration = Duration::from_millis(100);
 /// The looks at the queue of commands between two turns of a spin, which come to about a microsecond.
@@ -198,9 +200,11 @@ impl Turnstile {
             return false;
         }
         let mut start = None;
+        let mut pauses = 1;
         loop {
-            for _ in 0..32 {
-                std::hint::spin_loop();
+            for _ in 0..8 {
+                (0..pauses).for_each(|_| std::hint::spin_loop());
+                pauses = (pauses * 2).min(MOST_PAUSES);
                 if self.holder().load(Ordering::Relaxed) == 0 && self.try_enter() {
                     return true;
                 }

@@ -14,7 +14,11 @@ use crate::harness::{Link, Outcome, Row, cases, connected, every_row, tcp};
 cases! {
     every_row => [an_idle_domain_sleeps_until_a_message_comes],
     connected => [both_sides_of_a_stalled_reader_sleep, a_domain_sleeps_after_its_peer_has_left],
-    tcp => [a_listener_sleeps_after_junk_clients, a_busy_domain_never_sleeps],
+    tcp => [
+        a_listener_sleeps_after_junk_clients,
+        a_busy_domain_never_sleeps,
+        each_of_many_idle_connections_wakes_a_busy_or_sleeping_domain,
+    ],
 }
 
 /// The interval at which an idle domain polls a provider that cannot wake it.
@@ -118,6 +122,36 @@ async fn a_listener_sleeps_after_junk_clients(row: Row) -> Outcome {
     terse.write_all(b"hi\n").await?;
     drop(gone);
     expect_sleep(listener.domain(), false).await
+}
+
+/// With libfabric 1.17 they are spread over several queues, of which the idle ones are not read.
+async fn each_of_many_idle_connections_wakes_a_busy_or_sleeping_domain(row: Row) -> Outcome {
+    let (listener, client) = service(row).await?;
+    let mut pairs = Vec::new();
+    for _ in 0..50 {
+        pairs.push(meet(&listener, &client).await?);
+    }
+    let (busy_a, busy_b) = pairs.remove(0);
+    for (a, b) in pairs.iter().step_by(12) {
+        let reader = b.clone();
+        let reading = tokio::spawn(async move { expect_numbered(&reader, 100).await });
+        for _ in 0..300 {
+            exchange(&busy_a, &busy_b).await?;
+        }
+        expect_sleep(b.domain(), false).await?;
+        send_numbered(a, 100).await?;
+        reading.await??;
+    }
+    let chatter = tokio::spawn(async move { while exchange(&busy_a, &busy_b).await.is_ok() {} });
+    for (a, b) in pairs.iter().rev() {
+        exchange(a, b).await?;
+        send_numbered(a, 3).await?;
+        a.shutdown().await?;
+        expect_numbered(b, 3).await?;
+        expect_end(b).await?;
+    }
+    chatter.abort();
+    Ok(())
 }
 
 async fn a_busy_domain_never_sleeps(row: Row) -> Outcome {

@@ -12,6 +12,7 @@ mod oversized;
 mod pools;
 mod posted;
 mod races;
+mod readers;
 mod sending;
 mod tags;
 
@@ -36,6 +37,7 @@ pub(super) const CASES: &[&[Case]] = &[
     pools::CASES,
     posted::CASES,
     races::CASES,
+    readers::CASES,
     sending::CASES,
     tags::CASES,
 ];
