@@ -35,6 +35,7 @@
 //! | move memory that is on a GPU | [`device`] |
 //! | run as one of several ranks, under `mpiexec` or another launcher | [`job`] |
 //! | choose a provider, or run tasks beside the reactor | [`Domain`], [`providers`] |
+//! | see what the domains are doing | [`metrics`], and `tracing` |
 //!
 //! Handles are `Clone`, `Send` and `Sync`. Futures are `Send`, work on any executor, and can be
 //! dropped at any time; each says what that means for it under *Cancel safety*.
@@ -45,7 +46,7 @@
 //! # Features
 //!
 //! - `cuda`: the module `cuda`, for the memory of NVIDIA GPUs. It needs no CUDA to build.
-//! - `serde`: serialises [`Address`] and [`RemoteRegion`].
+//! - `serde`: serialises [`Address`], [`RemoteRegion`] and [`Metrics`].
 //! - `tonic`, `hyper`, `axum`: let those frameworks run on the streams of [`net`].
 
 #![deny(unsafe_code)]
@@ -71,10 +72,10 @@ pub use fabric_rt::driver::Batch;
 pub use fabric_rt::{
     Access, Address, Arrivals, Assist, Buffer, Cancelled, Capabilities, CompletionLevel, Counter,
     CounterEvents, Dispatcher, Domain, DomainBuilder, EndpointKind, Envelope, Error, ErrorKind,
-    Filter, ForeignMemory, Immediate, JoinError, JoinHandle, Message, Messages, Ordering, PeerId,
-    Policy, Provider, Receive, Received, Receives, Region, RegionMemory, Registrable, RemoteRegion,
-    Result, Source, Target, TrafficClass, Transfer, TransferError, TransferResult, providers,
-    spawn_local,
+    Filter, ForeignMemory, Immediate, JoinError, JoinHandle, Message, Messages, Metric, Metrics,
+    Ordering, PeerId, Policy, Provider, Receive, Received, Receives, Region, RegionMemory,
+    Registrable, RemoteRegion, Result, Source, Target, TrafficClass, Transfer, TransferError,
+    TransferResult, metrics, providers, spawn_local,
 };
 
 pub use crate::atomic::{AtomicCall, AtomicOp, CompareOp, Element, RemoteAtomic};

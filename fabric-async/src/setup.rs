@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use fabric_rt::driver::{self, Annotate, PortSettings};
 use fabric_rt::{Domain, EndpointKind, Error, ErrorKind, Provider, Result};
+use tracing::Instrument;
 
 use crate::host_port;
 
@@ -58,9 +59,13 @@ impl Place {
             };
             for candidate in candidates {
                 outcome = match candidate.open().await {
-                    Ok(domain) => attempt(domain.clone(), local, address)
-                        .await
-                        .on(domain.provider()),
+                    Ok(domain) => {
+                        let provider = domain.provider();
+                        let span =
+                            tracing::debug_span!("open", %address, provider = provider.name());
+                        let attempt = attempt(domain.clone(), local, address);
+                        attempt.instrument(span).await.on(provider)
+                    }
                     Err(error) => Err(error),
                 };
                 match &outcome {

@@ -44,8 +44,10 @@ mod executor;
 mod fid;
 mod foreign;
 mod immediate;
+mod library;
 mod memory;
 mod message;
+mod metrics;
 #[cfg(all(test, fabric_loom))]
 mod models;
 #[cfg_attr(all(test, fabric_loom), path = "models/platform.rs")]
@@ -69,6 +71,7 @@ pub use memory::{
     Access, Buffer, ForeignMemory, Region, RegionMemory, Registrable, RemoteRegion, Source, Target,
 };
 pub use message::{Envelope, Filter, Message, PeerId};
+pub use metrics::{Metric, Metrics, metrics};
 pub use reactor::Receives;
 pub use receive::{Cancelled, Messages, Receive, Received};
 pub use transfer::{CompletionLevel, Transfer};

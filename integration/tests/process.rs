@@ -185,6 +185,7 @@ fn set_up_and_failures_are_traced() -> Result<()> {
             ("an endpoint failed", "not today"),
             ("connected", "remote=127.0.0.1:"),
             ("a transfer failed", "send on tcp"),
+            ("connected", "open{address=127.0.0.1:"),
         ] {
             let is_it = |line: &str| line.contains(event) && line.contains(detail);
             assert!(
@@ -192,5 +193,34 @@ fn set_up_and_failures_are_traced() -> Result<()> {
                 "no {event:?} with {detail:?} in:\n{log}"
             );
         }
+    })
+}
+
+/// Opens a domain with everything logged.
+async fn log_everything() -> Result<()> {
+    let log = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
+    log.with_ansi(false).init();
+    // It is still open at the exit, when libfabric logs the most.
+    mem::forget(Domain::builder().provider("tcp").build()?);
+    Ok(())
+}
+
+#[test]
+fn the_log_of_libfabric_is_traced() -> Result<()> {
+    alone(&[], log_everything(), |log| {
+        let is_it = |line: &str| {
+            line.contains("TRACE libfabric: registering provider: tcp")
+                && line.contains("provider=core subsystem=\"core\"")
+        };
+        assert!(log.lines().any(is_it), "{log}");
+        assert!(!log.contains("panicked"), "{log}");
+    })
+}
+
+#[test]
+fn fi_log_level_keeps_the_log_of_libfabric_as_it_is() -> Result<()> {
+    alone(&[("FI_LOG_LEVEL", "info")], log_everything(), |log| {
+        assert!(log.contains("<info> registering provider: tcp"), "{log}");
+        assert!(!log.contains("TRACE libfabric"), "{log}");
     })
 }

@@ -12,6 +12,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
+use tracing::Instrument;
 
 use super::meet::{Arrival, Server};
 use crate::ErrorKind;
@@ -123,6 +124,7 @@ impl Doorman {
         let handshake = self.handshakes.spawn(async move {
             match server
                 .meet(socket, || greeted.store(true, Ordering::Relaxed))
+                .instrument(tracing::debug_span!("handshake", peer = %address))
                 .await
             {
                 Ok(arrival) => {

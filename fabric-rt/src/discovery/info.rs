@@ -49,8 +49,7 @@ macro_rules! attributes {
 impl Info {
     /// Empty hints. The first call loads the library.
     pub(super) fn hints() -> Result<Self> {
-        let library =
-            sys::load().map_err(|error| Error::new(ErrorKind::NoLibrary, error.to_string()))?;
+        let library = crate::library::load()?;
         // SAFETY: a null argument asks for a new, empty structure.
         unsafe { Self::adopt(library, (library.fi_dupinfo)(ptr::null())) }
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::shared::Signals;
-use super::{Domain, Shared, exit};
+use super::{Domain, Shared, exit, roll};
 use crate::device::{Device, DeviceRegion};
 use crate::discovery::{Capabilities, EndpointKind, Offer, Provider, Selection, TrafficClass};
 use crate::error::{Annotate, Error, Result};
@@ -217,7 +217,8 @@ impl DomainBuilder {
                 reactor: Mutex::new(reactor),
                 signals: Signals::default(),
             });
-            exit::stop_at_exit(&shared);
+            roll::enter(&shared);
+            exit::stop_domains_at_exit();
             let tokio = executor::start_thread(&shared, &self.thread)?;
             Ok(Domain::from_parts(shared, tokio))
         };
@@ -225,7 +226,8 @@ impl DomainBuilder {
             .map_err(crate::descriptors::explain)
             .during("open a domain")
             .on(&provider)?;
-        tracing::debug!(?provider, policy = ?self.policy, "opened a domain");
+        let id = domain.shared().id;
+        tracing::debug!(id, ?provider, policy = ?self.policy, "opened a domain");
         Ok(domain)
     }
 }

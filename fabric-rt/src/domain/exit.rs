@@ -3,39 +3,28 @@
 //! libfabric's destructor unloads its providers while other threads still run, so none of ours may
 //! be inside it by then. This is also the last chance to deliver what was sent.
 
-use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
+use std::sync::Once;
 use std::time::{Duration, Instant};
-use std::{mem, process, thread};
+use std::{mem, thread};
 
-use super::Shared;
+use super::roll;
 use crate::discovery::hold_off_discovery;
 use crate::memory::keep_for_ever;
 
 /// The longest that exiting waits, first for deliveries and then for locks.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// Each domain, with the process that opened it: a forked child must leave its parent's alone.
-static DOMAINS: Mutex<Vec<(u32, Weak<Shared>)>> = Mutex::new(Vec::new());
-
-pub(super) fn stop_at_exit(shared: &Arc<Shared>) {
+pub(super) fn stop_domains_at_exit() {
     static REGISTER: Once = Once::new();
     // SAFETY: the handler is a plain function that does not unwind. Registered after libfabric was
     // loaded, it runs before that library's destructor.
     REGISTER.call_once(|| _ = unsafe { libc::atexit(stop_all) });
-    let mut domains = DOMAINS.lock().unwrap_or_else(PoisonError::into_inner);
-    domains.retain(|(_, shared)| shared.strong_count() > 0);
-    domains.push((process::id(), Arc::downgrade(shared)));
 }
 
 extern "C" fn stop_all() {
+    crate::library::mute_log();
     let mut domains = Vec::new();
-    persist(|| {
-        let all = DOMAINS.try_lock().map(|all| {
-            let ours = all.iter().filter(|(opener, _)| *opener == process::id());
-            domains.extend(ours.filter_map(|(_, shared)| shared.upgrade()));
-        });
-        all.is_ok()
-    });
+    persist(|| roll::try_all().map(|all| domains = all).is_some());
     // Tasks are not woken, for they would only fail noisily while the process ends.
     let with_each = |work: fn(&mut crate::reactor::Reactor) -> bool| {
         let done = domains.iter().filter(|shared| {

@@ -3,6 +3,7 @@
 mod builder;
 mod defaults;
 mod exit;
+pub(crate) mod roll;
 mod shared;
 
 use std::fmt;
@@ -20,6 +21,7 @@ use crate::error::{Annotate, Result};
 use crate::executor::JoinHandle;
 use crate::immediate::{Arrivals, Immediate};
 use crate::memory::{Access, Buffer, Pool, Registrable, Site};
+use crate::metrics::Metrics;
 use crate::reactor::Holder;
 
 /// One provider on one interface, with a thread that keeps it going and runs tasks.
@@ -67,6 +69,12 @@ impl Domain {
     /// The provider, with what it granted to this domain.
     pub fn provider(&self) -> &Provider {
         &self.shared().provider
+    }
+
+    /// What the domain has done so far, and what it holds now. [`metrics`](crate::metrics) gives that for
+    /// every domain.
+    pub fn metrics(&self) -> Metrics {
+        Metrics::of(self.shared())
     }
 
     /// Runs a task on the domain's thread, where it meets its completions without a change of thread.

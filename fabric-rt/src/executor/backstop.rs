@@ -209,6 +209,7 @@ impl<'a> Backstop<'a> {
             Some(timeout) if timeout <= TICK => Watch::Armed,
             _ => Watch::Deep,
         });
+        reactor.figures.sleeps += 1;
         drop(reactor);
 
         let readable = self.shared.tasks.bell.sleep(&self.rest.fds, timeout);

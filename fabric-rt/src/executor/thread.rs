@@ -47,6 +47,8 @@ pub(crate) fn start_thread(shared: &Arc<Shared>, settings: &ThreadSettings) -> R
         }
         let _ = set_current_timer_slack(NonZeroU64::new(TIMER_SLACK_NANOS));
         let _entered = entered.enter();
+        let (id, provider) = (shared.id, shared.provider.name());
+        let _span = tracing::debug_span!(parent: None, "domain", id, provider).entered();
         shared.tasks.adopt_thread();
         let _stop = StopOnDrop(&shared);
         let mut backstop = Backstop::new(&shared);

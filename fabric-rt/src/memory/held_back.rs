@@ -45,6 +45,10 @@ impl HeldBack {
             .extend(apart.map(|backing| (next_serial, backing)));
     }
 
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Counts memory that is leaked because no proof will ever come.
     pub(crate) fn count_leak(&mut self, bytes: usize) {
         self.bytes = self.bytes.saturating_add(bytes);

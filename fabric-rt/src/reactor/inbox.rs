@@ -412,6 +412,7 @@ impl Reactor {
         }
         self.contexts.give_back(context);
         self.lease.note_size(completion.len);
+        self.figures.count_received(completion.len);
         true
     }
 

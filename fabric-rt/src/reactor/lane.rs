@@ -135,7 +135,7 @@ impl Reactor {
         // SAFETY: passed on from the caller.
         let answer = unsafe { self.inject(to.endpoint, to.peer.lane, step, span) };
         self.lease.touch();
-        Ok(answer? == Answer::Accepted)
+        Ok(answer.inspect_err(|_| self.figures.errors += 1)? == Answer::Accepted)
     }
 
     /// Posts from the head of the lane's queue for as long as it can.
@@ -180,6 +180,7 @@ impl Reactor {
     ) {
         self.endpoints[id.0].lanes[lane].taken -= places;
         if completion.code != 0 {
+            self.figures.errors += 1;
             let error = self.transmit_failed(id, Verb::Send { tag: None }, completion);
             self.report_undelivered(id, error);
         }
@@ -254,8 +255,10 @@ impl Reactor {
                             (lane.taken + places, 0, !is_flush);
                         endpoint.posted += 1;
                         transfer.in_flight += 1;
-                        self.lease
-                            .note_size(spans.first().map_or(0, |span| span.len));
+                        let len = spans.iter().map(|span| span.len).sum::<usize>();
+                        self.lease.note_size(len);
+                        let len = len.saturating_sub(self.provider.prefix_size);
+                        self.figures.count_posted(&step.verb, len);
                     } else {
                         self.contexts.give_back(context);
                     }
@@ -309,9 +312,12 @@ impl Reactor {
         {
             // SAFETY: the lock, and the caller's promise.
             let answer = unsafe { wire.inject(step, span)? };
-            if answer == Answer::Accepted && injects != Injects::LeaveAtOnce {
-                lane.untracked += 1;
-                lane.unflushed = true;
+            if answer == Answer::Accepted {
+                self.figures.count_posted(&step.verb, span.len);
+                if injects != Injects::LeaveAtOnce {
+                    lane.untracked += 1;
+                    lane.unflushed = true;
+                }
             }
             return Ok(answer);
         }
@@ -352,6 +358,7 @@ impl Reactor {
             lane.users += 1;
             endpoint.posted += 1;
             endpoint.unfinished += 1;
+            self.figures.count_posted(&step.verb, span.len);
         } else {
             self.contexts.give_back(context);
         }
@@ -359,6 +366,7 @@ impl Reactor {
     }
 
     fn block(&mut self, endpoint: EndpointId, lane: usize) {
+        self.figures.retries += 1;
         if !std::mem::replace(&mut self.endpoints[endpoint.0].lanes[lane].is_blocked, true) {
             self.blocked.push((endpoint, lane));
             self.lease.replan();

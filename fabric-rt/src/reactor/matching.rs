@@ -9,6 +9,7 @@ use super::contexts::{Context, Purpose};
 use super::endpoint::Status;
 use super::post::{Answer, Wire};
 use super::unclaimed::Unclaimed;
+use super::verdict::PEEK_ROOM;
 use super::{EndpointId, Outcome, Reactor, Ticket, WaitList, rxm};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -239,13 +240,13 @@ impl Reactor {
                     flags: 0,
                     ..*completion
                 };
-                self.interpret(endpoint, &empty, usize::MAX)
+                self.interpret(endpoint, &empty, PEEK_ROOM)
             }
             _ if was_cancelled => None,
             span => self.interpret(
                 endpoint,
                 completion,
-                span.map_or(usize::MAX, |span| span.len),
+                span.map_or(PEEK_ROOM, |span| span.len),
             ),
         };
         let arrived = arrived.and_then(|arrived| self.yield_to_displaced(id, arrived));

@@ -74,7 +74,9 @@ use crate::discovery::{EndpointKind, Info, Provider};
 use crate::drive::Lease;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fid::Fid;
+use crate::library::without_registration_cache;
 use crate::memory::HeldBack;
+use crate::metrics::Figures;
 use crate::platform;
 
 /// How often the event queues are read while the reactor is being turned without a pause.
@@ -87,6 +89,7 @@ pub(crate) struct Reactor {
     provider: Arc<Provider>,
     pub(crate) waiters: Waiters,
     pub(crate) lease: Lease,
+    pub(crate) figures: Figures,
 
     // What libfabric opened, children before parents, which is the order of dropping.
     listeners: Slab<Listener>,
@@ -158,7 +161,7 @@ impl Reactor {
                 })
             };
             let domain = match provider.quirks.cache_ignores_rights {
-                true => info.library().without_registration_cache(open_domain)?,
+                true => without_registration_cache(info.library(), open_domain)?,
                 false => open_domain(true)?,
             };
             (fabric, domain)
@@ -170,6 +173,7 @@ impl Reactor {
         Ok(Self {
             waiters: Waiters::default(),
             lease: Lease::default(),
+            figures: Figures::default(),
             listeners: Slab::new(),
             endpoints: Slab::new(),
             registrations: Registrations::default(),
@@ -249,6 +253,17 @@ impl Reactor {
             }
         }
         found
+    }
+
+    pub(crate) fn snapshot(&self) -> Figures {
+        let unfinished = self.endpoints.iter().map(|(_, one)| one.unfinished as u64);
+        Figures {
+            endpoints: self.endpoints.len() as u64,
+            pending_transfers: unfinished.sum(),
+            registered_bytes: self.registrations.bytes() as u64,
+            held_back_bytes: self.held_back.bytes() as u64,
+            ..self.figures
+        }
     }
 
     /// The domain and its fabric, while new work is still taken.

@@ -15,11 +15,17 @@ use crate::memory::{Backing, Hmem, Span};
 #[derive(Default)]
 pub(super) struct Registrations {
     /// `None` where the region had to be closed before its owner let go.
-    open: Slab<Option<(Fid<sys::fid_mr>, Option<EndpointId>)>>,
+    open: Slab<Option<Open>>,
     /// Our keys are a keyed hash of a count, so that an old or guessed one opens nothing.
     secret: RandomState,
     count: u64,
     any_bound: bool,
+}
+
+struct Open {
+    region: Fid<sys::fid_mr>,
+    bound_to: Option<EndpointId>,
+    len: usize,
 }
 
 pub(crate) struct Registered {
@@ -33,13 +39,18 @@ impl Registrations {
     pub(super) fn close_bound_to(&mut self, endpoint: EndpointId) {
         if self.any_bound {
             for (_, entry) in &mut self.open {
-                entry.take_if(|(_, bound_to)| *bound_to == Some(endpoint));
+                entry.take_if(|open| open.bound_to == Some(endpoint));
             }
         }
     }
 
     pub(super) fn close_all(&mut self) {
         self.open.iter_mut().for_each(|(_, entry)| *entry = None);
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        let open = self.open.iter().filter_map(|(_, entry)| entry.as_ref());
+        open.map(|open| open.len).sum()
     }
 
     fn next_key(&mut self, size: usize) -> u64 {
@@ -123,7 +134,11 @@ impl Reactor {
         }
         // SAFETY: the lock; these fields are how `fi_mr_key` and `fi_mr_desc` are defined.
         let (key, descriptor) = unsafe { ((*region.as_ptr()).key, (*region.as_ptr()).mem_desc) };
-        let id = self.registrations.open.insert(Some((region, bound_to)));
+        let id = self.registrations.open.insert(Some(Open {
+            region,
+            bound_to,
+            len: span.len,
+        }));
         Ok(Registered {
             id,
             key,
@@ -133,7 +148,7 @@ impl Reactor {
 
     /// `is_at_risk` says that a peer's transfer may be under way.
     pub(crate) fn deregister(&mut self, id: usize, is_at_risk: bool) {
-        if let Some((region, _)) = self.registrations.open.remove(id)
+        if let Some(Open { region, .. }) = self.registrations.open.remove(id)
             && is_at_risk
             && self.provider.quirks.follows_closed_regions
         {

@@ -181,6 +181,7 @@ impl Reactor {
         };
         let reason = self.endpoints[transfer.endpoint.0].reason_for_loss();
         transfer.failure.get_or_insert(reason);
+        self.figures.errors += u64::from(transfer.is_counted);
         if let Some(hold) = &mut transfer.plan.hold {
             self.waiters.wake_all(&mut hold.waiting);
         }
@@ -304,6 +305,7 @@ impl Reactor {
         let (endpoint, lane) = (transfer.endpoint, transfer.lane);
         transfer.deadline = Deadline::Never;
         let was_counted = std::mem::take(&mut transfer.is_counted);
+        self.figures.errors += u64::from(was_counted && transfer.failure.is_some());
         match &mut transfer.owner {
             Owner::Future(waiting) => self.waiters.wake_all(waiting),
             Owner::Reactor(_) => self.conclude_detached(id, was_counted, is_over),

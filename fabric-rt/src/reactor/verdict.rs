@@ -12,6 +12,9 @@ use crate::foreign::log;
 use crate::memory::overflow_area;
 use crate::message::Envelope;
 
+/// A peek has no buffer, and so room for any message.
+pub(super) const PEEK_ROOM: usize = usize::MAX;
+
 impl Reactor {
     /// What the completion of a receive with `room` bytes means for its reader: a message, an error,
     /// or nothing. It ends the connection if the entry shows that it is over.
@@ -33,8 +36,12 @@ impl Reactor {
         let endpoint = &mut self.endpoints[id.0];
         endpoint.heard = true;
         self.lease.note_size(completion.len);
+        let size = completion.len.saturating_sub(self.provider.prefix_size);
+        if room != PEEK_ROOM {
+            self.figures.count_received(size);
+        }
         Some(Ok(Envelope {
-            size: completion.len.saturating_sub(self.provider.prefix_size),
+            size,
             source: endpoint.peer_at(completion.source),
             tag: None,
             immediate: completion
@@ -66,6 +73,7 @@ impl Reactor {
         if completion.has(sys::FI_REMOTE_WRITE) && completion.code == 0 {
             return None;
         }
+        self.figures.errors += u64::from(completion.code != libc::ECANCELED);
         let room = room.saturating_sub(self.provider.prefix_size);
         let own_codes = self.provider.quirks.truncation_codes;
         if completion.code == 0

@@ -19,7 +19,6 @@
     clippy::undocumented_unsafe_blocks
 )]
 mod bindings;
-mod cache;
 mod calls;
 mod environment;
 mod library;
@@ -27,9 +26,10 @@ mod signals;
 
 pub use bindings::*;
 pub use calls::*;
-pub use environment::set_default_variable;
 pub use library::{LIBRARY_VARIABLE, Library, LoadError, load};
-pub use signals::preserving_signal_handlers;
+// For fabric-rt, and no part of the interface.
+#[doc(hidden)]
+pub use {environment::set_default_variable, signals::preserving_signal_handlers};
 
 /// Stands for any peer in a receive.
 pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;

@@ -1,10 +1,13 @@
 //! Opens the shared library and binds its exported functions.
 
-use std::ffi::{OsString, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, OsString, c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use crate::{
-    FI_MAJOR_VERSION, FI_MINOR_VERSION, fi_fabric_attr, fi_info, fid_fabric,
+    FI_MAJOR_VERSION, FI_MINOR_VERSION, fi_fabric_attr, fi_info, fid, fid_fabric,
     preserving_signal_handlers, version,
 };
 
@@ -45,18 +48,20 @@ pub struct Library {
         context: *mut c_void,
     ) -> c_int,
     pub fi_strerror: unsafe extern "C" fn(code: c_int) -> *const c_char,
-    pub(crate) fi_open: Option<Open>,
+    /// A library that stands in for libfabric may lack it.
+    #[allow(clippy::type_complexity)]
+    pub fi_open: Option<
+        unsafe extern "C" fn(
+            version: u32,
+            name: *const c_char,
+            attr: *mut c_void,
+            attr_len: usize,
+            flags: u64,
+            fid: *mut *mut fid,
+            context: *mut c_void,
+        ) -> c_int,
+    >,
 }
-
-type Open = unsafe extern "C" fn(
-    version: u32,
-    name: *const c_char,
-    attr: *mut c_void,
-    attr_len: usize,
-    flags: u64,
-    fid: *mut *mut crate::fid,
-    context: *mut c_void,
-) -> c_int;
 
 /// Why libfabric could not be loaded.
 #[derive(Debug, thiserror::Error)]
@@ -79,6 +84,19 @@ impl Library {
     pub fn api_version(&self) -> u32 {
         self.version()
             .min(version(FI_MAJOR_VERSION, FI_MINOR_VERSION))
+    }
+
+    /// The file that the dynamic loader found it in.
+    pub fn path(&self) -> Option<PathBuf> {
+        let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
+        // SAFETY: `dladdr` accepts any address, and all zeros is a valid `Dl_info`. The name is a C
+        // string that lasts as long as the library.
+        let name = unsafe {
+            libc::dladdr(self.fi_version as *const c_void, info.as_mut_ptr());
+            let name = info.assume_init().dli_fname;
+            (!name.is_null()).then(|| CStr::from_ptr(name))?
+        };
+        Some(OsStr::from_bytes(name.to_bytes()).into())
     }
 
     fn open() -> Result<Self, LoadError> {

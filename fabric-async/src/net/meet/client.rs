@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
+use tracing::Instrument;
 
 use super::attached::{Attached, SOCKET_FRAME_SIZE};
 use super::choice::{self, Candidate, Ends};
@@ -44,6 +45,7 @@ pub(in crate::net) async fn connect(text: String, settings: Settings) -> Result<
         settings,
     }
     .negotiate(&candidates)
+    .instrument(tracing::debug_span!("handshake", peer = %ends.peer))
     .await
 }
 

@@ -7,6 +7,7 @@ mod departed;
 mod endpoints;
 mod handlers;
 mod leftovers;
+mod metrics;
 mod order;
 mod oversized;
 mod pools;
@@ -32,6 +33,7 @@ pub(super) const CASES: &[&[Case]] = &[
     endpoints::CASES,
     handlers::CASES,
     leftovers::CASES,
+    metrics::CASES,
     order::CASES,
     oversized::CASES,
     pools::CASES,
