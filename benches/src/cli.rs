@@ -25,6 +25,8 @@ pub(crate) struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
+    /// Which libfabric and providers this host has, the default choices, and problems with their remedies
+    Info(crate::info::Options),
     /// One operation at a time; p50 and p99 are half the round trip
     Latency(Options),
     /// 64 operations at a time, small by default; p50 and p99 are a window's time per operation

@@ -8,6 +8,7 @@ mod case;
 mod cli;
 mod compare;
 mod control;
+mod info;
 mod meter;
 mod one_sided;
 mod paths;
@@ -19,11 +20,12 @@ mod stats;
 mod supervise;
 mod worker;
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use tracing_subscriber::EnvFilter;
 
 use crate::case::{Mode, Setting};
 use crate::cli::{Cli, Command, Options};
@@ -32,7 +34,14 @@ use crate::session::Session;
 use crate::stats::Figures;
 
 fn main() -> ExitCode {
+    // Workers inherit RUST_LOG, and their standard output carries results.
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::from_default_env())
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .init();
     let result = match Cli::parse().command {
+        Command::Info(options) => info::main(&options),
         Command::Latency(options) => benchmark(Mode::Latency, options.setting(), &options),
         Command::Rate(options) => benchmark(Mode::Rate, options.setting(), &options),
         Command::Bandwidth(options) => benchmark(Mode::Bandwidth, options.setting(), &options),

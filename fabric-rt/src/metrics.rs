@@ -109,7 +109,7 @@ figures! {
         endpoints,
         /// Transfers that are queued or in flight.
         pending_transfers,
-        /// Bytes registered with the provider.
+        /// Bytes registered with the provider, where hardware may need a region twice.
         registered_bytes,
         /// Bytes of dropped regions and buffers that are kept, because a peer could still touch them.
         held_back_bytes,

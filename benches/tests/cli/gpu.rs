@@ -4,7 +4,7 @@ use crate::process::{Bench, turn};
 
 const BRIEF: &str = "--provider shm --iters 2 --warmup 1 --json";
 
-fn on_imitation(args: &str) -> Bench {
+pub(crate) fn on_imitation(args: &str) -> Bench {
     let driver = std::env::current_exe()
         .unwrap()
         .with_file_name("libfabric_test_cuda.so");

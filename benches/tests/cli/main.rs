@@ -3,6 +3,7 @@
 mod allreduce;
 mod compare;
 mod gpu;
+mod info;
 mod one_sided;
 mod process;
 mod soak;

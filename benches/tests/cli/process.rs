@@ -52,9 +52,19 @@ impl Bench {
     }
 
     pub(crate) fn start_with(args: &str, variables: &[(&str, &OsStr)]) -> Self {
-        let mut child = Command::new(env!("CARGO_BIN_EXE_fabric-bench"))
-            .args(args.split_whitespace())
-            .envs(variables.iter().copied())
+        let mut command = Command::new(env!("CARGO_BIN_EXE_fabric-bench"));
+        command.args(args.split_whitespace());
+        Self::spawn(command.envs(variables.iter().copied()))
+    }
+
+    /// Starts it from a shell, after `setup`.
+    pub(crate) fn start_after(setup: &str, args: &str) -> Self {
+        let script = format!("{setup} && exec \"$0\" {args}");
+        Self::spawn(Command::new("sh").args(["-c", &script, env!("CARGO_BIN_EXE_fabric-bench")]))
+    }
+
+    fn spawn(command: &mut Command) -> Self {
+        let mut child = command
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()
@@ -109,6 +119,13 @@ impl Bench {
     pub(crate) fn json(self) -> Vec<Value> {
         let parse = |line| serde_json::from_str(line).expect(line);
         self.output().lines().map(parse).collect()
+    }
+
+    /// Waits for a failure, and returns the standard output.
+    pub(crate) fn output_of_failure(mut self) -> String {
+        let (code, stderr) = self.finish();
+        assert_eq!(code, Some(1), "{stderr}");
+        io::read_to_string(self.child.stdout.take().unwrap()).unwrap()
     }
 
     /// Waits for a failure, not a panic or a signal, whose message holds `reason`.

@@ -4,6 +4,7 @@
 pub(super) mod fuzzing;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::BufMut;
@@ -243,8 +244,13 @@ impl Exchange for Guest {
             self.stream.write_all(&frame(&entry)).await?;
             read_frame(&mut self.stream, self.size * LONGEST_ENTRY).await
         };
-        // Rank 0 waits for the limit too, and then says who is missing.
-        let answer = background::within(limit.saturating_mul(2), "its answer", asking).await;
+        // Rank 0 waits for the limit too, and then says who is missing. That has a wait of its own,
+        // so that a machine which stalls under both ranks cannot use up the two at once.
+        let mut asking = pin!(asking);
+        let answer = match background::enter(|| tokio::time::timeout(limit, &mut asking))?.await {
+            Ok(answer) => answer,
+            Err(_) => background::within(limit, "its answer, though overdue,", asking).await,
+        };
         let outcome = answer.and_then(|answer| decode_answer(&answer, self.size));
         outcome.map_err(|error| {
             wire::about(format_args!("rank 0 at {}", self.meeting.address), &error)

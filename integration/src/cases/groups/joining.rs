@@ -16,6 +16,7 @@ use crate::harness::{self, BRIEF_LIMIT, Outcome, Row, cases};
 cases! {
     shm => [
         absent_ranks_are_named,
+        a_stall_does_not_use_up_the_wait_for_an_answer,
         ranks_that_disagree_about_their_numbers_are_told,
         strangers_at_the_rendezvous_are_ignored,
         a_stranger_in_place_of_rank_0_is_an_error,
@@ -51,6 +52,25 @@ async fn absent_ranks_are_named(row: Row) -> Outcome {
         assert_fails(outcome, ErrorKind::TimedOut, "ranks 1, 3 did not come");
     }
     assert_fails(lone, ErrorKind::TimedOut, "rank 0 did not come");
+    Ok(())
+}
+
+async fn a_stall_does_not_use_up_the_wait_for_an_answer(row: Row) -> Outcome {
+    let (address, limit) = (meeting_place(), short_limit(row));
+    let mute_rank_0 = TcpListener::bind(address).await?;
+    let mut guest = Box::pin(join(1, 2, address, limit));
+    let question = async {
+        let (mut stream, _) = mute_rank_0.accept().await?;
+        stream.read_u8().await.map(|_| stream)
+    };
+    let _stream = tokio::select! {
+        stream = question => stream?,
+        outcome = &mut guest => anyhow::bail!("it did not wait: {outcome:?}"),
+    };
+    // The stall: nothing polls the guest for longer than both of its waits.
+    tokio::time::sleep(limit * 9 / 4).await;
+    assert!(futures::poll!(&mut guest).is_pending());
+    assert_fails(guest.await, ErrorKind::TimedOut, "its answer");
     Ok(())
 }
 

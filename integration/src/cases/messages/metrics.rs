@@ -4,7 +4,7 @@ use fabric_async::{Access, ErrorKind, Filter, Metrics, Receives};
 
 use super::{assert_fails, at_most, deliver, numbered, pair_into, peek_until_found, peeks, post};
 use crate::cases::memory::until;
-use crate::harness::{Outcome, Row, cases, every_row, rma, tcp};
+use crate::harness::{Outcome, Row, Suite, cases, every_row, rma, tcp};
 
 cases! {
     every_row => [messages_and_their_bytes_are_counted_once, a_running_domain_is_listed],
@@ -62,7 +62,10 @@ async fn reads_writes_and_regions_are_counted(row: Row) -> Outcome {
     let registered = || b.domain().metrics().registered_bytes();
     let before = registered();
     let region = b.register(LEN, Access::all()).await?;
-    assert_eq!(registered() - before, LEN as u64);
+    // Where local buffers need one too, a region has a second registration.
+    let most = if row.suite == Suite::Software { 1 } else { 2 };
+    let added = (registered() - before) as usize;
+    assert!([LEN, most * LEN].contains(&added), "{added}");
 
     a.peer.write(vec![1; 3000], region.remote()).await?;
     a.peer
