@@ -3,7 +3,8 @@
 # rustup's own directory, in case scripts/require has only just installed it.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-full-size test-model test-loom test-sanitize test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu fuzz check-fuzz bench bench-micro lint book
+.PHONY: demo test test-full-size test-model test-loom test-sanitize test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu fuzz check-fuzz bench bench-micro lint book \
+	test-packages check-api api-listing check-oldest-rust licences
 
 ## Runs an echo server and its clients on loopback.
 demo:
@@ -100,12 +101,38 @@ bench-micro:
 lint:
 	@scripts/require rust
 	cargo fmt --all --check
+	cargo fmt --manifest-path api/Cargo.toml --check
 	cargo clippy --workspace --all-targets --all-features -- -D warnings
 	cargo clippy --workspace --all-features --test verbs -- -D warnings
 	for feature in '' axum cuda hyper serde tonic; do \
 	    cargo clippy --package fabric-async --no-default-features --features "$$feature" -- -D warnings || exit; \
 	done
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --all-features --no-deps
+
+## Builds and runs a program outside the checkout, from the packages and from git, and installs fabric-bench.
+test-packages:
+	@scripts/require rust libfabric
+	scripts/test-packages
+
+## Fails if the public API differs from the listings in api/.
+check-api:
+	@scripts/require rust
+	scripts/api-listing
+
+## Rewrites those listings.
+api-listing:
+	@scripts/require rust
+	scripts/api-listing --write
+
+## Checks the libraries with the oldest Rust that they support, from conda-forge.
+check-oldest-rust:
+	prefix=$$(scripts/conda-prefix rust=$$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)) && \
+	PATH=$$prefix/bin:$$PATH cargo check --target-dir target/oldest-rust --package fabric-async --all-features
+
+## Checks the dependencies' licences.
+licences:
+	@scripts/require rust
+	prefix=$$(scripts/conda-prefix cargo-deny=0.19.0) && $$prefix/bin/cargo-deny check licenses
 
 ## Builds the manual into book/book.
 book:

@@ -20,6 +20,21 @@ use crate::setup::{Setup, setup_methods};
 /// Clones share the link, and any number of tasks may send and receive at once. Reads, writes and
 /// atomics go through [`peer`](Self::peer). Dropping the last handle, transfers included, starts a
 /// [`shutdown`](Self::shutdown) in the background.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::{Connection, Listener};
+///
+/// let listener = Listener::bind("127.0.0.1:0").await?;
+/// let connecting = Connection::connect(listener.local_addr());
+/// let (client, (server, _address)) = tokio::try_join!(connecting, listener.accept())?;
+///
+/// client.send("ping").await?;
+/// assert_eq!(server.recv().await?.unwrap(), "ping");
+/// client.shutdown().await?;
+/// assert!(server.recv().await?.is_none());
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Connection {
     peer: Peer,
@@ -254,7 +269,7 @@ impl ConnectionBuilder {
 
     /// Sends `data` with the request, for the listener to see before it answers. tcp takes 256 bytes,
     /// and verbs 55.
-    pub fn data(mut self, data: impl Into<Vec<u8>>) -> Self {
+    pub fn handshake_data(mut self, data: impl Into<Vec<u8>>) -> Self {
         self.data = data.into();
         self
     }

@@ -68,12 +68,11 @@ mod setup;
 #[cfg(feature = "cuda")]
 pub use fabric_rt::cuda;
 pub use fabric_rt::device;
-pub use fabric_rt::driver::Batch;
 pub use fabric_rt::{
-    Access, Address, Arrivals, Assist, Buffer, Cancelled, Capabilities, CompletionLevel, Counter,
-    CounterEvents, Dispatcher, Domain, DomainBuilder, EndpointKind, Envelope, Error, ErrorKind,
-    Filter, ForeignMemory, Immediate, JoinError, JoinHandle, Message, Messages, Metric, Metrics,
-    Ordering, PeerId, Policy, Provider, Receive, Received, Receives, Region, RegionMemory,
+    Access, Address, Arrivals, Assist, Batch, Buffer, Cancelled, Capabilities, CompletionLevel,
+    Counter, CounterEvents, Dispatcher, Domain, DomainBuilder, EndpointKind, Envelope, Error,
+    ErrorKind, Filter, ForeignMemory, Immediate, JoinError, JoinHandle, Message, Messages, Metric,
+    Metrics, Ordering, PeerId, Policy, Provider, Receive, Received, Receives, Region, RegionMemory,
     Registrable, RemoteRegion, Result, Source, Target, TrafficClass, Transfer, TransferError,
     TransferResult, metrics, providers, spawn_local,
 };
@@ -86,5 +85,5 @@ pub use crate::listener::{Incoming, Listener, ListenerBuilder, Request};
 pub use crate::peer::Peer;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;

@@ -17,6 +17,23 @@ use crate::setup::{Setup, setup_methods};
 ///
 /// Clones share the address. It is given up, and waiting clients are refused, when the last clone and
 /// the last [`Request`] are dropped. Connections that were accepted live on.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::{Connection, Listener};
+///
+/// let listener = Listener::bind("127.0.0.1:0").await?;
+/// let address = listener.local_addr();
+/// tokio::spawn(async move {
+///     while let Ok((connection, _address)) = listener.accept().await {
+///         tokio::spawn(async move { connection.send("welcome").await });
+///     }
+/// });
+///
+/// let client = Connection::connect(address).await?;
+/// assert_eq!(client.recv().await?.unwrap(), "welcome");
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Listener {
     passive: PassivePort,
@@ -31,6 +48,23 @@ pub struct ListenerBuilder {
 }
 
 /// A client that waits for an answer. Dropping the request rejects it.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::{Connection, Listener};
+///
+/// let listener = Listener::bind("127.0.0.1:0").await?;
+/// let server = async {
+///     let request = listener.request().await?;
+///     assert_eq!(request.handshake_data(), b"version 1");
+///     request.reject(b"please upgrade")
+/// };
+/// let client = Connection::builder().handshake_data("version 1");
+/// let (rejected, refusal) = tokio::join!(server, client.connect(listener.local_addr()));
+/// rejected?;
+/// assert_eq!(refusal.unwrap_err().rejection_data().unwrap(), b"please upgrade");
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping a request rejects it"]
 pub struct Request(driver::Request);
@@ -182,7 +216,7 @@ impl Request {
     }
 
     /// What the client sent with the request.
-    pub fn data(&self) -> &[u8] {
+    pub fn handshake_data(&self) -> &[u8] {
         self.0.data()
     }
 
@@ -220,7 +254,12 @@ impl Request {
         {
             local.set_ip(ip);
         }
-        Ok(Connection::new(&port, local, peer, self.data().to_vec()))
+        Ok(Connection::new(
+            &port,
+            local,
+            peer,
+            self.handshake_data().to_vec(),
+        ))
     }
 
     /// Rejects the client, which finds `data` in its error's

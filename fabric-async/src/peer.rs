@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use fabric_rt::driver::{Batch, Route};
+use fabric_rt::Batch;
+use fabric_rt::driver::Route;
 use fabric_rt::{
     Address, Domain, PeerId, Region, RemoteRegion, Result, Source, Target, Transfer, TransferError,
 };

@@ -5,8 +5,7 @@
 
 #![allow(unsafe_code)]
 
-pub use fabric_rt::RawDomain;
-pub use fabric_rt::driver::RawPeer;
+pub use fabric_rt::{RawDomain, RawPeer};
 pub use fabric_sys as sys;
 
 use crate::{Peer, Result};

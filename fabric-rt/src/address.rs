@@ -23,6 +23,16 @@ pub(crate) const MAX_ADDRESS_LEN: usize = 200;
 /// It prints and parses as `127.0.0.1:7471` on IP providers, as `fi_shm://…` where addresses are
 /// names, and as `fi1:FORMAT:HEX` elsewhere. Both the text and [`to_bytes`](Self::to_bytes) are
 /// stable across releases and architectures.
+///
+/// ```
+/// # use fabric_rt as fabric_async;
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::Address;
+///
+/// let address: Address = "127.0.0.1:7471".parse()?;
+/// assert_eq!(Address::from_bytes(&address.to_bytes())?, address);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address(Form);
 

@@ -13,6 +13,18 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub type TransferResult<B> = std::result::Result<B, TransferError<B>>;
 
 /// A failure. It prints as `call on provider: cause`, and converts to [`io::Error`].
+///
+/// ```
+/// # use fabric_rt as fabric_async;
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::{Domain, ErrorKind};
+///
+/// let error = Domain::builder().provider("nonesuch").build().unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::NoProvider);
+/// // It says what there is instead.
+/// assert!(error.to_string().contains("tcp"));
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 

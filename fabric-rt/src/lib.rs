@@ -1,8 +1,8 @@
 //! The runtime under [`fabric-async`](https://docs.rs/fabric-async): domains, the reactor,
 //! operations in flight, registered memory and the executor.
 //!
-//! Depend on `fabric-async`, which re-exports all else that is public here. The [`driver`]
-//! module exists for that crate alone and is not a stable interface.
+//! Depend on `fabric-async`, which re-exports all that is shown here. The hidden module `driver`
+//! exists for that crate alone and is not a stable interface.
 //!
 //! # Rules of memory and order
 //!
@@ -38,6 +38,7 @@ mod discovery;
 mod dispatch;
 mod domain;
 mod drive;
+#[doc(hidden)]
 pub mod driver;
 mod error;
 mod executor;
@@ -64,6 +65,8 @@ pub use discovery::{Capabilities, EndpointKind, Ordering, Provider, TrafficClass
 pub use dispatch::Dispatcher;
 pub use domain::{Domain, DomainBuilder, Policy, RawDomain};
 pub use drive::Assist;
+#[doc(inline)]
+pub use driver::route::{Batch, RawPeer};
 pub use error::{Error, ErrorKind, Result, TransferError, TransferResult};
 pub use executor::{JoinError, JoinHandle, spawn_local};
 pub use immediate::{Arrivals, Immediate};

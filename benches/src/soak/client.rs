@@ -117,7 +117,9 @@ async fn visit(plan: &Plan, doors: Doors, flow: Flow, dice: &mut Dice) -> Result
         .connections
         .context("the server takes no connections")?;
     let builder = Connection::builder().provider(&plan.provider);
-    let builder = builder.data(flow.to_bytes()).connect_timeout(plan.stall);
+    let builder = builder
+        .handshake_data(flow.to_bytes())
+        .connect_timeout(plan.stall);
     let connection = dice.persist(|| builder.connect(door)).await?;
     if flow.kind == Kind::Connection {
         let dialogue = Dialogue::on_connection(flow, Role::Client, connection);

@@ -103,7 +103,7 @@ fn take_on(duty: impl Future<Output = Result<()>> + Send + 'static) {
 }
 
 async fn serve_connection(plan: &Plan, domain: Domain, request: Request) -> Result<()> {
-    let flow = Flow::from_bytes(request.data()).context("a request is corrupt")?;
+    let flow = Flow::from_bytes(request.handshake_data()).context("a request is corrupt")?;
     // The client reports any failure before its first payload, unless it has withdrawn.
     if flow.kind == Kind::Connection {
         let Ok(connection) = request.accept() else {

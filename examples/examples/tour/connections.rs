@@ -33,18 +33,18 @@ pub(crate) async fn handshake() -> Result<()> {
     let server = async {
         loop {
             let request = listener.request().await?;
-            match request.data() {
+            match request.handshake_data() {
                 b"version 2" => return request.accept_with(b"welcome"),
                 _ => request.reject(b"please upgrade")?,
             }
         }
     };
     let clients = async {
-        let old = Connection::builder().data("version 1");
+        let old = Connection::builder().handshake_data("version 1");
         let refusal = old.connect(address).await.unwrap_err();
         assert_eq!(refusal.rejection_data().unwrap(), b"please upgrade");
 
-        let new = Connection::builder().data("version 2");
+        let new = Connection::builder().handshake_data("version 2");
         new.connect(address).await
     };
     let (_server, client) = tokio::try_join!(server, clients)?;

@@ -2,9 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use fabric_async::{
-    Access, AtomicOp, CounterEvents, Endpoint, ErrorKind, ForeignMemory, RemoteRegion, Result,
-};
+use fabric_async::{Access, AtomicOp, CounterEvents, Endpoint, ErrorKind, RemoteRegion, Result};
 
 use crate::endpoints::pair;
 
@@ -103,12 +101,9 @@ pub(crate) async fn batch() -> Result<()> {
 pub(crate) async fn foreign() -> Result<()> {
     let (peer, target) = pair().await?;
     // ANCHOR: foreign
-    // This could as well be a mapped file, or another library's pool.
-    let mut owner = b"already in memory".to_vec();
-    let (start, len) = (owner.as_mut_ptr(), owner.len());
-    // SAFETY: moving a `Vec` leaves its bytes in place, and from here on only the region reaches them.
-    let memory = unsafe { ForeignMemory::new(start, len, owner) };
-    let region = target.register(memory, Access::READ).await?;
+    let contents = b"already in memory".to_vec();
+    let len = contents.len();
+    let region = target.register(contents, Access::READ).await?;
 
     let copy = peer.read(Vec::with_capacity(len), region.remote()).await?;
     assert_eq!(copy, b"already in memory");

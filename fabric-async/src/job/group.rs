@@ -29,6 +29,17 @@ const MOST_PATIENCE: Duration = Duration::from_secs(10);
 ///
 /// Clones are the same rank. Dropping the last one leaves the group in good order, without waiting as
 /// [`leave`](Self::leave) does. A process that ends with neither, or drops it in a panic, has died.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::job::Group;
+///
+/// let group = Group::join().await?;
+/// let ranks = group.all_gather(&[group.rank()]).await?;
+/// assert_eq!(ranks, Vec::from_iter(0..group.size()));
+/// group.leave().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Group(Arc<Membership>);
 

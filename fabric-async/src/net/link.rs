@@ -10,6 +10,22 @@ use crate::{Access, Connection, Endpoint, Error, ErrorKind, Peer, Provider, Regi
 ///
 /// It is cheap to clone, and is what a tonic or axum handler finds in its request. It does not keep the
 /// stream open, and transfers can fail once that has ended.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::Access;
+/// use fabric_async::net::{FabricListener, FabricStream};
+///
+/// let listener = FabricListener::bind("127.0.0.1:0").await?;
+/// let client = FabricStream::connect(listener.local_addr()?).await?;
+/// let (server, _address) = listener.accept().await?;
+///
+/// let region = server.link().register(b"bulk".to_vec(), Access::READ).await?;
+/// // A real server would send `region.remote()` in a reply.
+/// let read = client.link().peer()?.read(Vec::with_capacity(4), region.remote());
+/// assert_eq!(read.await?, b"bulk");
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Link(Arc<Facts>);
 

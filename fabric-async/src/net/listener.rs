@@ -25,6 +25,24 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// Handshakes run in the background, and one that fails is logged rather than returned. Dropping the
 /// listener frees the address; streams that were accepted live on.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> std::io::Result<()> {
+/// use fabric_async::net::{FabricListener, FabricStream};
+/// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+///
+/// let listener = FabricListener::bind("127.0.0.1:0").await?;
+/// let address = listener.local_addr()?;
+/// tokio::spawn(async move {
+///     while let Ok((mut stream, _address)) = listener.accept().await {
+///         tokio::spawn(async move { stream.write_u32(42).await });
+///     }
+/// });
+///
+/// let mut client = FabricStream::connect(address).await?;
+/// assert_eq!(client.read_u32().await?, 42);
+/// # Ok(()) }
+/// ```
 pub struct FabricListener {
     address: SocketAddr,
     door: Door,

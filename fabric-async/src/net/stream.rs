@@ -28,6 +28,22 @@ use crate::{Connection, Error, ErrorKind, background};
 /// - Dropping the stream goes on [delivering](FabricStreamBuilder::linger) in the background. Shut it
 ///   down first if the process is about to end.
 ///
+/// ```
+/// # #[tokio::main] async fn main() -> std::io::Result<()> {
+/// use fabric_async::net::{FabricListener, FabricStream};
+/// use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
+///
+/// let listener = FabricListener::bind("127.0.0.1:0").await?;
+/// let mut client = FabricStream::connect(listener.local_addr()?).await?;
+/// let (server, _address) = listener.accept().await?;
+///
+/// client.write_all(b"one\ntwo\n").await?;
+/// // It buffers already, so it needs no `BufReader`.
+/// let mut lines = server.lines();
+/// assert_eq!(lines.next_line().await?.unwrap(), "one");
+/// # Ok(()) }
+/// ```
+///
 /// # Cancel safety
 ///
 /// As with a socket, a read or a write that is pending has moved no byte.

@@ -131,6 +131,10 @@ impl Gpu {
     /// # Errors
     ///
     /// As for [`finished`](Self::finished).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect on the event.
     pub fn reached(&self, event: &CudaEvent) -> impl Future<Output = Result<()>> + Send + use<> {
         or_done(self.side.run(|side| Ok(side.wait(event)?)))
     }

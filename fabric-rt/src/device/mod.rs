@@ -74,6 +74,10 @@ pub unsafe trait Device: Send + Sync + 'static {
     }
 
     /// Allocates `len` zeroed bytes, for halos and windows.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device has not that much free. The default always fails.
     fn allocate(&self, len: usize) -> Result<DeviceMemory> {
         Err(cannot("allocate"))
     }
@@ -84,6 +88,10 @@ pub unsafe trait Device: Send + Sync + 'static {
     }
 
     /// Readies whole pages of host memory for copies, until the guard is dropped.
+    ///
+    /// # Errors
+    ///
+    /// Fails if they cannot be pinned. The default always fails.
     ///
     /// # Safety
     ///

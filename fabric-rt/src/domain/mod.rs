@@ -31,6 +31,19 @@ use crate::reactor::Holder;
 ///
 /// This is a handle, and cheap to clone. Endpoints and join handles hold one too. When the last is
 /// dropped, the domain [shuts down](Self::shutdown) in the background.
+///
+/// ```
+/// # use fabric_rt as fabric_async;
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::{Domain, Policy};
+///
+/// let builder = Domain::builder().provider("tcp").address([127, 0, 0, 1]);
+/// let domain = builder.policy(Policy::Sleeping).thread_name("network").build()?;
+/// let task = domain.spawn(async { std::thread::current() });
+/// assert_eq!(task.await?.name(), Some("network"));
+/// domain.shutdown().await;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Domain(Arc<Handle>);
 

@@ -4,12 +4,12 @@
 
 mod listener;
 mod port;
-mod route;
+pub(crate) mod route;
 
 pub use self::listener::{PassivePort, Request};
 pub(crate) use self::port::PortIdentity;
 pub use self::port::{Port, PortSettings};
-pub use self::route::{Batch, RawPeer, Route};
+pub use self::route::Route;
 pub use crate::domain::{candidates, default_domain};
 pub use crate::error::Annotate;
 pub use crate::executor::own_runtime;

@@ -14,6 +14,17 @@ use crate::message::INLINE_CAPACITY;
 ///
 /// It dereferences to its bytes, like a `Vec<u8>` whose capacity is fixed. Bytes that were not yet
 /// written hold whatever an earlier user of the pool left there.
+///
+/// ```
+/// # use fabric_rt as fabric_async;
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let domain = fabric_async::Domain::builder().address([127, 0, 0, 1]).build()?;
+/// let mut buffer = domain.buffer(4096).await?;
+/// buffer[..5].copy_from_slice(b"hello");
+/// buffer.truncate(5);
+/// assert_eq!(&buffer[..], b"hello");
+/// # Ok(()) }
+/// ```
 pub struct Buffer {
     piece: Piece,
     pool: Arc<Pool>,

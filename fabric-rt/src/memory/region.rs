@@ -7,6 +7,8 @@ use std::{fmt, slice};
 
 use fabric_sys as sys;
 
+use bytes::Bytes;
+
 use super::{Access, Backing, Mapping, Memory, Part, Registration, RemoteRegion};
 use super::{Hmem, Source, Span, Target, within};
 use crate::domain::{Domain, Shared};
@@ -23,6 +25,21 @@ use crate::error::{Annotate, Error, ErrorKind, Result};
 /// Access ends when the last of them is dropped, or on [`revoke`](Self::revoke). That is safe while
 /// a peer is still writing: the addresses are not reused until it no longer can be. The pages go back
 /// at once, though, so on software providers a read that has begun may get zeros for the rest.
+///
+/// ```
+/// # use fabric_rt as fabric_async;
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let domain = fabric_async::Domain::builder().address([127, 0, 0, 1]).build()?;
+/// use fabric_async::Access;
+///
+/// let region = domain.register(4096, Access::READ_WRITE).await?;
+/// region.copy_from(100, b"hello")?;
+/// let part = region.slice(100..105)?;
+/// assert_eq!(part.to_vec(), b"hello");
+/// // This is what a peer needs to reach those bytes.
+/// assert_eq!(part.remote().len(), 5);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Region {
     whole: Arc<Whole>,
@@ -38,7 +55,8 @@ pub struct ForeignMemory {
     owner: Box<dyn Send + Sync>,
 }
 
-/// Where a new region's memory comes from. It converts from a length and from [`ForeignMemory`].
+/// Where a new region's memory comes from. It converts from a length, from a `Vec<u8>`, from
+/// `Bytes`, which cannot be written, and from [`ForeignMemory`]. None of them is copied.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum RegionMemory {
@@ -118,6 +136,20 @@ impl ForeignMemory {
 impl From<usize> for RegionMemory {
     fn from(len: usize) -> Self {
         Self::Zeroed(len)
+    }
+}
+
+impl From<Vec<u8>> for RegionMemory {
+    fn from(mut bytes: Vec<u8>) -> Self {
+        // SAFETY: moving a `Vec` leaves its bytes in place, and from here on only the region reaches them.
+        Self::Foreign(unsafe { ForeignMemory::new(bytes.as_mut_ptr(), bytes.len(), bytes) })
+    }
+}
+
+impl From<Bytes> for RegionMemory {
+    fn from(bytes: Bytes) -> Self {
+        // SAFETY: the contents of a `Bytes` stay in place and unchanged for as long as it lives.
+        Self::Foreign(unsafe { ForeignMemory::read_only(bytes.as_ptr(), bytes.len(), bytes) })
     }
 }
 

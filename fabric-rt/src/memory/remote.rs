@@ -29,6 +29,20 @@ bitflags::bitflags! {
 ///
 /// It can travel as bytes or as text, over the fabric or any other way. Both forms are stable across
 /// releases and architectures. Whoever has the key can reach the whole region that it was cut from.
+///
+/// ```
+/// # use fabric_rt as fabric_async;
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let domain = fabric_async::Domain::builder().address([127, 0, 0, 1]).build()?;
+/// use fabric_async::{Access, RemoteRegion};
+///
+/// let region = domain.register(4096, Access::READ).await?;
+/// let remote = region.remote();
+/// assert_eq!(RemoteRegion::from_bytes(&remote.to_bytes())?, remote);
+/// assert_eq!(remote.to_string().parse::<RemoteRegion>()?, remote);
+/// assert!(remote.slice(4000..5000).is_err());
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RemoteRegion {
     key: u64,

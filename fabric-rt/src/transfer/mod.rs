@@ -39,6 +39,17 @@ pub enum CompletionLevel {
 /// transfers to the same peer, and from then on it proceeds whether or not it is polled again. If too
 /// many are in flight, it waits for its turn.
 ///
+/// # Errors
+///
+/// The [`TransferError`] has the buffer too, unless the provider may still be using it.
+///
+/// | Kind | Cause |
+/// |---|---|
+/// | `InvalidInput`, `PermissionDenied` | The remote range is too short, or lacks the right |
+/// | `MessageTooLarge`, `Unsupported` | The provider cannot do it |
+/// | `TimedOut` | Its [time limit](Self::timeout) ran out. It may still happen |
+/// | `ConnectionLost`, `Closed` | The link broke, or was closed on this side |
+///
 /// # Cancel safety
 ///
 /// Dropping it is always safe: the library keeps the buffer for as long as the provider needs it. A
@@ -205,6 +216,10 @@ impl<B: Send + 'static> Transfer<B> {
 
     /// Starts the transfer if need be, and gives its result if it is over. It reads no queue, so it
     /// sees only the completions that somebody else has found.
+    ///
+    /// # Errors
+    ///
+    /// Those of awaiting it.
     #[inline]
     pub fn try_finish(&mut self) -> Option<TransferResult<B>> {
         self.ensure_started();

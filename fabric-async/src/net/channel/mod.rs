@@ -57,7 +57,7 @@ impl Channel {
     /// Sets the largest message in either direction, 64 MiB by default. A peer that sends a larger one
     /// loses the link.
     #[must_use]
-    pub fn max_message_size(mut self, bytes: usize) -> Self {
+    pub fn with_max_message_size(mut self, bytes: usize) -> Self {
         (self.sender.limit, self.receiver.decoder.limit) = (bytes, bytes);
         self
     }
@@ -70,7 +70,7 @@ impl Channel {
     ///
     /// # Errors
     ///
-    /// `InvalidInput` above the [limit](Self::max_message_size), after which the channel still works, and
+    /// `InvalidInput` above the [limit](Self::with_max_message_size), after which the channel still works, and
     /// otherwise as for a write.
     ///
     /// # Cancel safety

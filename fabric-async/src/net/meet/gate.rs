@@ -60,8 +60,8 @@ impl Gate {
 
 async fn let_in(listener: Listener, expected: Arc<Expected>) {
     while let Ok(request) = listener.request().await {
-        let waiting =
-            Header::token_of(request.data()).and_then(|token| lock(&expected).remove(&token));
+        let waiting = Header::token_of(request.handshake_data())
+            .and_then(|token| lock(&expected).remove(&token));
         match waiting.map(|waiting| (waiting, request.accept())) {
             Some((waiting, Ok(connection))) => drop(waiting.send(connection)),
             Some((_, Err(error))) => {
@@ -102,7 +102,7 @@ pub(super) async fn enter(
     };
     let builder = builder
         .receives(receives(&candidate.provider))
-        .data(token.to_le_bytes());
+        .handshake_data(token.to_le_bytes());
     builder.connect(address).await
 }
 

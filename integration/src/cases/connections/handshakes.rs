@@ -41,9 +41,9 @@ async fn data_goes_with_the_request_and_the_acceptance(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     for len in [0, 1, data_limit(row)] {
         let (question, answer) = (pattern(1, len), pattern(2, len));
-        let client = client.clone().data(&*question);
+        let client = client.clone().handshake_data(&*question);
         let (a, b) = handshake(&listener, &client, |request| {
-            assert_eq!(request.data(), question);
+            assert_eq!(request.handshake_data(), question);
             request.accept_with(&answer)
         })
         .await?;
@@ -88,7 +88,7 @@ async fn data_over_the_limit_is_refused(row: Row) -> Outcome {
         vec![1; data_limit(row) + 1],
         format!("limit of {}", data_limit(row)),
     );
-    let wordy = client.clone().data(&*excess);
+    let wordy = client.clone().handshake_data(&*excess);
     let made = wordy.connect(listener.local_addr()).await;
     assert_fails(
         made,

@@ -45,7 +45,7 @@ async fn say(
 ) -> anyhow::Result<(FabricStream, Channel)> {
     let (mut liar, victim) = meet(listener, client).await?;
     liar.write_all(words).await?;
-    Ok((liar, Channel::new(victim).max_message_size(MIB)))
+    Ok((liar, Channel::new(victim).with_max_message_size(MIB)))
 }
 
 async fn each_breach_ends_its_channel_with_the_reason(row: Row) -> Outcome {
@@ -172,7 +172,7 @@ async fn a_loan_that_is_returned_in_the_midst_of_its_read_is_kept(row: Row) -> O
     let (len, (watch, mut freed)) = (32 * MIB, oneshot::channel());
     let (mut mocks, listener) = (Mocks::new(row).await?, service(row).await?.0);
     let (mut liar, victim) = mocks.join(&listener).await?;
-    let mut channel = Channel::new(victim).max_message_size(len);
+    let mut channel = Channel::new(victim).with_max_message_size(len);
     channel
         .send(Bytes::from_owner(Watched(vec![7; len], watch)))
         .await?;

@@ -200,7 +200,10 @@ impl Mocks {
     ) -> fabric_async::Result<Connection> {
         let builder = Connection::builder().domain(self.domain.as_ref().expect("it is a fabric"));
         let builder = builder.receives(Receives::pooled(FRAME_SIZE, 64));
-        builder.data(token.to_le_bytes()).connect(gate).await
+        builder
+            .handshake_data(token.to_le_bytes())
+            .connect(gate)
+            .await
     }
 
     async fn attach(
