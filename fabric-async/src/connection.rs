@@ -293,8 +293,15 @@ impl ConnectionBuilder {
     /// # Cancel safety
     ///
     /// Dropping the future withdraws the request. A listener that had accepted sees the connection end.
-    pub async fn connect(&self, address: impl HostPort) -> Result<Connection> {
-        let text = host_port::text_of(address);
+    pub fn connect<A: HostPort>(
+        &self,
+        address: A,
+    ) -> impl Future<Output = Result<Connection>> + Send + use<A> {
+        let (builder, text) = (self.clone(), host_port::text_of(address));
+        async move { builder.connect_to(&text).await }
+    }
+
+    async fn connect_to(&self, text: &str) -> Result<Connection> {
         let attempt = |domain: Domain, local: IpAddr, mut remote: SocketAddr| async move {
             // As with TCP, the wildcard stands for this host.
             if remote.ip().is_unspecified() {
@@ -302,7 +309,7 @@ impl ConnectionBuilder {
             }
             let connecting =
                 Port::connect(&domain, &self.setup.settings, (local, remote), &self.data);
-            let (port, bound, data) = connecting.await?;
+            let (port, bound, data) = connecting.await.map_err(suspect_the_server)?;
             Ok(Connection::new(
                 &port,
                 bound.unwrap_or((local, 0).into()),
@@ -313,8 +320,18 @@ impl ConnectionBuilder {
         let connected =
             self.setup
                 .place
-                .try_each(&text, EndpointKind::Connected, start_of_route, attempt);
+                .try_each(text, EndpointKind::Connected, start_of_route, attempt);
         connected.await.during(format_args!("connect to {text}"))
+    }
+}
+
+/// A server of another kind takes the TCP connection, and then hangs up or stays silent.
+fn suspect_the_server(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::ConnectionLost | ErrorKind::TimedOut => error.with_hint(
+            "a `Connection` needs a `Listener` on the same provider, not a `FabricListener` or a TCP server",
+        ),
+        _ => error,
     }
 }
 

@@ -124,7 +124,8 @@ impl Peer {
         self.route.write_vectored(buffers, to)
     }
 
-    /// Reads all of `from`, which must allow reading, into `buffer`, which must have the capacity.
+    /// Reads all of `from`, which must allow reading, into `buffer`, which must have the capacity. What
+    /// the buffer held is replaced, and its length becomes that of `from`.
     #[inline]
     pub fn read<B: Target>(&self, buffer: B, from: RemoteRegion) -> Transfer<B> {
         self.route.read(buffer, from)

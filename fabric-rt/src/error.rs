@@ -117,10 +117,13 @@ impl Error {
     }
 
     /// `code` may have either sign: calls return it negated, and some error entries do too.
-    pub(crate) fn from_code(origin: &str, code: i32) -> Self {
+    pub(crate) fn of_entry(code: i32) -> Self {
         let code = code.saturating_abs();
-        let cause = format!("{} ({origin})", describe_code(code));
-        Self::new(kind_of_code(code), cause).edit(|details| details.code = Some(code))
+        Self::new(kind_of_code(code), describe_code(code)).edit(|details| details.code = Some(code))
+    }
+
+    pub(crate) fn from_code(origin: &str, code: i32) -> Self {
+        Self::of_entry(code).edit(|details| details.cause += &format!(" ({origin})"))
     }
 
     pub(crate) fn from_io(origin: &str, error: impl Into<io::Error>) -> Self {
@@ -131,7 +134,9 @@ impl Error {
         }
     }
 
-    pub(crate) fn with_hint(self, hint: &str) -> Self {
+    /// Adds to the cause, after a semicolon.
+    #[must_use]
+    pub fn with_hint(self, hint: &str) -> Self {
         self.edit(|details| details.cause = format!("{}; {hint}", details.cause))
     }
 

@@ -188,6 +188,12 @@ impl From<Message> for Vec<u8> {
 
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Message").field(&self.envelope).finish()
+        const SHOWN: usize = 32;
+        let (start, rest) = self.split_at(self.len().min(SHOWN));
+        let more = if rest.is_empty() { "" } else { "…" };
+        f.debug_tuple("Message")
+            .field(&format_args!("b\"{}\"{more}", start.escape_ascii()))
+            .field(&self.envelope)
+            .finish()
     }
 }

@@ -410,7 +410,7 @@ impl<B: Target> Receive<B> {
             (Ok(_), Some(buffer)) => Ok(Cancelled::Unused(buffer)),
             (Ok(_), None) => unreachable!("the buffer is taken only once the receive has finished"),
             (Err(error), buffer) => Err(TransferError::new(
-                self.pending.port.explain(error, "recv_into"),
+                self.pending.port.explain(error, "receive"),
                 buffer,
             )),
         })

@@ -6,26 +6,6 @@ use fabric_async::{Connection, ErrorKind, Listener, Receives, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-pub(crate) async fn echo() -> Result<()> {
-    // ANCHOR: echo
-    let listener = Listener::bind("127.0.0.1:0").await?;
-    let address = listener.local_addr();
-    let server = tokio::spawn(async move {
-        let (connection, _peer) = listener.accept().await?;
-        while let Some(message) = connection.recv().await? {
-            connection.send(message).await?;
-        }
-        Result::Ok(())
-    });
-
-    let client = Connection::connect(address).await?;
-    client.send("hello").await?;
-    assert_eq!(client.recv().await?.unwrap(), "hello");
-    client.shutdown().await?;
-    // ANCHOR_END: echo
-    server.await.expect("the server does not panic")
-}
-
 pub(crate) async fn handshake() -> Result<()> {
     let listener = Listener::bind("127.0.0.1:0").await?;
     let address = listener.local_addr();
@@ -79,13 +59,16 @@ pub(crate) async fn buffers() -> Result<()> {
 
 pub(crate) async fn message_size() -> Result<()> {
     // ANCHOR: message_size
-    // Each accepted connection keeps four receives of 1 MiB posted.
+    // Each side says what it can receive: here, four messages of 1 MiB.
+    let large = Receives::pooled(1 << 20, 4);
     let listener = Listener::builder()
-        .receives(Receives::pooled(1 << 20, 4))
+        .receives(large)
         .bind("127.0.0.1:0")
         .await?;
     let (client, (server, _)) = tokio::try_join!(
-        Connection::connect(listener.local_addr()),
+        Connection::builder()
+            .receives(large)
+            .connect(listener.local_addr()),
         listener.accept()
     )?;
 
@@ -165,7 +148,7 @@ pub(crate) async fn select() -> Result<()> {
 }
 
 /// A client, and the server's end of its connection, which receives as `receives` says.
-async fn pair(receives: Receives) -> Result<(Connection, Connection)> {
+pub(crate) async fn pair(receives: Receives) -> Result<(Connection, Connection)> {
     let builder = Listener::builder().receives(receives);
     let listener = builder.bind("127.0.0.1:0").await?;
     let connecting = Connection::connect(listener.local_addr());

@@ -1,7 +1,7 @@
 //! Groups of ranks.
 
+use fabric_async::Result;
 use fabric_async::job::{Group, Reduction};
-use fabric_async::{Filter, Result};
 
 pub(crate) async fn join() -> Result<()> {
     // ANCHOR: join
@@ -41,12 +41,12 @@ pub(crate) async fn links() -> Result<()> {
         // ANCHOR: links
         let (rank, size) = (group.rank(), group.size());
         let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
-        let receive = (group.endpoint()).recv_matching(Vec::with_capacity(64), Filter::tag(7));
-        group.peer(next)?.send("token").tag(7).await?;
-
-        // By itself, the receive would wait for ever if that rank had died.
-        let token = group.wait_on(previous, receive).await??.unwrap();
-        assert_eq!(token.buffer(), b"token");
+        // A send does not wait for its receive, so every rank may begin with one.
+        const TAG: u16 = 7;
+        group.send(next, TAG, &[rank as f64; 1000]).await?;
+        let mut row = [0.0; 1000];
+        let len = group.recv(previous, TAG, &mut row).await?;
+        assert_eq!(row[..len], [previous as f64; 1000]);
         // ANCHOR_END: links
         Ok(())
     })

@@ -33,7 +33,7 @@ async fn main() -> ExitCode {
 
 async fn tour() -> anyhow::Result<()> {
     visit! {
-        connections::{echo, handshake, buffers, message_size, own_buffers, back_pressure, select},
+        connections::{handshake, buffers, message_size, own_buffers, back_pressure, select},
         domains::{list_providers, choose_provider, tasks, local_tasks},
         endpoints::{connectionless, tags, cancel, datagrams},
         jobs::{join, collectives, links, own_all_gather},

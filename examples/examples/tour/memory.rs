@@ -7,14 +7,18 @@ use fabric_async::{Access, AtomicOp, CounterEvents, Endpoint, ErrorKind, RemoteR
 use crate::endpoints::pair;
 
 pub(crate) async fn regions() -> Result<()> {
-    let (peer, target) = pair().await?;
+    let (client, server) = crate::connections::pair(Default::default()).await?;
     // ANCHOR: regions
-    let region = target.register(4096, Access::READ).await?;
+    // One side exposes its memory, and sends the handle. That could as well go over TCP, or as text.
+    let region = server.register(4096, Access::READ).await?;
     region.copy_from(0, b"published")?;
+    server.send(region.remote().to_bytes()).await?;
 
-    // The handle can travel in a message, over TCP, or as text.
-    let bytes = region.remote().to_bytes();
-    let remote = RemoteRegion::from_bytes(&bytes)?;
+    // The other side reads it.
+    let remote = RemoteRegion::from_bytes(&client.recv().await?.unwrap())?;
+    let peer = client.peer();
+    let bytes = peer.read(Vec::with_capacity(9), remote.slice(..9)?).await?;
+    assert_eq!(bytes, b"published");
 
     // Bounds and rights are checked before anything is posted.
     assert!(remote.slice(4000..5000).is_err());

@@ -12,6 +12,7 @@ pub(crate) async fn halos() -> Result<()> {
         let rank = group.rank();
         let left = rank.checked_sub(1);
         let right = Some(rank + 1).filter(|&right| right < group.size());
+        // Each halo has an id that its ranks agree on, and a number of elements.
         let rightward = Halo::builder(group, 0, 100).send_to(right).recv_from(left);
         let leftward = Halo::builder(group, 1, 100).send_to(left).recv_from(right);
         let (mut rightward, mut leftward) = rightward.open_with_opposite(&leftward).await?;

@@ -25,6 +25,7 @@ mod health;
 mod joining;
 mod launch;
 mod lend;
+mod mail;
 mod pairing;
 mod placement;
 mod rail;

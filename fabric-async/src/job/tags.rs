@@ -18,6 +18,7 @@ pub(super) enum Protocol {
     Setup = 1,
     Pairing = 2,
     Epoch = 3,
+    Mail = 4,
 }
 
 impl Protocol {

@@ -207,11 +207,15 @@ impl FabricStreamBuilder {
     /// # Cancel safety
     ///
     /// Dropping the future ends the handshake. If that was complete, the server gets a stream that ends.
-    pub async fn connect(&self, address: impl HostPort) -> io::Result<FabricStream> {
-        let text = host_port::text_of(address);
-        let connected =
-            background::spawn(meet::connect(text.clone(), self.settings.clone()))?.await?;
-        Ok(connected.during(format_args!("connect to {text}"))?)
+    pub fn connect<A: HostPort>(
+        &self,
+        address: A,
+    ) -> impl Future<Output = io::Result<FabricStream>> + Send + use<A> {
+        let (settings, text) = (self.settings.clone(), host_port::text_of(address));
+        async move {
+            let connected = background::spawn(meet::connect(text.clone(), settings))?.await?;
+            Ok(connected.during(format_args!("connect to {text}"))?)
+        }
     }
 
     /// Makes a stream of a connection, whose other end must do the same. Messages may have been

@@ -16,8 +16,8 @@ use crate::message::{Body, Message};
 /// A transfer takes its buffer by value, because the provider may go on reading it after the future
 /// is dropped. The trait is sealed.
 #[diagnostic::on_unimplemented(
-    note = "a transfer must own its buffer, such as a `Vec<u8>`, `Bytes` or `Buffer`; \
-            `send_slice` copies a borrowed one"
+    note = "a transfer takes bytes that it can own, such as a `Vec<u8>`, an array, `Bytes` or `Buffer`; \
+            `send_slice` copies borrowed ones, and `Group::send` takes numbers"
 )]
 pub trait Source: Part {}
 
@@ -247,6 +247,19 @@ read_only! {
     [] &'static str,
     [] &'static [u8],
     [const N: usize] &'static [u8; N],
+}
+
+impl<const N: usize> Source for [u8; N] {}
+
+// SAFETY: the bytes are marked as moving with the value.
+unsafe impl<const N: usize> Part for [u8; N] {
+    #[inline]
+    fn contents(&self) -> Memory {
+        Memory {
+            place: Place::InValue,
+            ..Memory::of(self)
+        }
+    }
 }
 
 macro_rules! growable {

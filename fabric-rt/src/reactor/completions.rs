@@ -61,8 +61,8 @@ impl Completion {
     #[cold]
     pub(super) fn error(&self) -> Error {
         match self.provider_code {
-            0 => Error::from_code("completion", self.code),
-            detail => Error::from_code(&format!("completion, provider's code {detail}"), self.code),
+            0 => Error::of_entry(self.code),
+            detail => Error::from_code(&format!("provider's code {detail}"), self.code),
         }
     }
 }

@@ -103,7 +103,7 @@ impl EventQueue {
         if unsafe { sys::fi_eq_readerr(self.fid.as_ptr(), &raw mut entry, 0) } < 0 {
             return None;
         }
-        let mut error = Error::from_code("event", entry.err);
+        let mut error = Error::of_entry(entry.err);
         if error.kind() == ErrorKind::ConnectionRefused
             && !entry.err_data.is_null()
             && entry.err_data_size > 0

@@ -86,14 +86,9 @@ impl Reactor {
             }
             let error = too_large(room);
             if self.provider.quirks.truncation == Truncation::DropsLink {
-                self.end_link(
-                    id,
-                    Some(
-                        error
-                            .clone()
-                            .with_hint("the provider dropped the connection"),
-                    ),
-                );
+                // Another kind, so that a reader who skips oversized messages does not loop for ever.
+                let cause = "the provider dropped the connection, because a message was too large";
+                self.end_link(id, Some(Error::new(ErrorKind::ConnectionLost, cause)));
             }
             return Some(error);
         }

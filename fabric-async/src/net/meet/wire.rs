@@ -104,7 +104,10 @@ pub(super) async fn read_exact(socket: &mut TcpStream, bytes: &mut [u8]) -> Resu
     match socket.read_exact(bytes).await {
         Ok(_) => Ok(()),
         Err(error) => {
-            let cause = format!("the peer hung up during the handshake ({error})");
+            let cause = format!(
+                "the peer hung up during the handshake ({error}); \
+                 a `FabricStream` and a `FabricListener` talk only to each other"
+            );
             Err(Error::new(ErrorKind::ConnectionLost, cause))
         }
     }

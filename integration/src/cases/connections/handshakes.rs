@@ -129,7 +129,11 @@ async fn an_unanswered_request_times_out(row: Row) -> Outcome {
     let made = client.connect_timeout(BRIEF).connect(address).await;
     assert!(start.elapsed() >= BRIEF);
     let call = call_on(format_args!("connect to {address}"), row);
-    assert_fails(made, ErrorKind::TimedOut, &[&call, &"within 50ms"]);
+    assert_fails(
+        made,
+        ErrorKind::TimedOut,
+        &[&call, &"within 50ms", &"needs a `Listener`"],
+    );
     Ok(())
 }
 

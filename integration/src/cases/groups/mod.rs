@@ -7,6 +7,7 @@ mod hosts;
 mod joining;
 mod launchers;
 mod leaving;
+mod mail;
 mod remote;
 mod traits;
 
@@ -28,6 +29,7 @@ pub(super) const CASES: &[&[Case]] = &[
     joining::CASES,
     launchers::CASES,
     leaving::CASES,
+    mail::CASES,
 ];
 pub(super) const ROLES: &[&[Role]] = &[hosts::ROLES, launchers::ROLES, remote::ROLES];
 

@@ -23,8 +23,29 @@ cases! {
         a_domain_registers_alone_where_the_book_says,
         a_peer_knows_which_regions_it_can_reach,
         a_mapped_file_is_read_and_written_in_place,
+        vectors_and_bytes_are_regions_in_place,
     ],
     |row| rma(row) && row.says_yes(TABLE, "Pins") => [a_large_registration_leaves_the_caller_free],
+}
+
+async fn vectors_and_bytes_are_regions_in_place(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let vector = pattern(1, 3 * PAGE);
+    let start = vector.as_ptr().addr();
+    let region = b.register(vector, Access::READ_WRITE).await?;
+    assert_eq!(region.as_ptr().addr(), start);
+    // The array is moved after the write has started.
+    Box::new(a.peer.write([9; 5000], region.remote()).start()).await?;
+    let expected = [&[9; 5000], &pattern(1, 3 * PAGE)[5000..]].concat();
+    assert_same(&region.to_vec(), &expected);
+
+    let bytes = bytes::Bytes::from(pattern(2, PAGE));
+    assert!(b.register(bytes.clone(), Access::WRITE).await.is_err());
+    let region = b.register(bytes.clone(), Access::READ).await?;
+    assert!(region.copy_from(0, b"graffiti").is_err());
+    let read = a.peer.read(Vec::with_capacity(PAGE), region.remote());
+    assert_same(&read.await?, &bytes);
+    Ok(())
 }
 
 async fn a_peer_knows_which_regions_it_can_reach(row: Row) -> Outcome {

@@ -86,7 +86,7 @@ async fn pooled(row: Row, receives: Receives, room: usize) -> Outcome {
     if survives(row) {
         return ping(&a, &b).await;
     }
-    assert!(b.recv().await.is_err(), "it did not end in good order");
+    assert_fails(b.recv().await, ErrorKind::ConnectionLost);
     link_is_over(&a).await;
     Ok(())
 }

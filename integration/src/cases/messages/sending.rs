@@ -28,6 +28,16 @@ async fn every_source_and_form_arrives_whole(row: Row) -> Outcome {
     deliver(a.peer.send("str"), &b, b"str").await?;
     deliver(a.peer.send(b"array"), &b, b"array").await?;
     deliver(a.peer.send(&b"slice"[..]), &b, b"slice").await?;
+    // An array moves with its transfer, here after that has started.
+    let array: [u8; 1000] = pattern(3, 1000).try_into().expect("it has that length");
+    deliver(a.peer.send(array).start(), &b, &array).await?;
+    deliver(a.peer.send([7; 2]).start(), &b, &[7; 2]).await?;
+    deliver(
+        a.peer.send_vectored(vec![[1; 300], [1; 300]]),
+        &b,
+        &[1; 600],
+    )
+    .await?;
     deliver(a.peer.send(String::from("text")), &b, b"text").await?;
     for len in [1, 60, at_most(row, 40 * KIB)] {
         owned_sources(&a, &b, &pattern(len, len)).await?;
