@@ -75,3 +75,21 @@ pub(crate) async fn local_tasks() -> Result<()> {
     // ANCHOR_END: local_tasks
     Ok(())
 }
+
+pub(crate) async fn metrics() -> Result<()> {
+    let (client, _server) = crate::connections::pair(Default::default()).await?;
+    client.send("hello").await?;
+    // ANCHOR: metrics
+    assert!(client.domain().metrics().bytes_sent() >= 5);
+
+    // Prometheus's text format.
+    for domain in fabric_async::metrics() {
+        let id = domain.domain_id();
+        for metric in domain.iter() {
+            let (name, value) = (metric.name(), metric.value());
+            println!(r#"fabric_{name}{{domain="{id}"}} {value}"#);
+        }
+    }
+    // ANCHOR_END: metrics
+    Ok(())
+}

@@ -34,7 +34,7 @@ async fn main() -> ExitCode {
 async fn tour() -> anyhow::Result<()> {
     visit! {
         connections::{handshake, buffers, message_size, own_buffers, back_pressure, select},
-        domains::{list_providers, choose_provider, tasks, local_tasks},
+        domains::{list_providers, choose_provider, tasks, local_tasks, metrics},
         endpoints::{connectionless, tags, cancel, datagrams},
         jobs::{join, collectives, links, own_all_gather},
         memory::{regions, write_read, immediates, count_arrivals, batch, foreign, atomics, counters},

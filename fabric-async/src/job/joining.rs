@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tracing::Instrument;
+
 use super::card::{Contact, Introduction};
 use super::collective::Collectives;
 use super::group::{Member, Shared};
@@ -38,6 +40,16 @@ pub(super) fn check_place(rank: usize, size: usize) -> Result<()> {
 }
 
 pub(super) async fn join(
+    builder: &GroupBuilder,
+    rank: usize,
+    size: usize,
+    exchange: &mut impl Exchange,
+) -> Result<Group> {
+    let span = tracing::debug_span!("join", rank, size);
+    (form(builder, rank, size, exchange).instrument(span)).await
+}
+
+async fn form(
     builder: &GroupBuilder,
     rank: usize,
     size: usize,

@@ -59,8 +59,7 @@ pub(super) async fn dial(post: Arc<Post>, rank: usize, limit: Duration) {
         Err(error) if shows_absence(&error) => post.handle(Event::Refused),
         Err(error) => {
             let own = post.roster.rank;
-            let subject =
-                format_args!("rank {rank} cannot be reached from rank {own} at {address}");
+            let subject = format!("rank {rank} cannot be reached from rank {own} at {address}");
             let failure = wire::about(subject, &error);
             post.handle(Event::Announce(Notice::Failed(failure)));
         }

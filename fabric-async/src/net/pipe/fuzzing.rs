@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use super::Terms;
-use super::carrier::Carrier;
+use super::carrier::recorder;
 use super::flow::FRAME_WINDOW;
 use super::frame::{Header, Kind};
 use super::machine::{Machine, Phase};
@@ -19,11 +19,6 @@ const TERMS: Terms = Terms {
     frame_size: Terms::LEAST_FRAME_SIZE as u32,
     keep_alive: Duration::from_secs(8),
 };
-
-struct Recorder {
-    held: Vec<u8>,
-    sent: mpsc::Sender<Vec<u8>>,
-}
 
 /// A machine and its user, who keeps to what the halves allow.
 struct End {
@@ -159,12 +154,12 @@ pub fn stream(bytes: &[u8]) {
 impl End {
     fn new() -> Self {
         let (sender, sent) = mpsc::channel();
-        let carrier = Recorder {
-            held: Vec::new(),
-            sent: sender,
-        };
+        let carrier = recorder(move |frame| {
+            assert!(frame.len() <= TERMS.frame_size as usize);
+            sender.send(frame).expect("its end outlives it");
+        });
         Self {
-            machine: Machine::new(&TERMS, &TERMS, Box::new(carrier)),
+            machine: Machine::new(&TERMS, &TERMS, carrier),
             sent,
             written: Vec::new(),
             read: Vec::new(),
@@ -216,27 +211,5 @@ impl End {
 
     fn read_all(&mut self) {
         while self.read_one() {}
-    }
-}
-
-impl Carrier for Recorder {
-    fn hold(&mut self, bytes: &[u8]) {
-        self.held.extend(bytes);
-    }
-
-    fn send_held(&mut self, header: &Header) -> Result<()> {
-        let payload = std::mem::take(&mut self.held);
-        self.send_bare(header, &payload)
-    }
-
-    fn send_bare(&mut self, header: &Header, payload: &[u8]) -> Result<()> {
-        let frame = [&header.encode(), payload].concat();
-        assert!(frame.len() <= TERMS.frame_size as usize);
-        self.sent.send(frame).expect("its end outlives it");
-        Ok(())
-    }
-
-    fn tidy(&mut self) -> Result<()> {
-        Ok(())
     }
 }

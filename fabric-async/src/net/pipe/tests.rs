@@ -7,7 +7,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::Terms;
-use super::carrier::Carrier;
+use super::carrier::recorder;
 use super::flow::FRAME_WINDOW;
 use super::frame::{Header, Kind};
 use super::machine::{Machine, Phase};
@@ -17,34 +17,6 @@ const WINDOW: usize = 4096;
 const PAYLOAD: usize = 256 - Header::PADDED_LEN;
 
 type InFlight = Arc<Mutex<Vec<Vec<u8>>>>;
-
-struct Recorder {
-    held: Vec<u8>,
-    sent: InFlight,
-}
-
-impl Carrier for Recorder {
-    fn hold(&mut self, bytes: &[u8]) {
-        self.held.extend(bytes);
-    }
-
-    fn send_held(&mut self, header: &Header) -> Result<()> {
-        let payload = std::mem::take(&mut self.held);
-        self.send_bare(header, &payload)
-    }
-
-    fn send_bare(&mut self, header: &Header, payload: &[u8]) -> Result<()> {
-        self.sent
-            .lock()
-            .unwrap()
-            .push([&header.encode(), payload].concat());
-        Ok(())
-    }
-
-    fn tidy(&mut self) -> Result<()> {
-        Ok(())
-    }
-}
 
 struct Pair {
     ends: [Machine; 2],
@@ -60,11 +32,9 @@ impl Pair {
             [(); 2].map(|()| Terms::new(WINDOW as u32, 256, Duration::from_secs(8)).unwrap());
         let in_flight: [InFlight; 2] = Default::default();
         let end = |end: usize| {
-            let carrier = Recorder {
-                held: Vec::new(),
-                sent: Arc::clone(&in_flight[end]),
-            };
-            Machine::new(&terms[end], &terms[1 - end], Box::new(carrier))
+            let sent = Arc::clone(&in_flight[end]);
+            let carrier = recorder(move |frame| sent.lock().unwrap().push(frame));
+            Machine::new(&terms[end], &terms[1 - end], carrier)
         };
         Self {
             ends: [end(0), end(1)],

@@ -1,9 +1,13 @@
 //! What takes a stream's frames to its peer.
 
 mod fabric;
+#[cfg(any(test, fuzzing))]
+mod recorder;
 mod socket;
 
 pub(super) use self::fabric::{Doorbell, FabricCarrier, Sending};
+#[cfg(any(test, fuzzing))]
+pub(super) use self::recorder::recorder;
 pub(super) use self::socket::{SocketCarrier, read_frames};
 use super::frame::Header;
 use crate::Result;
