@@ -96,7 +96,7 @@ impl Unclaimed {
 pub(super) fn too_large(room: usize) -> Error {
     let cause = format!(
         "a message was larger than the {room} bytes of its buffer, and is lost; \
-         the receiver's builder sets its `receives`, and a `net::Channel` takes any size"
+         give the receiver's builder larger `receives`, or use a `net::Channel`"
     );
     Error::new(ErrorKind::MessageTooLarge, cause)
 }
