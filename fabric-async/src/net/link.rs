@@ -20,7 +20,8 @@ use crate::{Access, Connection, Endpoint, Error, ErrorKind, Peer, Provider, Regi
 /// let client = FabricStream::connect(listener.local_addr()?).await?;
 /// let (server, _address) = listener.accept().await?;
 ///
-/// let region = server.link().register(b"bulk".to_vec(), Access::READ).await?;
+/// let region = server.link().register(4, Access::READ).await?;
+/// region.copy_from(0, b"bulk")?;
 /// // A real server would send `region.remote()` in a reply.
 /// let read = client.link().peer()?.read(Vec::with_capacity(4), region.remote());
 /// assert_eq!(read.await?, b"bulk");

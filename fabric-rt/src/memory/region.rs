@@ -21,8 +21,9 @@ use crate::error::{Annotate, Error, ErrorKind, Result};
 /// copy, so several ranges of one region can be in flight at once.
 ///
 /// Access ends when the last of them is dropped, or on [`revoke`](Self::revoke). That is safe while
-/// a peer is still writing: the addresses are not reused until it no longer can be. The pages go back
-/// at once, though, so on software providers a read that has begun may get zeros for the rest.
+/// a peer is still writing: the addresses are not reused until it no longer can be. The library's own
+/// pages go back at once, though, so on software providers a read that has begun may get zeros for the
+/// rest. [Memory that you gave](RegionMemory) stays allocated meanwhile.
 ///
 /// ```
 /// # use fabric_rt as fabric_async;

@@ -16,8 +16,11 @@ pub struct ForeignMemory {
     owner: Box<dyn Send + Sync>,
 }
 
-/// Where a new region's memory comes from. It converts from a length, from a `Vec<u8>`, from
-/// `Bytes`, which cannot be written, and from [`ForeignMemory`]. None of them is copied.
+/// Where a new region's memory comes from. It converts from a length, a `Vec<u8>`, `Bytes` and
+/// [`ForeignMemory`]. Only `Bytes` that is shared is copied.
+///
+/// Except on verbs, a dropped region that peers had access to keeps all the memory that it was given
+/// until every endpoint that is open has closed. So reuse it, or give a length: those pages go back at once.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum RegionMemory {
@@ -50,7 +53,8 @@ impl ForeignMemory {
     ///
     /// # Safety
     ///
-    /// As for [`new`](Self::new), except that the range need only be valid for reads.
+    /// As for [`new`](Self::new), except that the range need only be valid for reads. If peers get
+    /// access, they or the provider must be trusted to keep to reading.
     pub unsafe fn read_only(start: *const u8, len: usize, owner: impl Send + 'static) -> Self {
         Self {
             writable: false,
@@ -92,8 +96,8 @@ impl From<Vec<u8>> for RegionMemory {
 
 impl From<Bytes> for RegionMemory {
     fn from(bytes: Bytes) -> Self {
-        // SAFETY: the contents of a `Bytes` stay in place and unchanged for as long as it lives.
-        Self::Foreign(unsafe { ForeignMemory::read_only(bytes.as_ptr(), bytes.len(), bytes) })
+        // Not every provider stops a peer from writing, so no other handle may see the region (rule 6).
+        Vec::from(bytes).into()
     }
 }
 

@@ -23,12 +23,12 @@ cases! {
         a_domain_registers_alone_where_the_book_says,
         a_peer_knows_which_regions_it_can_reach,
         a_mapped_file_is_read_and_written_in_place,
-        vectors_and_bytes_are_regions_in_place,
+        vectors_are_regions_in_place_and_shared_bytes_are_not,
     ],
     |row| rma(row) && row.says_yes(TABLE, "Pins") => [a_large_registration_leaves_the_caller_free],
 }
 
-async fn vectors_and_bytes_are_regions_in_place(row: Row) -> Outcome {
+async fn vectors_are_regions_in_place_and_shared_bytes_are_not(row: Row) -> Outcome {
     let (a, b) = row.pair().await?;
     let vector = pattern(1, 3 * PAGE);
     let start = vector.as_ptr().addr();
@@ -40,9 +40,8 @@ async fn vectors_and_bytes_are_regions_in_place(row: Row) -> Outcome {
     assert_same(&region.to_vec(), &expected);
 
     let bytes = bytes::Bytes::from(pattern(2, PAGE));
-    assert!(b.register(bytes.clone(), Access::WRITE).await.is_err());
     let region = b.register(bytes.clone(), Access::READ).await?;
-    assert!(region.copy_from(0, b"graffiti").is_err());
+    assert_ne!(region.as_ptr().addr(), bytes.as_ptr().addr());
     let read = a.peer.read(Vec::with_capacity(PAGE), region.remote());
     assert_same(&read.await?, &bytes);
     Ok(())
