@@ -87,7 +87,10 @@ impl Group {
                 return Err(error.into());
             }
             Some(Err(error)) => return Err(shared.blame(to, error.into()).await),
-            None => drop(self.domain().spawn(see_off(Arc::clone(shared), to, send))),
+            None => {
+                let sending = see_off(Arc::clone(shared), to, Promised(Some(send)));
+                drop(self.domain().spawn(sending));
+            }
         }
         Ok(())
     }
@@ -112,19 +115,36 @@ impl Group {
     }
 }
 
+/// A send that its caller was told would go. Dropping it leaves it to the endpoint's close, where
+/// dropping the transfer could withdraw it.
+struct Promised(Option<Transfer<Vec<u8>>>);
+
+impl Drop for Promised {
+    fn drop(&mut self) {
+        _ = self.0.take().map(Transfer::try_detach);
+    }
+}
+
 /// Follows a send that its caller has left, so that its failure is the group's.
-async fn see_off(shared: Arc<Shared>, to: usize, send: Transfer<Vec<u8>>) {
+async fn see_off(shared: Arc<Shared>, to: usize, mut promised: Promised) {
+    let Some(send) = &mut promised.0 else { return };
     let mut alarm = Alarm::default();
     let awaited = Awaited {
         rank: Some(to),
         collective: None,
     };
-    tokio::select! {
+    let sent = tokio::select! {
         biased;
-        sent = send => if let Err(error) = sent {
-            shared.blame(to, error.into()).await;
+        sent = send => sent.map(drop),
+        failure = poll_fn(|cx| alarm.poll(&shared.health, awaited, cx)) => match failure.kind() {
+            ErrorKind::Closed => return,
+            _ => Ok(()),
         },
-        _ = poll_fn(|cx| alarm.poll(&shared.health, awaited, cx)) => {}
+    };
+    // It is over, or nobody wants it any more.
+    promised.0 = None;
+    if let Err(error) = sent {
+        shared.blame(to, error.into()).await;
     }
 }
 

@@ -1,5 +1,6 @@
 //! Messages from one rank to another.
 
+use anyhow::Context;
 use fabric_async::ErrorKind;
 use futures::FutureExt;
 
@@ -11,6 +12,7 @@ cases! {
     grouped => [
         a_ring_may_send_before_it_receives,
         ranks_and_tags_keep_messages_apart,
+        a_message_outlives_the_group_that_sent_it,
         a_message_that_does_not_fit_is_an_error,
         a_failure_ends_a_receive_and_refuses_sends,
     ],
@@ -50,6 +52,18 @@ async fn ranks_and_tags_keep_messages_apart(row: Row) -> Outcome {
         assert_eq!(ranks[0].recv(from, tag, &mut got).await?, 2);
         assert_eq!(got, [from, tag.into(), 0]);
     }
+    Ok(())
+}
+
+/// The first message to a rank has to wait for the provider's handshake.
+async fn a_message_outlives_the_group_that_sent_it(row: Row) -> Outcome {
+    let mut ranks = row.group(2).await?;
+    let sender = ranks.pop().context("no second rank")?;
+    sender.send(0, 0, &[42_u64]).await?;
+    drop(sender);
+    let mut result = [0_u64];
+    ranks[0].recv(1, 0, &mut result).await?;
+    assert_eq!(result, [42]);
     Ok(())
 }
 
