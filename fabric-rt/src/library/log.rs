@@ -81,6 +81,11 @@ pub(crate) extern "C" fn mute_log() {
 }
 
 extern "C" fn is_enabled(_: *const Origin, level: c_uint, _: c_uint, flags: u64) -> c_int {
+    // Providers log an error before they return `errno`, and libfabric saves that only after asking.
+    // SAFETY: the call has no conditions.
+    let errno = unsafe { libc::__errno_location() };
+    // SAFETY: it is this thread's own.
+    let saved = unsafe { errno.read() };
     let mut is_wanted = false;
     if flags & FILTERED == 0 && !IS_MUTED.load(Ordering::Relaxed) {
         contain(|| {
@@ -90,6 +95,8 @@ extern "C" fn is_enabled(_: *const Origin, level: c_uint, _: c_uint, flags: u64)
             }
         });
     }
+    // SAFETY: as above.
+    unsafe { errno.write(saved) };
     is_wanted.into()
 }
 
@@ -124,4 +131,24 @@ unsafe extern "C" fn write_line(
         }
         _ => tracing::trace!(target: TARGET, %provider, subsystem, %function, line, "{message}"),
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, io, ptr};
+
+    use tracing_subscriber::filter::dynamic_filter_fn;
+    use tracing_subscriber::layer::SubscriberExt;
+
+    use super::*;
+
+    #[test]
+    fn a_subscriber_cannot_change_errno() {
+        let filter = dynamic_filter_fn(|_, _| fs::read("/").is_err());
+        tracing::subscriber::with_default(tracing_subscriber::registry().with(filter), || {
+            assert!(fs::read("").is_err());
+            assert_eq!(is_enabled(ptr::null(), WARNING, 0, 0), 1);
+            assert_eq!(io::Error::last_os_error().kind(), io::ErrorKind::NotFound);
+        });
+    }
 }
