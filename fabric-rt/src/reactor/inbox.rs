@@ -440,7 +440,7 @@ impl Reactor {
             takes_many && is_released && completion.len == 0 && !completion.has(sys::FI_RECV);
         let arrived = match is_only_release && completion.code == 0 {
             true => None,
-            false => self.interpret(id, completion, room),
+            false => (self.interpret(id, completion, room)).map(|arrived| arrived.map_err(advise)),
         };
         if is_released {
             self.release_context(id, context);
@@ -502,4 +502,10 @@ impl Reactor {
         }
         self.mark_hungry(id);
     }
+}
+
+/// The buffer that was too small is one of the library's.
+#[cold]
+fn advise(error: Error) -> Error {
+    error.with_hint("give the receiver's builder larger `receives`, or use a `net::Channel`")
 }

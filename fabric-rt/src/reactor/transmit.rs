@@ -57,6 +57,11 @@ impl Transfer {
         self.failure.is_some() || !self.is_queued && self.next_step < self.plan.steps.len()
     }
 
+    /// A flush fails when the peer closes first, which it may well do once it has everything.
+    fn is_flush(&self) -> bool {
+        (self.plan.steps.first()).is_some_and(|step| matches!(step.verb, Verb::Flush))
+    }
+
     #[inline]
     fn is_over(&self) -> bool {
         self.is_done_with_provider() && self.plan.hold.is_none()
@@ -181,7 +186,7 @@ impl Reactor {
         };
         let reason = self.endpoints[transfer.endpoint.0].reason_for_loss();
         transfer.failure.get_or_insert(reason);
-        self.figures.errors += u64::from(transfer.is_counted);
+        self.figures.errors += u64::from(transfer.is_counted && !transfer.is_flush());
         if let Some(hold) = &mut transfer.plan.hold {
             self.waiters.wake_all(&mut hold.waiting);
         }
@@ -305,10 +310,11 @@ impl Reactor {
         let (endpoint, lane) = (transfer.endpoint, transfer.lane);
         transfer.deadline = Deadline::Never;
         let was_counted = std::mem::take(&mut transfer.is_counted);
-        self.figures.errors += u64::from(was_counted && transfer.failure.is_some());
+        let is_news = was_counted && transfer.failure.is_some() && !transfer.is_flush();
+        self.figures.errors += u64::from(is_news);
         match &mut transfer.owner {
             Owner::Future(waiting) => self.waiters.wake_all(waiting),
-            Owner::Reactor(_) => self.conclude_detached(id, was_counted, is_over),
+            Owner::Reactor(_) => self.conclude_detached(id, is_news, is_over),
         }
         if was_counted {
             self.transfer_left(endpoint);
@@ -320,15 +326,7 @@ impl Reactor {
 
     fn conclude_detached(&mut self, id: usize, is_news: bool, is_over: bool) {
         let transfer = &self.transfers[id];
-        // A flush fails when the peer closes first, which it may well do once it has everything.
-        let is_flush = matches!(
-            transfer.plan.steps.first(),
-            Some(Step {
-                verb: Verb::Flush,
-                ..
-            })
-        );
-        if let Some(failure) = transfer.failure.clone().filter(|_| is_news && !is_flush) {
+        if let Some(failure) = transfer.failure.clone().filter(|_| is_news) {
             self.report_undelivered(transfer.endpoint, failure);
         }
         if is_over && let Owner::Reactor(memory) = self.transfers.remove(id).owner {

@@ -94,9 +94,6 @@ impl Unclaimed {
 }
 
 pub(super) fn too_large(room: usize) -> Error {
-    let cause = format!(
-        "a message was larger than the {room} bytes of its buffer, and is lost; \
-         give the receiver's builder larger `receives`, or use a `net::Channel`"
-    );
+    let cause = format!("a message was larger than the {room} bytes of its buffer, and is lost");
     Error::new(ErrorKind::MessageTooLarge, cause)
 }
