@@ -11,7 +11,7 @@ use super::flow::FRAME_WINDOW;
 use super::frame::{Header, Kind};
 use super::machine::{Machine, Phase};
 use crate::fuzzing::{Input, assert_printable};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind};
 
 const TERMS: Terms = Terms {
     token: 7,
