@@ -13,6 +13,8 @@ mod model;
 mod one_sided;
 mod streams;
 
+use std::sync::LazyLock;
+
 use crate::harness::{Case, Role, Row};
 
 /// The cases that apply to `row`.
@@ -59,9 +61,12 @@ pub(crate) fn roles() -> impl Iterator<Item = &'static Role> {
 
 /// Bytes that differ with `seed` and with their position, so that any misplacement shows.
 fn pattern(seed: usize, len: usize) -> Vec<u8> {
-    let period: Vec<u8> = (0..len.min(65_521))
-        .map(|at| ((at + seed * 7919).wrapping_mul(0x9E37_79B1) >> 16) as u8)
-        .collect();
+    const PERIOD: usize = 65_521;
+    static TWO_PERIODS: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        let period = (0..PERIOD).map(|at| (at.wrapping_mul(0x9E37_79B1) >> 16) as u8);
+        period.collect::<Vec<_>>().repeat(2)
+    });
+    let period = &TWO_PERIODS[seed % PERIOD * 7919 % PERIOD..][..len.min(PERIOD)];
     let mut bytes = period.repeat(len.div_ceil(period.len().max(1)));
     bytes.truncate(len);
     bytes
