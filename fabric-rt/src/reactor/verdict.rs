@@ -97,10 +97,10 @@ impl Reactor {
             // The event queue will say why the handshake failed.
             (true, _) if endpoint.status == Status::Connecting => {}
             (true, libc::ECANCELED) => self.end_link(id, None),
-            (true, _) => self.end_link(
-                id,
-                Some(completion.error().with_hint("a message was cut off")),
-            ),
+            (true, _) => {
+                let error = completion.error().with_kind(ErrorKind::ConnectionLost);
+                self.end_link(id, Some(error.with_hint("a message was cut off")));
+            }
             (false, libc::ECANCELED) => {}
             (false, _) => log!(warn, error = %completion.error(), "a message was cut off"),
         }

@@ -78,6 +78,11 @@ impl Play<'_> {
                     (ErrorKind::ConnectionLost, Kind::Transfer(_)) => {
                         self.is_ending(1 - operation.side) || self.has_had_errors()
                     }
+                    // A message that is cut off loses the connection, whatever the provider's code.
+                    (ErrorKind::Other, Kind::Recv | Kind::RecvInto(_)) => {
+                        let injector = &self.parties[operation.side].injector;
+                        injector.journal(|journal| journal.refused_receives > 0)
+                    }
                     _ => ending.was_disrupted || posts.iter().any(has_failed),
                 };
                 ensure!(is_explained, "nothing explains this");
