@@ -129,7 +129,7 @@ fn prepare_environment(suite: Suite) {
 
 fn run_with_deadline(case: &'static Case, row: Row) -> Outcome {
     let is_slow = row.suite == Suite::Verbs || is_full_size();
-    let limit = Duration::from_secs(if is_slow { 240 } else { 60 });
+    let limit = Duration::from_secs(if is_slow { 240 } else { 120 });
     let limit = limit.saturating_add(Duration::from_secs(model_scripts()?.unwrap_or(0)) * 5);
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || {

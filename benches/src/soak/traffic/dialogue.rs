@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use fabric_async::net::{Channel, FabricStream};
-use fabric_async::{Connection, Peer};
+use fabric_async::{CompletionLevel, Connection, Peer};
 use futures::future::try_join;
 
 use super::dice::Dice;
@@ -98,8 +98,11 @@ impl Dialogue {
             } else {
                 Then::EndOfRound
             };
-            let both = try_join(self.mouth.speak(then), self.ear.listen());
-            let outcome = plan.step("a round", both).await;
+            let outcome = try_join(
+                self.mouth.speak(then, Some(plan)),
+                self.ear.listen(Some(plan)),
+            )
+            .await;
             outcome.with_context(|| format!("after payload {}", self.ear.checker.last_seen))?;
             if is_last {
                 break;
@@ -115,7 +118,7 @@ impl Dialogue {
     /// The server's part. It has no time limit, since the client has, and a dead one must be noticed.
     pub(in crate::soak) async fn follow(&mut self) -> Result<()> {
         let (mouth, ear) = (&mut self.mouth, &mut self.ear);
-        while try_join(mouth.speak(Then::EndOfRound), ear.listen())
+        while try_join(mouth.speak(Then::EndOfRound, None), ear.listen(None))
             .await?
             .1
             != Then::EndOfFlow
@@ -133,15 +136,23 @@ impl Dialogue {
 
 impl Mouth {
     /// The burst's last send is never dropped, so a loss shows within the round, or as a stall.
-    async fn speak(&mut self, last: Then) -> Result<()> {
-        let (count, largest) = match self.dice.one_in(100) {
+    async fn speak(&mut self, last: Then, limits: Option<&Plan>) -> Result<()> {
+        let is_long = self.dice.one_in(100);
+        let (count, largest) = match is_long {
             true => (LONG_BURST, 1 << 10),
             false => (self.dice.usize(1..=6), self.outlet.largest()),
         };
         for left in (0..count).rev() {
             let then = if left == 0 { last } else { Then::More };
             let payload = self.author.write(self.dice.size(HEADER_LEN, largest), then);
-            if self.outlet.send(payload, left > 0, &mut self.dice).await? {
+            let level = match self.dice.u8(..8) {
+                // Waiting for the peer would keep a long burst from piling up.
+                0 if !is_long => CompletionLevel::Transmitted,
+                1 if !is_long => CompletionLevel::Delivered,
+                _ => CompletionLevel::Injected,
+            };
+            let send = self.outlet.send(payload, level, left > 0, &mut self.dice);
+            if step(limits, "a send", send).await? {
                 self.author.confirm();
             }
         }
@@ -150,9 +161,9 @@ impl Mouth {
 }
 
 impl Ear {
-    async fn listen(&mut self) -> Result<Then> {
+    async fn listen(&mut self, limits: Option<&Plan>) -> Result<Then> {
         loop {
-            let payload = self.inlet.recv(&mut self.dice).await?;
+            let payload = step(limits, "a receive", self.inlet.recv(&mut self.dice)).await?;
             let payload = payload.context("the link ended in the midst of the flow")?;
             let then = self.checker.check(&payload)?;
             tally::checked(self.kind, payload.len());
@@ -160,5 +171,17 @@ impl Ear {
                 return Ok(then);
             }
         }
+    }
+}
+
+/// The limit is for each payload, since a whole burst can be slow on a loaded machine without stalling.
+async fn step<T>(
+    limits: Option<&Plan>,
+    what: &str,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    match limits {
+        Some(plan) => plan.step(what, work).await,
+        None => work.await,
     }
 }

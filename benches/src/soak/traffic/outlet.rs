@@ -33,6 +33,7 @@ impl Outlet {
     pub(super) async fn send(
         &mut self,
         mut payload: Vec<u8>,
+        level: CompletionLevel,
         may_drop: bool,
         dice: &mut Dice,
     ) -> Result<bool> {
@@ -52,11 +53,6 @@ impl Outlet {
                 }
                 return Ok(true);
             }
-        };
-        let level = match dice.u8(..8) {
-            0 => CompletionLevel::Transmitted,
-            1 => CompletionLevel::Delivered,
-            _ => CompletionLevel::Injected,
         };
         if dice.one_in(8) {
             let tail = payload.split_off(dice.usize(..payload.len()));
