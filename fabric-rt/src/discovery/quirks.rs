@@ -69,6 +69,8 @@ pub(crate) struct Quirks {
     pub(crate) needs_a_strangers_file: bool,
     /// It uses a link, and its record of it, after closing them; see `reactor::rxm`.
     pub(crate) follows_ended_links: bool,
+    /// When a message is cut off, it reports the receive as failed once for each part of the send.
+    pub(crate) repeats_failures: bool,
     /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
     /// endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
@@ -165,6 +167,7 @@ impl Quirks {
         spins_on_peers: false,
         needs_a_strangers_file: false,
         follows_ended_links: false,
+        repeats_failures: false,
         region_close_lets_go: false,
         follows_closed_regions: false,
         exposes_devices: true,
@@ -301,6 +304,7 @@ impl Quirks {
             // It would cut messages of 16 to 128 KiB into pieces. The receiver crashes or loops for ever
             // if the link ends between two of them, or if they overflow the receive.
             quirks.variable = Some(c"FI_OFI_RXM_SAR_LIMIT=0");
+            quirks.repeats_failures = true;
             // The remedy depends on its structures, which are known only up to here.
             quirks.follows_ended_links = library <= version(2, 6);
         }

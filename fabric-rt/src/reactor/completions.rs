@@ -1,5 +1,6 @@
 //! Reads the completion queues, and hands each entry to whatever it completes.
 
+use std::ffi::c_void;
 use std::time::Instant;
 
 use fabric_sys as sys;
@@ -211,12 +212,31 @@ impl Reactor {
             code: entry.err.saturating_abs().max(1),
             provider_code: entry.prov_errno,
         };
-        self.dispatch(entry.op_context, &completion);
+        let context = self.forestall_repeats(entry.op_context, &completion);
+        self.dispatch(
+            context.map_or(entry.op_context, Context::as_ptr),
+            &completion,
+        );
         1
     }
 
+    /// Gives a receive whose message was cut off a new context to end under. A repeat of its error would
+    /// otherwise end the next operation with the old one, whose buffer the provider still has (rule 1).
+    fn forestall_repeats(&mut self, context: *mut c_void, failure: &Completion) -> Option<Context> {
+        // rxm's own answers, as to a cancel, a peek or a large message, have a negative code.
+        let is_cut_off = failure.provider_code >= 0;
+        match self.contexts.find(context)? {
+            (context, _, Purpose::Receive { .. } | Purpose::Pooled { .. })
+                if is_cut_off && self.provider.quirks.repeats_failures =>
+            {
+                self.contexts.retire(context)
+            }
+            _ => None,
+        }
+    }
+
     #[inline(always)]
-    fn dispatch(&mut self, context: *mut std::ffi::c_void, completion: &Completion) {
+    fn dispatch(&mut self, context: *mut c_void, completion: &Completion) {
         if completion.has(sys::FI_REMOTE_WRITE) {
             if completion.code == 0 && completion.has(sys::FI_REMOTE_CQ_DATA) {
                 self.arrivals.record(completion.data, &mut self.waiters);

@@ -72,6 +72,13 @@ impl Contexts {
         self.free.push(context);
     }
 
+    /// Moves what `context` stands for to another, and never uses it again, so that nothing more is
+    /// found under it.
+    pub(super) fn retire(&mut self, context: Context) -> Option<Context> {
+        let (endpoint, purpose) = self.uses[context.index].take()?;
+        Some(self.take(endpoint, purpose))
+    }
+
     pub(super) fn strand(&mut self, context: Context) {
         if let Some((_, purpose)) = &mut self.uses[context.index] {
             *purpose = Purpose::Stranded;
@@ -169,5 +176,19 @@ mod tests {
             assert!(contexts.find(context.as_ptr()).is_none());
         }
         assert!(contexts.find(std::ptr::null_mut()).is_none());
+    }
+
+    #[test]
+    fn a_retired_context_is_never_found_again() {
+        let mut contexts = Contexts::default();
+        let old = contexts.take(EndpointId(0), Purpose::Pooled { slot: 7 });
+        let new = contexts.retire(old).unwrap();
+        let found = contexts.find(new.as_ptr());
+        assert!(matches!(found, Some((_, _, Purpose::Pooled { slot: 7 }))));
+        contexts.give_back(new);
+        let take = |slot| contexts.take(EndpointId(0), Purpose::Pooled { slot });
+        let taken: Vec<_> = (0..2 * FIRST_CHUNK).map(take).collect();
+        assert!(contexts.find(old.as_ptr()).is_none());
+        taken.into_iter().for_each(|one| contexts.give_back(one));
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fabric_async::raw::sys;
-use fabric_async::{Address, CompletionLevel, Endpoint, ErrorKind, Peer, Receives};
+use fabric_async::{Address, CompletionLevel, Endpoint, ErrorKind, Filter, Peer, Receives};
 use futures::poll;
 
 use super::{
@@ -23,6 +23,7 @@ cases! {
         a_sender_killed_within_a_large_message_holds_up_no_other,
         a_sender_killed_within_a_middling_message_holds_up_no_other,
     ],
+    rxm => [a_sender_killed_within_a_vectored_message_spoils_no_later_receive],
     reliable => [a_send_to_a_frozen_peer_times_out, sends_left_pending_go_whole, sends_pending_at_a_kill_end],
     shm => [
         a_peer_frozen_at_any_instant_blocks_no_call,
@@ -32,7 +33,11 @@ cases! {
     shm_with_spinlocks => [a_peer_killed_at_any_instant_hangs_nothing],
 }
 
-roles![echo_messages, stop_within_a_message];
+roles![
+    echo_messages,
+    stop_within_a_message,
+    offer_a_vectored_message
+];
 
 const LIMIT: Duration = Duration::from_millis(150);
 
@@ -294,6 +299,59 @@ async fn stop_within_a_message(row: Row) -> Outcome {
         let send = |_| peer.send(numbered(9, len)).start();
         let _sends: Vec<_> = (0..count).map(send).collect();
         println!("sending");
+        loop {
+            std::thread::park();
+        }
+    };
+    endpoint.domain().spawn(sending).await?
+}
+
+fn rxm(row: &Row) -> bool {
+    row.provider.ends_with("ofi_rxm")
+}
+
+/// rxm fetches each part by itself, and reports the one receive as failed for each.
+async fn a_sender_killed_within_a_vectored_message_spoils_no_later_receive(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let receive = |tag| b.recv_matching(vec![0; LARGE], Filter::tag(tag));
+    let mut next = receive(1);
+    let mut child = Child::start(row, "offer_a_vectored_message")?;
+    child.write_line(b.endpoint().address()).await?;
+    receive(2).await?;
+    child.kill().await?;
+
+    // Kept, so that no later buffer has the address of an earlier one.
+    let mut kept = Vec::new();
+    for number in 0..8 {
+        a.peer.send(numbered(number, 8)).tag(1).await?;
+        loop {
+            let buffer = next.await?.expect("it is open").into_buffer();
+            next = receive(1);
+            // Hardware may have fetched it all in time.
+            let is_the_offer = buffer.len() == LARGE;
+            let expected = match is_the_offer {
+                true => vec![9; LARGE],
+                false => numbered(number, 8),
+            };
+            assert_same(&buffer, &expected);
+            kept.push(buffer);
+            if !is_the_offer {
+                break;
+            }
+        }
+    }
+    Ok(b.shutdown().await?)
+}
+
+/// Offers a message with tag 1, says so with tag 2, and blocks the thread that would let it be fetched.
+async fn offer_a_vectored_message(row: Row) -> Outcome {
+    let endpoint = Link::on(row.domain()?).endpoint().await?;
+    let peer = endpoint.insert(&Child::hear().await?.parse()?)?;
+    peer.send("").await?;
+    let sending = async move {
+        let halves = vec![vec![9_u8; LARGE / 2]; 2];
+        let _offer = peer.send_vectored(halves).tag(1).start();
+        let _notice = peer.send("").tag(2).start();
         loop {
             std::thread::park();
         }
