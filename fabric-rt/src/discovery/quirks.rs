@@ -51,6 +51,8 @@ pub(crate) struct Quirks {
     pub(crate) shutdown_closes_twice: bool,
     /// Whatever goes wrong with a listener's TCP socket is reported as `EINVAL`.
     pub(crate) hides_bind_errors: bool,
+    /// Its listener's own thread follows a null pointer if a client's first byte is 1, 2 or 3, as tcp's is.
+    pub(crate) crashes_on_strangers: bool,
     /// Once an endpoint is closed, nothing touches the buffers of its transfers. Without this no
     /// proof ever comes, and they are leaked.
     pub(crate) endpoint_close_lets_go: bool,
@@ -71,6 +73,8 @@ pub(crate) struct Quirks {
     pub(crate) follows_ended_links: bool,
     /// When a message is cut off, it reports the receive as failed once for each part of the send.
     pub(crate) repeats_failures: bool,
+    /// It refuses a post to a peer that it has no link to, and connects anew; see `reactor::backoff`.
+    pub(crate) connects_on_retry: bool,
     /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
     /// endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
@@ -159,6 +163,7 @@ impl Quirks {
         messages_outlive_shutdown: false,
         shutdown_closes_twice: false,
         hides_bind_errors: false,
+        crashes_on_strangers: false,
         endpoint_close_lets_go: true,
         removes_addresses: true,
         names_removed_peers: true,
@@ -168,6 +173,7 @@ impl Quirks {
         needs_a_strangers_file: false,
         follows_ended_links: false,
         repeats_failures: false,
+        connects_on_retry: false,
         region_close_lets_go: false,
         follows_closed_regions: false,
         exposes_devices: true,
@@ -202,6 +208,7 @@ impl Quirks {
                 quirks.counts_injects = !(connected && before_2);
                 quirks.walks_endpoints = core == "tcp" && connected && library < version(1, 18);
                 if !connected && layer.is_empty() {
+                    quirks.connects_on_retry = true;
                     quirks.directs_untagged = false;
                     quirks.poses_as_multi_receive = core == "tcp";
                 }
@@ -217,6 +224,7 @@ impl Quirks {
                 quirks.messages_outlive_shutdown = true;
                 quirks.shutdown_closes_twice = true;
                 quirks.hides_bind_errors = true;
+                quirks.crashes_on_strangers = true;
                 quirks.names_removed_peers = false;
             }
             "udp" => {
@@ -305,6 +313,7 @@ impl Quirks {
             // if the link ends between two of them, or if they overflow the receive.
             quirks.variable = Some(c"FI_OFI_RXM_SAR_LIMIT=0");
             quirks.repeats_failures = true;
+            quirks.connects_on_retry = true;
             // The remedy depends on its structures, which are known only up to here.
             quirks.follows_ended_links = library <= version(2, 6);
         }

@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 
 use fabric_sys as sys;
 
+use super::backoff::Backoff;
 use super::completions::Completion;
 use super::contexts::Purpose;
 use super::departed::Process;
@@ -16,6 +17,7 @@ use crate::discovery::Injects;
 use crate::error::Result;
 use crate::memory::Span;
 use crate::message::PeerId;
+use crate::platform;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Destination {
@@ -43,6 +45,7 @@ pub(super) struct Lane {
     /// Something was sent since the last flush.
     pub(super) unflushed: bool,
     pub(super) is_blocked: bool,
+    backoff: Backoff,
     /// Those who wait for room in the window.
     pub(super) waiting: WaitList,
 }
@@ -76,6 +79,7 @@ impl Lane {
             users: 0,
             unflushed: false,
             is_blocked: false,
+            backoff: Backoff::default(),
             waiting: WaitList::default(),
         }
     }
@@ -161,12 +165,20 @@ impl Reactor {
     pub(super) fn retry_blocked(&mut self) {
         // Those that are refused again join the end of the list.
         let count = self.blocked.len();
+        let now = self.provider.quirks.connects_on_retry.then(platform::now);
         for position in 0..count {
             let (endpoint, lane) = self.blocked[position];
-            if let Some(state) = self.endpoints[endpoint.0].lanes.get_mut(lane) {
-                state.is_blocked = false;
-                self.pump(endpoint, lane);
+            let Some(state) = self.endpoints[endpoint.0].lanes.get_mut(lane) else {
+                continue;
+            };
+            if state.queue.is_empty() {
+                state.backoff.reset();
+            } else if now.is_some_and(|now| !state.backoff.take_turn(now)) {
+                self.blocked.push((endpoint, lane));
+                continue;
             }
+            state.is_blocked = false;
+            self.pump(endpoint, lane);
         }
         self.blocked.drain(..count);
     }
@@ -266,7 +278,10 @@ impl Reactor {
                 }
             };
             match answer {
-                Answer::Accepted => self.transfers[id].next_step += 1,
+                Answer::Accepted => {
+                    self.transfers[id].next_step += 1;
+                    self.endpoints[endpoint_id.0].lanes[lane_id].backoff.reset();
+                }
                 // With nothing in flight this is no back-pressure. The provider has no connection to that
                 // peer, so it holds nothing for it either.
                 Answer::TryAgain

@@ -118,6 +118,9 @@ impl Reactor {
         // SAFETY: the lock.
         check("fi_listen", unsafe { sys::fi_listen(fid.as_ptr()) })?;
         let address = local_address(&fid, info.general().addr_format)?;
+        if self.provider.quirks.crashes_on_strangers {
+            log!(warn, %address, "a client of another provider, such as tcp, can crash this listener");
+        }
         self.lease.replan();
         let id = self.listeners.insert(Listener {
             passive: Some(Passive { fid, events, info }),

@@ -7,6 +7,7 @@
 mod alarms;
 mod arrivals;
 mod atomics;
+mod backoff;
 mod close;
 mod completions;
 mod contexts;

@@ -1,6 +1,6 @@
 //! A peer that is killed, frozen or was never there gives an error in time, and holds up no other.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use fabric_async::raw::sys;
@@ -23,7 +23,10 @@ cases! {
         a_sender_killed_within_a_large_message_holds_up_no_other,
         a_sender_killed_within_a_middling_message_holds_up_no_other,
     ],
-    rxm => [a_sender_killed_within_a_vectored_message_spoils_no_later_receive],
+    rxm => [
+        a_sender_killed_within_a_vectored_message_spoils_no_later_receive,
+        a_dead_peer_is_tried_seldom_however_busy_the_endpoint,
+    ],
     reliable => [a_send_to_a_frozen_peer_times_out, sends_left_pending_go_whole, sends_pending_at_a_kill_end],
     shm => [
         a_peer_frozen_at_any_instant_blocks_no_call,
@@ -308,6 +311,26 @@ async fn stop_within_a_message(row: Row) -> Outcome {
 
 fn rxm(row: &Row) -> bool {
     row.provider.ends_with("ofi_rxm")
+}
+
+async fn a_dead_peer_is_tried_seldom_however_busy_the_endpoint(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    ping(&a, &b).await?;
+    // It keeps the port from being anybody else's, and takes no connection.
+    let socket = tokio::net::TcpSocket::new_v4()?;
+    socket.bind(row.any_port())?;
+    let dead = a.endpoint().insert(&socket.local_addr()?.into())?;
+
+    let (start, before) = (Instant::now(), a.domain().metrics().retries());
+    let _send = dead.send("anybody?").start();
+    for _ in 0..row.repeats(1000) {
+        ping(&a, &b).await?;
+    }
+    let retries = a.domain().metrics().retries() - before;
+    // The pauses take 75 steps to grow to 20 ms.
+    let allowed = 100 + start.elapsed().as_millis() / 20;
+    assert!((1..allowed).contains(&retries.into()), "{retries} retries");
+    Ok(())
 }
 
 /// rxm fetches each part by itself, and reports the one receive as failed for each.
