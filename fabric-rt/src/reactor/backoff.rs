@@ -30,6 +30,10 @@ impl Backoff {
         is_due
     }
 
+    pub(super) fn has_lasted(&self, limit: Duration) -> bool {
+        (self.0.as_ref()).is_some_and(|run| run.next - run.since > limit)
+    }
+
     #[inline]
     pub(super) fn reset(&mut self) {
         self.0 = None;

@@ -282,19 +282,29 @@ impl Reactor {
                     self.transfers[id].next_step += 1;
                     self.endpoints[endpoint_id.0].lanes[lane_id].backoff.reset();
                 }
-                // With nothing in flight this is no back-pressure. The provider has no connection to that
-                // peer, so it holds nothing for it either.
+                // With no link to that peer, the provider holds nothing for it either.
                 Answer::TryAgain
                     if is_flush
                         && self.transfers[id].next_step == 0
                         && !is_connection
-                        && self.endpoints[endpoint_id.0].is_sending_nothing() =>
+                        && self.refusal_means_no_link(endpoint_id, lane_id) =>
                 {
                     return Ok(None);
                 }
                 Answer::TryAgain => return Ok(Some(Halt::UntilRetry)),
             }
         }
+    }
+
+    /// A provider gives the same answer when it is full. Being idle is too much to ask for, because rxm
+    /// never completes a large send to a dead peer.
+    #[cold]
+    fn refusal_means_no_link(&self, id: EndpointId, lane: usize) -> bool {
+        let endpoint = &self.endpoints[id.0];
+        let taken = endpoint.lanes.iter().map(|(_, lane)| lane.taken as usize);
+        let lane = &endpoint.lanes[lane];
+        lane.taken == 0 && taken.sum::<usize>() <= self.provider.transmit_depth() / 2
+            || lane.backoff.has_lasted(endpoint.linger)
     }
 
     /// # Safety

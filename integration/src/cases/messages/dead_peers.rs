@@ -27,6 +27,10 @@ cases! {
         a_sender_killed_within_a_vectored_message_spoils_no_later_receive,
         a_dead_peer_is_tried_seldom_however_busy_the_endpoint,
     ],
+    endpoints_over_tcp => [
+        a_removed_peer_is_left_alone_though_a_send_to_another_is_stuck,
+        a_removed_peer_is_left_alone_though_a_send_to_it_is_stuck,
+    ],
     reliable => [a_send_to_a_frozen_peer_times_out, sends_left_pending_go_whole, sends_pending_at_a_kill_end],
     shm => [
         a_peer_frozen_at_any_instant_blocks_no_call,
@@ -70,8 +74,11 @@ async fn echo_messages(row: Row) -> Outcome {
 
 /// A second process that has echoed one message.
 async fn start_echo(row: Row) -> anyhow::Result<(End, Child)> {
+    start_echo_on(row, roomy_link(row)?).await
+}
+
+async fn start_echo_on(row: Row, link: Link) -> anyhow::Result<(End, Child)> {
     let mut child = Child::start(row, "echo_messages")?;
-    let link = roomy_link(row)?;
     let end = if connected(&row) {
         let listener = link.listen(row).await?;
         child.write_line(listener.local_addr()).await?;
@@ -330,6 +337,53 @@ async fn a_dead_peer_is_tried_seldom_however_busy_the_endpoint(row: Row) -> Outc
     // The pauses take 75 steps to grow to 20 ms.
     let allowed = 100 + start.elapsed().as_millis() / 20;
     assert!((1..allowed).contains(&retries.into()), "{retries} retries");
+    Ok(())
+}
+
+/// These follow what they sent to a peer with an empty write, when it is removed.
+fn endpoints_over_tcp(row: &Row) -> bool {
+    connectionless(row) && row.provider.starts_with("tcp")
+}
+
+/// Whether the provider refused anything while we waited in vain for a message.
+async fn keeps_trying(end: &End) -> bool {
+    let before = end.domain().metrics().retries();
+    assert!(tokio::time::timeout(LIMIT, end.recv()).await.is_err());
+    end.domain().metrics().retries() > before
+}
+
+async fn a_removed_peer_is_left_alone_though_a_send_to_another_is_stuck(row: Row) -> Outcome {
+    let (end, child) = start_echo(row).await?;
+    child.freeze_at_rest()?;
+    assert_fails(probe(row, &end.peer).await, ErrorKind::TimedOut);
+
+    // It keeps the port from being anybody else's, and takes no connection.
+    let socket = tokio::net::TcpSocket::new_v4()?;
+    socket.bind(row.any_port())?;
+    let dead = end.endpoint().insert(&socket.local_addr()?.into())?;
+    let send = dead.send("anybody?").start();
+    end.endpoint().remove(dead.id())?;
+    drop(send);
+    assert!(!keeps_trying(&end).await);
+    Ok(child.kill().await?)
+}
+
+async fn a_removed_peer_is_left_alone_though_a_send_to_it_is_stuck(row: Row) -> Outcome {
+    let mut link = roomy_link(row)?;
+    link.timeout = Duration::from_secs(4);
+    let (end, child) = start_echo_on(row, link).await?;
+    child.freeze_at_rest()?;
+    let send = end.peer.send(vec![1; LARGE]).timeout(LIMIT);
+    let send = send.completion(CompletionLevel::Delivered);
+    assert_fails(send.await, ErrorKind::TimedOut);
+    child.kill().await?;
+    // The first of these may find the link still there.
+    for _ in 0..2 {
+        assert!(probe(row, &end.peer).await.is_err());
+    }
+
+    end.endpoint().remove(end.peer.id())?;
+    while keeps_trying(&end).await {}
     Ok(())
 }
 
