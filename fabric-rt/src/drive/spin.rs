@@ -145,7 +145,11 @@ impl Spinner<'_> {
         let lease = &mut self.reactor.lease;
         lease.manners.notice(now);
         if lease.is_taken(self.id, now) {
-            *spin = Spin::Standby;
+            // On standby it could begin afresh, and two in one task would oust each other for ever.
+            *spin = match *spin {
+                Spin::Until { was_useful, .. } if !was_useful => Spin::Over,
+                _ => Spin::Standby,
+            };
             return self.fall_back();
         }
         let is_first_poll = matches!(spin, Spin::NotYet);

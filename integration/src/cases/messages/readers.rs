@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Wake, Waker};
+use std::time::Duration;
 
 use fabric_async::{Message, Policy};
 use tokio::sync::Notify;
@@ -14,6 +15,7 @@ cases! {
     every_row => [
         a_message_wakes_the_first_of_many_readers_and_a_dropped_one_passes_it_on,
         a_reader_that_is_not_polled_again_holds_up_no_other,
+        readers_in_one_task_do_not_keep_each_other_spinning,
     ],
 }
 
@@ -87,5 +89,28 @@ async fn a_reader_that_is_not_polled_again_holds_up_no_other(row: Row) -> Outcom
     let last = readers.pop().expect("there are many");
     last.bell.ring.notified().await;
     assert_eq!(last.future.await?, "for anyone");
+    Ok(())
+}
+
+/// Each is polled when the other's right to spin has lapsed, and takes it, as can happen in a `join!`.
+async fn readers_in_one_task_do_not_keep_each_other_spinning(row: Row) -> Outcome {
+    const OTHER_WORK: Duration = Duration::from_millis(1);
+    let (_a, b) = row.pair().await?;
+    // Away from Tokio's scheduler, a future that wants another poll wakes itself at once.
+    let comes_to_rest = tokio::task::spawn_blocking(move || {
+        let (mut readers, bell) = ([(); 2].map(|()| Box::pin(b.recv())), Arc::<Bell>::default());
+        let waker = Waker::from(Arc::clone(&bell));
+        (0..200).any(|_| {
+            for order in [[0, 1], [1, 0]] {
+                std::thread::sleep(OTHER_WORK);
+                for reader in order {
+                    let reader = readers[reader].as_mut();
+                    assert!(reader.poll(&mut Context::from_waker(&waker)).is_pending());
+                }
+            }
+            !bell.has_rung.swap(false, Ordering::SeqCst)
+        })
+    });
+    assert!(comes_to_rest.await?);
     Ok(())
 }
