@@ -365,7 +365,7 @@ async fn a_removed_peer_is_left_alone_though_a_send_to_another_is_stuck(row: Row
     end.endpoint().remove(dead.id())?;
     drop(send);
     assert!(!keeps_trying(&end).await);
-    Ok(child.kill().await?)
+    child.kill().await
 }
 
 async fn a_removed_peer_is_left_alone_though_a_send_to_it_is_stuck(row: Row) -> Outcome {
