@@ -282,12 +282,11 @@ impl Reactor {
                     self.transfers[id].next_step += 1;
                     self.endpoints[endpoint_id.0].lanes[lane_id].backoff.reset();
                 }
-                // With no link to that peer, the provider holds nothing for it either.
                 Answer::TryAgain
                     if is_flush
                         && self.transfers[id].next_step == 0
                         && !is_connection
-                        && self.refusal_means_no_link(endpoint_id, lane_id) =>
+                        && self.refusal_ends_flush(id) =>
                 {
                     return Ok(None);
                 }
@@ -296,13 +295,18 @@ impl Reactor {
         }
     }
 
-    /// A provider gives the same answer when it is full. Being idle is too much to ask for, because rxm
-    /// never completes a large send to a dead peer.
+    /// A provider with no link to the peer holds nothing for it, but one that is full refuses in the same
+    /// way. Whoever awaits a flush frees memory on its word (rule 2), so that needs an idle endpoint. For
+    /// the others a guess must do, because rxm never completes a large send to a dead peer.
     #[cold]
-    fn refusal_means_no_link(&self, id: EndpointId, lane: usize) -> bool {
-        let endpoint = &self.endpoints[id.0];
+    fn refusal_ends_flush(&self, id: usize) -> bool {
+        let flush = &self.transfers[id];
+        let endpoint = &self.endpoints[flush.endpoint.0];
+        if flush.is_awaited() {
+            return endpoint.is_sending_nothing();
+        }
         let taken = endpoint.lanes.iter().map(|(_, lane)| lane.taken as usize);
-        let lane = &endpoint.lanes[lane];
+        let lane = &endpoint.lanes[flush.lane];
         lane.taken == 0 && taken.sum::<usize>() <= self.provider.transmit_depth() / 2
             || lane.backoff.has_lasted(endpoint.linger)
     }

@@ -57,6 +57,10 @@ impl Transfer {
         self.failure.is_some() || !self.is_queued && self.next_step < self.plan.steps.len()
     }
 
+    pub(super) fn is_awaited(&self) -> bool {
+        matches!(self.owner, Owner::Future(_))
+    }
+
     /// A flush fails when the peer closes first, which it may well do once it has everything.
     fn is_flush(&self) -> bool {
         (self.plan.steps.first()).is_some_and(|step| matches!(step.verb, Verb::Flush))

@@ -65,3 +65,40 @@ impl Loan {
         None
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use crate::{CompletionLevel, Endpoint, ErrorKind, Filter};
+
+    /// A full provider refuses a flush just as one with no link does, while it still reads the loan.
+    #[tokio::test]
+    async fn a_refused_flush_is_proof_only_on_an_idle_endpoint() -> std::io::Result<()> {
+        const LIMIT: Duration = Duration::from_millis(150);
+        const LARGE: usize = 2 << 20;
+        let case = async {
+            let builder = Endpoint::builder().provider("tcp;ofi_rxm");
+            let other = builder.bind("127.0.0.1:0").await?;
+            let lender = builder.timeout(LIMIT).bind("127.0.0.1:0").await?;
+            let peer = lender.insert(other.address())?.with_timeout(LIMIT * 100);
+            let hello = peer.send("hello").completion(CompletionLevel::Delivered);
+            hello.await?;
+            let unread = peer.send(vec![1; LARGE]).tag(1).start();
+
+            // It keeps the port from being anybody else's, and takes no connection.
+            let socket = tokio::net::TcpSocket::new_v4()?;
+            socket.bind(([127, 0, 0, 1], 0).into())?;
+            let refused = lender.insert(&socket.local_addr()?.into())?;
+            let flush = |limit| refused.route.flush().expect("rxm has one").timeout(limit);
+            let error = flush(LIMIT * 3).await.expect_err("nothing is proved");
+            assert_eq!(error.kind(), ErrorKind::TimedOut);
+
+            other.recv_matching(vec![0; LARGE], Filter::tag(1)).await?;
+            unread.await?;
+            flush(LIMIT * 100).await?;
+            Ok(())
+        };
+        tokio::time::timeout(Duration::from_secs(60), case).await?
+    }
+}
