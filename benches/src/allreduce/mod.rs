@@ -2,13 +2,14 @@
 
 pub(crate) mod rank;
 
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum, value_parser};
+use rustix::process::{Pid, Signal, kill_process};
 use serde::Serialize;
 use tempfile::TempDir;
 
@@ -126,7 +127,7 @@ pub(crate) fn main(options: &Options) -> Result<()> {
                 command.args(
                     [size / 8, iters as usize / 10 + 1, iters as usize].map(|n| n.to_string()),
                 );
-                means.push(elapsed_ns(command).with_context(|| name(via))? / f64::from(iters));
+                means.push(elapsed_ns(command, via).with_context(|| name(via))? / f64::from(iters));
             }
         }
         let medians: Vec<_> = means.into_iter().map(crate::stats::median).collect();
@@ -203,18 +204,29 @@ fn line(cells: [String; 4]) -> String {
     cells.map(|cell| format!(" {cell:>10}")).concat() + "\n"
 }
 
-fn elapsed_ns(mut job: Command) -> Result<f64> {
-    let output = job.stdin(Stdio::null()).stderr(Stdio::inherit()).output();
-    let output = output.context(NEEDS_MPICH)?;
-    let text = String::from_utf8_lossy(&output.stdout);
+fn elapsed_ns(mut job: Command, via: Via) -> Result<f64> {
+    let job = job.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
+    let mut job = job.context(NEEDS_MPICH)?;
+    let output = job.stdout.take().context("mpiexec has no output")?;
+    let (mut text, mut figure) = (String::new(), None);
+    for line in BufReader::new(output).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        // UCX prints its warnings here too.
+        if let (None, Ok(elapsed)) = (figure, line.parse::<u64>()) {
+            figure = Some(elapsed);
+            if via == Via::Mpich {
+                kill_process(Pid::from_child(&job), Signal::TERM)?;
+            }
+        }
+        text += &(line + "\n");
+    }
+    let status = job.wait()?;
+    let was_ended_here = via == Via::Mpich && figure.is_some();
     ensure!(
-        output.status.success(),
-        "mpiexec ended with {}\n{}",
-        output.status,
+        status.success() || was_ended_here,
+        "mpiexec ended with {status}\n{}",
         text.trim()
     );
-    // UCX prints its warnings here too.
-    let figure = text.lines().find_map(|line| line.parse::<u64>().ok());
     Ok(figure.with_context(|| format!("rank 0 gave no figure\n{text}"))? as f64)
 }
 

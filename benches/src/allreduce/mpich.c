@@ -1,9 +1,11 @@
 /* One rank of `fabric-bench allreduce` on MPICH. It mirrors rank.rs.
- * Usage: mpich COUNT WARMUP ITERS. Rank 0 prints the nanoseconds that the timed calls took. */
+ * Usage: mpich COUNT WARMUP ITERS. Rank 0 prints the nanoseconds that the timed calls took.
+ * It then waits to be ended, because MPICH 4.0's MPI_Finalize can deadlock on UCX's tcp. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 static long long now(void) {
     struct timespec time;
@@ -40,8 +42,12 @@ int main(int argc, char **argv) {
             MPI_Abort(MPI_COMM_WORLD, 1);
         }
     }
-    if (rank == 0)
+    /* The figure also says that every rank has checked its sums. */
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == 0) {
         printf("%lld\n", elapsed);
-    free(data);
-    return MPI_Finalize();
+        fflush(stdout);
+    }
+    for (;;)
+        pause();
 }
