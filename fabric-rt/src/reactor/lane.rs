@@ -297,7 +297,7 @@ impl Reactor {
 
     /// A provider with no link to the peer holds nothing for it, but one that is full refuses in the same
     /// way. Whoever awaits a flush frees memory on its word (rule 2), so that needs an idle endpoint. For
-    /// the others a guess must do, because rxm never completes a large send to a dead peer.
+    /// the others a guess must do, because rxm never completes an atomic on a dead peer.
     #[cold]
     fn refusal_ends_flush(&self, id: usize) -> bool {
         let flush = &self.transfers[id];

@@ -168,7 +168,7 @@ impl Reactor {
             (fabric, domain)
         };
         // SAFETY: the domain is new, and has the mark.
-        let rxm = unsafe { rxm::Guard::new(&domain, info, &provider.quirks) };
+        let rxm = unsafe { rxm::Guard::new(&domain, info, &provider) };
         let connected = provider.endpoint_kind() == EndpointKind::Connected;
         let events = connected.then(|| EventQueue::open(&fabric)).transpose()?;
         Ok(Self {

@@ -115,6 +115,14 @@ impl Graves {
 }
 
 impl Record {
+    /// # Safety
+    ///
+    /// `link` is open, and rxm opened it.
+    pub(super) unsafe fn of(link: *mut sys::fid) -> *mut Self {
+        // SAFETY: the caller's promise.
+        unsafe { (*link).context.cast() }
+    }
+
     /// Whether the handshake has begun.
     pub(super) fn has_started(&self) -> bool {
         self.state != 0
@@ -140,6 +148,11 @@ impl Landing {
 }
 
 impl Packet {
+    /// Whether the receiver has to fetch the message.
+    pub(super) fn is_offer(&self) -> bool {
+        self.protocol == RENDEZVOUS
+    }
+
     /// rxm has no way to fail a waiting message that does not leak its receive.
     fn mark_as_lost(&mut self) {
         (self.protocol, self.size, self.data) = (EAGER, 0, *LOST);

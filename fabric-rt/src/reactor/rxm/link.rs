@@ -1,7 +1,4 @@
-//! The hooks on the core's objects.
-//!
-//! rxm ends a link by closing it and then reading the core's completion queue dry. Here the closing
-//! only hooks that queue. Once that is dry, the link is really closed and its messages are buried.
+//! The hooks on the core's domain and links.
 //!
 //! # Safety
 //!
@@ -17,16 +14,17 @@ use fabric_sys as sys;
 use fnv::FnvBuildHasher;
 
 use super::Watch;
+use super::ending::Ending;
 use super::graves::{Landing, Record};
 use super::hook::Hook;
+use super::offers::Offer;
 
 /// Every buffer that was ever posted to a link, or to the receive context that links share.
-type Landings = Rc<RefCell<HashSet<Landing, FnvBuildHasher>>>;
+pub(super) type Landings = Rc<RefCell<HashSet<Landing, FnvBuildHasher>>>;
 
 type DomainHook = Hook<sys::fi_ops_domain, Rc<Watch>>;
-type ReceiveHook = Hook<sys::fi_ops_msg, Landings>;
+type TrafficHook = Hook<sys::fi_ops_msg, Traffic>;
 type LinkHook = Hook<sys::fi_ops, Link>;
-type QueueHook = Hook<sys::fi_ops_cq, RefCell<Vec<Ending>>>;
 /// On a domain or a shared receive context, only to take the other hook off.
 type CloseHook = Hook<sys::fi_ops, ()>;
 
@@ -37,13 +35,12 @@ struct Link {
     landings: RefCell<Vec<Landings>>,
 }
 
-struct Ending {
-    fid: *mut sys::fid,
-    link: Link,
+struct Traffic {
+    watch: Rc<Watch>,
+    landings: Landings,
 }
 
 const NOT_THERE: c_int = -(sys::FI_ENOSYS as c_int);
-const DRY: isize = -(sys::FI_EAGAIN as isize);
 
 /// Hooks whatever rxm opens on the core's domain.
 ///
@@ -80,10 +77,11 @@ unsafe extern "C" fn open_shared(
 ) -> c_int {
     // SAFETY: the module's rule; `close_shared` removes both hooks.
     unsafe {
-        let open = DomainHook::of((*domain).ops).original().srx_ctx;
+        let hook = DomainHook::of((*domain).ops);
+        let open = hook.original().srx_ctx;
         let returned = open.map_or(NOT_THERE, |open| open(domain, attributes, out, context));
         if returned == 0 {
-            note_receives(*out, Landings::default());
+            note_traffic(*out, &hook.state);
             CloseHook::install(&raw mut (**out).fid.ops, (), |table| {
                 table.close = Some(close_shared);
             });
@@ -96,7 +94,7 @@ unsafe extern "C" fn close_shared(fid: *mut sys::fid) -> c_int {
     // SAFETY: the module's rule.
     unsafe {
         CloseHook::remove(&raw mut (*fid).ops);
-        ReceiveHook::remove(&raw mut (*fid.cast::<sys::fid_ep>()).msg);
+        TrafficHook::remove(&raw mut (*fid.cast::<sys::fid_ep>()).msg);
         sys::fi_close(fid)
     }
 }
@@ -113,8 +111,7 @@ unsafe extern "C" fn open_link(
         let open = hook.original().endpoint;
         let returned = open.map_or(NOT_THERE, |open| open(domain, info, out, record));
         if returned == 0 {
-            let own = Landings::default();
-            note_receives(*out, Rc::clone(&own));
+            let own = note_traffic(*out, &hook.state);
             let link = Link {
                 watch: Rc::clone(&hook.state),
                 queue: Cell::new(None),
@@ -136,23 +133,33 @@ unsafe extern "C" fn bind_link(fid: *mut sys::fid, other: *mut sys::fid, flags: 
         if (*other).fclass == sys::FI_CLASS_CQ as usize {
             hook.state.queue.set(Some(other.cast()));
         } else if (*other).fclass == sys::FI_CLASS_SRX_CTX as usize {
-            let shared = ReceiveHook::of((*other.cast::<sys::fid_ep>()).msg);
-            (hook.state.landings.borrow_mut()).push(Rc::clone(&shared.state));
+            let shared = TrafficHook::of((*other.cast::<sys::fid_ep>()).msg);
+            (hook.state.landings.borrow_mut()).push(Rc::clone(&shared.state.landings));
         }
         (hook.original().bind).map_or(NOT_THERE, |bind| bind(fid, other, flags))
     }
 }
 
+/// Gives the set in which the receives are noted.
+///
 /// # Safety
 ///
-/// `receiver` is open, and the hook is removed before it closes.
-unsafe fn note_receives(receiver: *mut sys::fid_ep, landings: Landings) {
+/// `endpoint` is open, and the hook is removed before it closes.
+unsafe fn note_traffic(endpoint: *mut sys::fid_ep, watch: &Rc<Watch>) -> Landings {
+    let landings = Landings::default();
+    let traffic = Traffic {
+        watch: Rc::clone(watch),
+        landings: Rc::clone(&landings),
+    };
     // SAFETY: the caller's promise.
     unsafe {
-        ReceiveHook::install(&raw mut (*receiver).msg, landings, |table| {
+        TrafficHook::install(&raw mut (*endpoint).msg, traffic, |table| {
             table.recv = Some(receive);
+            table.send = Some(send);
+            table.inject = Some(inject);
         });
     }
+    landings
 }
 
 unsafe extern "C" fn receive(
@@ -165,23 +172,77 @@ unsafe extern "C" fn receive(
 ) -> isize {
     // SAFETY: the module's rule.
     unsafe {
-        let hook = ReceiveHook::of((*receiver).msg);
+        let hook = TrafficHook::of((*receiver).msg);
         let landing = Landing {
             words: context.cast(),
             packet: packet.cast(),
         };
         landing.clear();
-        hook.state.borrow_mut().insert(landing);
+        hook.state.landings.borrow_mut().insert(landing);
         (hook.original().recv).map_or(NOT_THERE as isize, |receive| {
             receive(receiver, packet, len, descriptor, source, context)
         })
     }
 }
 
-unsafe extern "C" fn close_link(fid: *mut sys::fid) -> c_int {
-    // SAFETY: the module's rule. rxm closes the queue after its links, and `read_queue` removes its hook.
+unsafe extern "C" fn send(
+    link: *mut sys::fid_ep,
+    packet: *const c_void,
+    len: usize,
+    descriptor: *mut c_void,
+    peer: sys::fi_addr_t,
+    context: *mut c_void,
+) -> isize {
+    // SAFETY: the module's rule.
     unsafe {
-        let record = (*fid).context.cast::<Record>();
+        note_offer(link, packet, |table| {
+            Some(table.send?(link, packet, len, descriptor, peer, context))
+        })
+    }
+}
+
+unsafe extern "C" fn inject(
+    link: *mut sys::fid_ep,
+    packet: *const c_void,
+    len: usize,
+    peer: sys::fi_addr_t,
+) -> isize {
+    // SAFETY: the module's rule.
+    unsafe {
+        note_offer(link, packet, |table| {
+            Some(table.inject?(link, packet, len, peer))
+        })
+    }
+}
+
+/// # Safety
+///
+/// rxm is sending `packet` on `link`, and `post` passes it on to the core.
+#[inline(always)]
+unsafe fn note_offer(
+    link: *mut sys::fid_ep,
+    packet: *const c_void,
+    post: impl FnOnce(&sys::fi_ops_msg) -> Option<isize>,
+) -> isize {
+    // SAFETY: the caller's promise; rxm sends only on a link whose record it has.
+    unsafe {
+        let hook = TrafficHook::of((*link).msg);
+        let offer = Offer::around(packet);
+        let returned = post(hook.original()).unwrap_or(NOT_THERE as isize);
+        if let Some(offer) = offer {
+            let endpoint = (*Record::of(link.cast())).endpoint.addr();
+            if let Some(ledger) = hook.state.watch.ledgers.borrow_mut().get_mut(&endpoint) {
+                (ledger.offers).note(offer, (returned == 0).then_some(link.cast()));
+            }
+        }
+        returned
+    }
+}
+
+unsafe extern "C" fn close_link(fid: *mut sys::fid) -> c_int {
+    // SAFETY: the module's rule. rxm reads the queue after it closes a link that has started.
+    unsafe {
+        let record = Record::of(fid);
         let link = LinkHook::remove(&raw mut (*fid).ops);
         // One that failed to start has nothing in the queue, and rxm will not read it.
         let has_started = (*record).has_started() && (*record).link == fid.cast();
@@ -192,64 +253,19 @@ unsafe extern "C" fn close_link(fid: *mut sys::fid) -> c_int {
         if link.watch.is_hardware {
             sys::fi_shutdown(fid.cast(), 0);
         }
-        let (slot, ending) = (&raw mut (*queue).ops, Ending { fid, link });
-        // The hook is still there if an error cut rxm's last loop short.
-        if !(ending.link.watch.hooked_queues.borrow_mut()).insert(queue) {
-            QueueHook::of(*slot).state.borrow_mut().push(ending);
-        } else {
-            let endings = RefCell::new(vec![ending]);
-            QueueHook::install(slot, endings, |table| table.read = Some(read_queue));
-        }
+        let landings = link.landings.into_inner();
+        Ending { fid, landings }.begin(queue, &link.watch);
         0
     }
 }
 
 /// # Safety
 ///
-/// `link` has only its hook on receives left.
-unsafe fn close_now(link: *mut sys::fid) -> c_int {
+/// `link` has only its hook on traffic left.
+pub(super) unsafe fn close_now(link: *mut sys::fid) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        ReceiveHook::remove(&raw mut (*link.cast::<sys::fid_ep>()).msg);
+        TrafficHook::remove(&raw mut (*link.cast::<sys::fid_ep>()).msg);
         sys::fi_close(link)
-    }
-}
-
-unsafe extern "C" fn read_queue(queue: *mut sys::fid_cq, out: *mut c_void, count: usize) -> isize {
-    // SAFETY: the module's rule; the hook is not used after its removal.
-    unsafe {
-        let read = QueueHook::of((*queue).ops).original().read;
-        let read = move || read.map_or(DRY, |read| read(queue, out, count));
-        match read() {
-            DRY => {}
-            returned => return returned,
-        }
-        for ending in QueueHook::remove(&raw mut (*queue).ops).into_inner() {
-            ending.link.watch.hooked_queues.borrow_mut().remove(&queue);
-            ending.finish();
-        }
-        // What the closing cancelled.
-        read()
-    }
-}
-
-impl Ending {
-    /// # Safety
-    ///
-    /// The link is open, and nothing else will close it.
-    unsafe fn finish(self) {
-        // SAFETY: the caller's promise. Records come from a pool that outlives the links. If an error cut
-        // rxm's loop short, this one has been freed, and no longer names the link.
-        unsafe {
-            let record = (*self.fid).context.cast::<Record>();
-            let may_have_messages = (*record).link == self.fid.cast() && !(*record).is_connecting();
-            close_now(self.fid);
-            let mut all = self.link.watch.graves.borrow_mut();
-            if may_have_messages && let Some(graves) = all.get_mut(&(*record).endpoint.addr()) {
-                for landings in self.link.landings.borrow().iter() {
-                    graves.bury(record, landings.borrow().iter().copied());
-                }
-            }
-        }
     }
 }

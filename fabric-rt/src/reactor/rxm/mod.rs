@@ -1,20 +1,24 @@
 //! Keeps rxm from following pointers to a link that has ended.
 //!
 //! rxm reaches each peer over a connection of its core provider. It closes that *link* when the peer
-//! leaves, dies or is removed, and makes two mistakes:
+//! leaves, dies or is removed, and makes three mistakes:
 //!
 //! - It closes the link first and handles its last completions afterwards, which posts to freed
-//!   memory. [`link`] puts the closing off until they are handled.
+//!   memory. [`ending`] puts the closing off until they are handled.
 //! - Messages that wait for a receive go on pointing to the link's record, which the next link reuses.
 //!   They would get the wrong source, and a large one would be fetched from nobody or from the wrong
 //!   peer. [`graves`] gives them a record of their own.
+//! - A large send that the peer has yet to fetch never ends, and so keeps its buffer and its place in
+//!   the endpoint. [`offers`] has it fail.
 //!
-//! Both work by standing between rxm and the core, in the operation tables of the core's objects.
+//! All work by standing between rxm and the core, in the operation tables of the core's objects.
 //! rxm calls those only from within our own calls, so *the lock* covers everything here.
 
+mod ending;
 mod graves;
 mod hook;
 mod link;
+mod offers;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -25,7 +29,8 @@ use fabric_sys as sys;
 
 use self::graves::Graves;
 pub(super) use self::graves::is_lost;
-use crate::discovery::{Info, Quirks};
+use self::offers::Offers;
+use crate::discovery::{Info, Provider};
 use crate::fid::Fid;
 use crate::memory::keep_for_ever;
 
@@ -36,9 +41,18 @@ pub(super) struct Guard(Option<Rc<Watch>>);
 /// What the hooks of one domain share.
 struct Watch {
     is_hardware: bool,
+    /// It registers the parts of a large message itself, unless it demands that we do.
+    rxm_registers: bool,
     /// By the address of their endpoint. One that was made through the raw handles has none.
-    graves: RefCell<HashMap<usize, Graves>>,
+    ledgers: RefCell<HashMap<usize, Ledger>>,
     hooked_queues: RefCell<HashSet<*mut sys::fid_cq>>,
+}
+
+/// What is kept for one open endpoint.
+#[derive(Default)]
+struct Ledger {
+    graves: Graves,
+    offers: Offers,
 }
 
 // SAFETY: every other owner of the `Rc` is a hook of this domain, which runs only under the lock.
@@ -54,7 +68,12 @@ impl Guard {
     /// # Safety
     ///
     /// `domain` was just opened from `info`, with the mark as its context.
-    pub(super) unsafe fn new(domain: &Fid<sys::fid_domain>, info: &Info, quirks: &Quirks) -> Self {
+    pub(super) unsafe fn new(
+        domain: &Fid<sys::fid_domain>,
+        info: &Info,
+        provider: &Provider,
+    ) -> Self {
+        let quirks = &provider.quirks;
         // In its other protocol, rxm keeps no messages.
         if !quirks.follows_ended_links || info.endpoint().protocol != sys::FI_PROTO_RXM {
             return Self::default();
@@ -68,7 +87,8 @@ impl Guard {
         };
         let watch = Rc::new(Watch {
             is_hardware: quirks.hardware,
-            graves: RefCell::default(),
+            rxm_registers: !provider.demands(sys::FI_MR_LOCAL),
+            ledgers: RefCell::default(),
             hooked_queues: RefCell::default(),
         });
         // SAFETY: the core's domain is as new as rxm's.
@@ -80,17 +100,21 @@ impl Guard {
     pub(super) fn adopt(&self, endpoint: &Fid<sys::fid_ep>) {
         if let Some(watch) = &self.0 {
             let address = endpoint.fid().addr();
-            watch.graves.borrow_mut().insert(address, Graves::default());
+            watch
+                .ledgers
+                .borrow_mut()
+                .insert(address, Ledger::default());
         }
     }
 
     /// Closes the endpoint, and says whether the provider agreed to.
     pub(super) fn close(&self, endpoint: Fid<sys::fid_ep>) -> bool {
         let address = endpoint.fid().addr();
-        let graves = (self.0.as_ref()).and_then(|watch| watch.graves.borrow_mut().remove(&address));
+        let ledger =
+            (self.0.as_ref()).and_then(|watch| watch.ledgers.borrow_mut().remove(&address));
         let is_closed = endpoint.close();
         if !is_closed {
-            keep_for_ever(graves);
+            keep_for_ever(ledger);
         }
         is_closed
     }

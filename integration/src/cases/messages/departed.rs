@@ -1,11 +1,15 @@
 //! Messages that outlive their sender, or its place among the peers, are never taken for another's.
+//! Those that outlive their receiver are given back.
 
 use std::time::Duration;
 
-use fabric_async::{Capabilities, Endpoint, ErrorKind, Filter, Peer, Receives};
+use bytes::Bytes;
+use fabric_async::{
+    Capabilities, CompletionLevel, CounterEvents, Endpoint, ErrorKind, Filter, Peer, Receives,
+};
 use futures::FutureExt;
 
-use super::{BOOK, KIB, assert_same, filled, numbered, peek_until_found, ping, post};
+use super::{BOOK, KIB, assert_fails, assert_same, filled, numbered, peek_until_found, ping, post};
 use crate::cases::connections::support::block_thread_of;
 use crate::harness::{Child, End, Link, Outcome, Row, cases, connectionless, roles};
 
@@ -15,6 +19,7 @@ cases! {
         what_a_dead_sender_left_keeps_its_source_or_is_dropped,
         what_a_dead_sender_left_is_dropped_where_nobody_asks_for_sources,
         a_sender_may_die_before_its_messages_are_read,
+        large_sends_that_a_dead_peer_never_fetched_fail_and_no_others,
     ],
 }
 
@@ -142,5 +147,37 @@ async fn a_sender_may_die_before_its_messages_are_read(row: Row) -> Outcome {
     let (_other, to_own, _) = meet_successor(row, &own).await?;
     to_own.send(numbered(2, 8 * KIB)).tag(1).await?;
     assert_same(filled(receive).await?.buffer(), &numbered(2, 8 * KIB));
+    Ok(())
+}
+
+/// Left to itself, rxm never ends them.
+async fn large_sends_that_a_dead_peer_never_fetched_fail_and_no_others(row: Row) -> Outcome {
+    let mut link = Link::on(row.domain()?);
+    let counter = link.domain.counter()?;
+    link.counters.push((CounterEvents::SEND, counter.clone()));
+    let (own, child) = meet_sender(row, link).await?;
+    let (other, _, to_other) = meet_successor(row, &own).await?;
+    let other = End::of_endpoint(&other, own.endpoint().address())?;
+
+    let bytes = Bytes::from(numbered(1, LARGE));
+    let whole = own.peer.send(bytes.clone()).tag(1).start();
+    let parts = own.peer.send_vectored(vec![bytes.clone(); 3]);
+    let parts = parts.tag(1).start();
+    drop(own.peer.send(bytes.clone()).tag(1).start());
+    let spared = to_other.send(numbered(2, LARGE)).tag(1).start();
+    // It is behind the others, so those have left by then.
+    let last = own.peer.send("").tag(0);
+    last.completion(CompletionLevel::Delivered).await?;
+    child.kill().await?;
+
+    assert_fails(whole.await, ErrorKind::ConnectionLost);
+    assert_fails(parts.await, ErrorKind::ConnectionLost);
+    let received = filled(post(&other, LARGE, Filter::tag(1))).await?;
+    assert_same(received.buffer(), &numbered(2, LARGE));
+    spared.await?;
+    while !bytes.is_unique() {
+        tokio::task::yield_now().await;
+    }
+    assert_eq!(counter.errors()?, 3);
     Ok(())
 }

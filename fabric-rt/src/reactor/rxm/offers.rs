@@ -1,0 +1,98 @@
+//! Large sends that wait for their peer to fetch them, which rxm forgets when their link ends.
+//!
+//! The structure here is rxm's own, which is the same from 1.17 to 2.6.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
+
+use fabric_sys as sys;
+use fnv::FnvBuildHasher;
+
+use super::graves::Packet;
+
+/// One of rxm's transmit buffers. Its address is the context of what rxm posts from it.
+#[repr(C)]
+pub(super) struct Offer {
+    _scratch: sys::fi_context,
+    state: c_int,
+    _send: [u64; 3],
+    /// Of the message's parts, where rxm has registered them itself.
+    registrations: [*mut sys::fid_mr; 4],
+    part_count: u8,
+    _other_protocols: [u64; 37],
+    packet: Packet,
+}
+
+/// The core has yet to say that it has sent the offer.
+const SENDING: c_int = 6;
+/// Only the peer's answer is missing.
+const WAITING: c_int = 7;
+
+/// The offers of one endpoint. rxm does not say when one is answered, so each stays until its buffer
+/// makes another, and its state tells whether it still waits.
+#[derive(Default)]
+pub(super) struct Offers {
+    links: HashMap<*mut Offer, *mut sys::fid, FnvBuildHasher>,
+    orphans: HashSet<*mut Offer, FnvBuildHasher>,
+}
+
+impl Offer {
+    /// The offer around a packet that rxm is sending, if it is one. A debug build of libfabric has
+    /// another layout, in which no state is found.
+    ///
+    /// # Safety
+    ///
+    /// `packet` is being sent.
+    #[inline]
+    pub(super) unsafe fn around(packet: *const c_void) -> Option<*mut Self> {
+        // SAFETY: whatever rxm sends begins with a header, and it makes offers only in transmit buffers.
+        unsafe {
+            if !(*packet.cast::<Packet>()).is_offer() {
+                return None;
+            }
+            let offer = packet.byte_sub(offset_of!(Self, packet)).cast::<Self>();
+            matches!((*offer).state, SENDING | WAITING).then_some(offer.cast_mut())
+        }
+    }
+}
+
+impl Offers {
+    /// `link` is `None` if the core refused the offer, which rxm then frees without changing its state.
+    pub(super) fn note(&mut self, offer: *mut Offer, link: Option<*mut sys::fid>) {
+        self.orphans.remove(&offer);
+        match link {
+            Some(link) => self.links.insert(offer, link),
+            None => self.links.remove(&offer),
+        };
+    }
+
+    /// `link` has been closed.
+    pub(super) fn orphan(&mut self, link: *mut sys::fid) {
+        let made_on_it = self.links.extract_if(|_, own| *own == link);
+        self.orphans.extend(made_on_it.map(|(offer, _)| offer));
+    }
+
+    /// Readies one orphan that still waits to be reported to rxm as a send that failed.
+    ///
+    /// # Safety
+    ///
+    /// The endpoint is open, and the core has nothing more to say of the links that were closed.
+    pub(super) unsafe fn withdraw(&mut self, rxm_registers: bool) -> Option<*mut Offer> {
+        // SAFETY: rxm keeps its buffers until the endpoint closes.
+        let waits = |&offer: &*mut Offer| unsafe { (*offer).state } == WAITING;
+        let offer = self.orphans.extract_if(|_| true).find(waits)?;
+        // SAFETY: rxm uses a buffer that waits only on an answer, which cannot come now. It takes a failure
+        // only in the earlier state, and would then leave the message's memory open to peers.
+        unsafe {
+            (*offer).state = SENDING;
+            let count = usize::from(rxm_registers) * usize::from((*offer).part_count);
+            for slot in (*offer).registrations.iter_mut().take(count) {
+                if !slot.is_null() {
+                    sys::fi_close(std::mem::take(slot).cast());
+                }
+            }
+        }
+        Some(offer)
+    }
+}
