@@ -92,7 +92,7 @@ impl Endings {
         let mut ledgers = self.watch.ledgers.borrow_mut();
         let offers = &mut ledgers.get_mut(&self.endpoint)?.offers;
         // SAFETY: the caller's promise; only an open endpoint has a ledger.
-        unsafe { offers.withdraw(self.watch.rxm_registers) }
+        unsafe { offers.withdraw() }
     }
 }
 

@@ -41,7 +41,6 @@ pub(super) struct Guard(Option<Rc<Watch>>);
 /// What the hooks of one domain share.
 struct Watch {
     is_hardware: bool,
-    /// It registers the parts of a large message itself, unless it demands that we do.
     rxm_registers: bool,
     /// By the address of their endpoint. One that was made through the raw handles has none.
     ledgers: RefCell<HashMap<usize, Ledger>>,
@@ -49,7 +48,6 @@ struct Watch {
 }
 
 /// What is kept for one open endpoint.
-#[derive(Default)]
 struct Ledger {
     graves: Graves,
     offers: Offers,
@@ -100,10 +98,11 @@ impl Guard {
     pub(super) fn adopt(&self, endpoint: &Fid<sys::fid_ep>) {
         if let Some(watch) = &self.0 {
             let address = endpoint.fid().addr();
-            watch
-                .ledgers
-                .borrow_mut()
-                .insert(address, Ledger::default());
+            let ledger = Ledger {
+                graves: Graves::default(),
+                offers: Offers::new(watch.rxm_registers),
+            };
+            watch.ledgers.borrow_mut().insert(address, ledger);
         }
     }
 
@@ -112,6 +111,10 @@ impl Guard {
         let address = endpoint.fid().addr();
         let ledger =
             (self.0.as_ref()).and_then(|watch| watch.ledgers.borrow_mut().remove(&address));
+        if let Some(ledger) = &ledger {
+            // SAFETY: it closes next.
+            unsafe { ledger.offers.unregister_all() };
+        }
         let is_closed = endpoint.close();
         if !is_closed {
             keep_for_ever(ledger);

@@ -31,8 +31,9 @@ const WAITING: c_int = 7;
 
 /// The offers of one endpoint. rxm does not say when one is answered, so each stays until its buffer
 /// makes another, and its state tells whether it still waits.
-#[derive(Default)]
 pub(super) struct Offers {
+    /// It registers the parts of a large message itself, unless it demands that we do.
+    rxm_registers: bool,
     links: HashMap<*mut Offer, *mut sys::fid, FnvBuildHasher>,
     orphans: HashSet<*mut Offer, FnvBuildHasher>,
 }
@@ -55,9 +56,38 @@ impl Offer {
             matches!((*offer).state, SENDING | WAITING).then_some(offer.cast_mut())
         }
     }
+
+    /// rxm closes an offer's registrations only when it is answered. Otherwise the peer's key would go on
+    /// reaching memory that has been freed.
+    ///
+    /// # Safety
+    ///
+    /// rxm has the buffer, registers for itself, and need not serve the offer any more.
+    unsafe fn unregister(offer: *mut Self) {
+        // SAFETY: whatever else uses these words changes the state, even if the buffer has been freed
+        // since. rxm leaves a null for each registration that it closes, and passes over ours.
+        unsafe {
+            if matches!((*offer).state, SENDING | WAITING) {
+                let count = (*offer).part_count.into();
+                for slot in (*offer).registrations.iter_mut().take(count) {
+                    if !slot.is_null() {
+                        sys::fi_close(std::mem::take(slot).cast());
+                    }
+                }
+            }
+        }
+    }
 }
 
 impl Offers {
+    pub(super) fn new(rxm_registers: bool) -> Self {
+        Self {
+            rxm_registers,
+            links: HashMap::default(),
+            orphans: HashSet::default(),
+        }
+    }
+
     /// `link` is `None` if the core refused the offer, which rxm then frees without changing its state.
     pub(super) fn note(&mut self, offer: *mut Offer, link: Option<*mut sys::fid>) {
         self.orphans.remove(&offer);
@@ -78,21 +108,33 @@ impl Offers {
     /// # Safety
     ///
     /// The endpoint is open, and the core has nothing more to say of the links that were closed.
-    pub(super) unsafe fn withdraw(&mut self, rxm_registers: bool) -> Option<*mut Offer> {
-        // SAFETY: rxm keeps its buffers until the endpoint closes.
-        let waits = |&offer: &*mut Offer| unsafe { (*offer).state } == WAITING;
-        let offer = self.orphans.extract_if(|_| true).find(waits)?;
-        // SAFETY: rxm uses a buffer that waits only on an answer, which cannot come now. It takes a failure
-        // only in the earlier state, and would then leave the message's memory open to peers.
-        unsafe {
-            (*offer).state = SENDING;
-            let count = usize::from(rxm_registers) * usize::from((*offer).part_count);
-            for slot in (*offer).registrations.iter_mut().take(count) {
-                if !slot.is_null() {
-                    sys::fi_close(std::mem::take(slot).cast());
+    pub(super) unsafe fn withdraw(&mut self) -> Option<*mut Offer> {
+        for offer in self.orphans.extract_if(|_| true) {
+            // SAFETY: rxm keeps its buffers until the endpoint closes. It uses one that waits only on an
+            // answer, and a guarded peer answers no offer of a link that has ended.
+            unsafe {
+                if self.rxm_registers {
+                    Offer::unregister(offer);
+                }
+                if (*offer).state == WAITING {
+                    // rxm takes a failure only in this state.
+                    (*offer).state = SENDING;
+                    return Some(offer);
                 }
             }
         }
-        Some(offer)
+        None
+    }
+
+    /// # Safety
+    ///
+    /// The endpoint is open, and about to close.
+    pub(super) unsafe fn unregister_all(&self) {
+        if self.rxm_registers {
+            for &offer in self.links.keys().chain(&self.orphans) {
+                // SAFETY: rxm keeps its buffers until the endpoint closes.
+                unsafe { Offer::unregister(offer) };
+            }
+        }
     }
 }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use bytes::Bytes;
 use fabric_async::{Access, Connection, Domain, Error, ErrorKind};
 use futures::FutureExt;
 use rustix::mm::{MlockAllFlags, mlockall, munlockall};
@@ -19,6 +20,10 @@ use crate::harness::{Child, End, Link, Outcome, Row, Suite, connected, tcp};
 
 cases_apart! {
     |row| software(row) && connected(row), alone => [cancelled_connects_and_accepts_leak_no_descriptor],
+    |row| row.suite == Suite::Software && row.provider == "tcp;ofi_rxm", alone => [
+        a_large_send_that_is_left_waiting_keeps_no_domain_open,
+        a_large_send_that_never_left_keeps_no_domain_open,
+    ],
     |row| software(row) && tcp(row), on_every_row => [a_lack_of_descriptors_is_an_error_that_passes],
     |row| software(row) && tcp(row), on_each_carrier => [streams_outlast_a_lack_of_descriptors],
     |row| software(row) && tcp(row), without_privilege => [a_lack_of_lockable_memory_is_an_error_that_passes],
@@ -137,6 +142,51 @@ async fn cancel_in_a_loop(row: Row) -> Outcome {
     (timeout(PATIENT, settled).await)
         .with_context(|| format!("{before}, then {:?}", descriptors()))?;
     Ok(ping(&a, &b, PATIENT).await?)
+}
+
+async fn a_large_send_that_is_left_waiting_keeps_no_domain_open(row: Row) -> Outcome {
+    check_domain_closes(row, async |end, child| {
+        let _send = end.peer.send(pattern(1, MIB)).tag(1).start();
+        ping(&end, &end, PATIENT).await?;
+        end.domain().shutdown().await;
+        child.kill().await
+    })
+    .await
+}
+
+async fn a_large_send_that_never_left_keeps_no_domain_open(row: Row) -> Outcome {
+    check_domain_closes(row, async |end, child| {
+        child.freeze_at_rest()?;
+        // They are more than the sockets hold, and each is small enough to be sent unasked.
+        let filler = Bytes::from(pattern(1, 16_000));
+        let _ahead = Vec::from_iter((0..600).map(|_| end.peer.send(filler.clone()).start()));
+        let send = end.peer.send(pattern(1, MIB)).start();
+        child.kill().await?;
+        assert!(send.await.is_err());
+        end.domain().shutdown().await;
+        Ok(())
+    })
+    .await
+}
+
+/// rxm registers a large message itself. If that were left behind, the peer's key would reach freed
+/// memory, and the core's domain would stay open, which with 2.x shows in the descriptors.
+async fn check_domain_closes(row: Row, play: impl AsyncFn(End, Child) -> Outcome) -> Outcome {
+    let round = async || {
+        let mut link = Link::on(row.domain()?);
+        link.timeout = 10 * LIMIT;
+        let (endpoint, mut child) = (link.endpoint().await?, Child::start(row, "echo_messages")?);
+        child.write_line(endpoint.address()).await?;
+        let mut end = End::of_endpoint(&endpoint, &child.read_line().await?.parse()?)?;
+        end.peer = end.peer.with_timeout(PATIENT);
+        ping(&end, &end, PATIENT).await?;
+        play(end, child).await
+    };
+    round().await?;
+    let before = descriptors().len();
+    round().await?;
+    (timeout(PATIENT, eventually(|| descriptors().len() <= before)).await)
+        .with_context(|| format!("{before}, then {:?}", descriptors()))
 }
 
 /// Opens a domain, and exchanges messages between it and `far`, which has its endpoint or listener.
