@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::{Output, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -185,8 +186,10 @@ pub(crate) fn success(output: Output) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// A port on which nothing listened a moment ago.
+/// A port that no other test gets, since it is below those that Linux gives to whoever asks for any.
 pub(crate) fn free_port() -> u16 {
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    listener.local_addr().unwrap().port()
+    static NEXT: AtomicU16 = AtomicU16::new(21_000);
+    let mut ports = (0..100).map(|_| NEXT.fetch_add(1, Ordering::Relaxed));
+    let is_free = |&port: &u16| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok();
+    ports.find(is_free).expect("some port is free")
 }

@@ -5,6 +5,7 @@ mod group;
 mod link;
 mod log;
 pub(crate) mod network;
+mod port;
 mod row;
 
 use std::cell::Cell;
@@ -21,6 +22,7 @@ pub(crate) use self::child::{Child, Role, roles};
 pub(crate) use self::group::{BRIEF_LIMIT, NEVER, join_all, on_each, short_limit};
 pub(crate) use self::link::{End, Link};
 pub(crate) use self::log::has_warned;
+pub(crate) use self::port::KeptPort;
 pub(crate) use self::row::Row;
 
 /// The rows that one process can run, since it can load only one library.

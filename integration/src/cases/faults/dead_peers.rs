@@ -77,6 +77,11 @@ async fn take_everything(row: Row) -> Outcome {
             });
         }
     }
+    // shm has no ports.
+    let place = match row.provider {
+        "shm" => row.any_port(),
+        _ => place,
+    };
     let own = Endpoint::builder().domain(&domain).bind(place).await?;
     println!("{}\n{}", own.address(), region.remote());
     drain(own.messages(), move || {

@@ -11,7 +11,7 @@ use tokio::io::AsyncReadExt;
 
 use crate::cases::streams::support::{MIB, echo, server};
 use crate::harness::network::{cut_off, reconnect, start_far};
-use crate::harness::{Child, Outcome, Row, roles};
+use crate::harness::{Child, KeptPort, Outcome, Row, roles};
 
 roles![echo_or_lend];
 
@@ -30,6 +30,8 @@ pub(crate) struct Victim {
     /// `None` while it is dead.
     child: Option<Child>,
     is_paused: bool,
+    /// Where one that is killed listens, so that no other case gets its port while it is dead.
+    port: Option<KeptPort>,
     pub(crate) address: String,
 }
 
@@ -39,7 +41,8 @@ pub(crate) const LEND: u8 = b'l';
 
 impl Victim {
     pub(crate) async fn start(row: Row, role: &'static str, fate: Fate) -> anyhow::Result<Self> {
-        Self::start_at(row, role, fate, "").await
+        let port = (fate == Fate::Killed).then(|| KeptPort::new(row));
+        Self::start_at(row, role, fate, port.transpose()?).await
     }
 
     pub(crate) async fn read_line(&mut self) -> anyhow::Result<String> {
@@ -68,7 +71,7 @@ impl Victim {
             (Some(child), Fate::Frozen) => child.thaw(),
             (Some(child), _) => reconnect(child).await,
             (None, _) => {
-                *self = Self::start_at(self.row, self.role, self.fate, &self.address).await?;
+                *self = Self::start_at(self.row, self.role, self.fate, self.port.take()).await?;
                 Ok(())
             }
         }
@@ -78,19 +81,21 @@ impl Victim {
         row: Row,
         role: &'static str,
         fate: Fate,
-        place: &str,
+        port: Option<KeptPort>,
     ) -> anyhow::Result<Self> {
         let mut child = match fate {
             Fate::CutOff => start_far(row, role)?,
             Fate::Killed | Fate::Frozen => Child::start(row, role)?,
         };
-        child.write_line(place).await?;
+        let place = port.as_ref().map(|port| port.address.to_string());
+        child.write_line(place.unwrap_or_default()).await?;
         Ok(Self {
             row,
             role,
             fate,
             address: child.read_line().await?,
             is_paused: false,
+            port,
             child: Some(child),
         })
     }
