@@ -1,12 +1,14 @@
 //! Finds providers, describes them, and chooses one.
 
 mod info;
+mod interfaces;
 mod pci;
 mod provider;
 mod quirks;
 mod selection;
 
 pub(crate) use info::{Info, hold_off_discovery};
+pub use interfaces::{LocalAddress, LocalAddresses, Scope, is_in_subnet};
 pub use pci::PciAddress;
 pub(crate) use provider::MAX_PARTS;
 pub use provider::{Capabilities, EndpointKind, Ordering, Provider, TrafficClass};
@@ -14,7 +16,8 @@ pub(crate) use quirks::{Injects, Quirks, Truncation};
 pub(crate) use selection::{Offer, Selection};
 
 /// Lists every provider that this library can use, once for each endpoint kind and address, best
-/// first. `FI_PROVIDER` narrows the list; so does [`DomainBuilder::providers`].
+/// first. The list includes those that are used only when they are named, such as sockets.
+/// `FI_PROVIDER` narrows it; so does [`DomainBuilder::providers`].
 ///
 /// The first call loads libfabric, which can block for some tenths of a second.
 ///
@@ -24,5 +27,5 @@ pub(crate) use selection::{Offer, Selection};
 ///
 /// [`DomainBuilder::providers`]: crate::DomainBuilder::providers
 pub fn providers() -> crate::Result<Vec<Provider>> {
-    crate::Domain::builder().providers()
+    Selection::everything().providers()
 }

@@ -87,7 +87,7 @@ pub enum TrafficClass {
 /// One provider on one domain, for one kind of endpoint, with its capabilities and limits.
 #[derive(Clone)]
 pub struct Provider {
-    name: String,
+    pub(super) name: String,
     pub(super) fabric: String,
     domain: String,
     kind: EndpointKind,

@@ -7,9 +7,10 @@ use fabric_sys as sys;
 
 use super::quirks::BARE_FABRIC;
 use super::{
-    Capabilities, EndpointKind, Info, Injects, Ordering, PciAddress, Provider, TrafficClass,
+    Capabilities, EndpointKind, Info, Injects, LocalAddresses, Ordering, PciAddress, Provider,
+    TrafficClass,
 };
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Annotate, Error, ErrorKind, Result};
 
 /// Every mode that the runtime can meet on any kind of endpoint.
 const MODES: u64 = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_RX_CQ_DATA;
@@ -37,6 +38,8 @@ pub(crate) struct Selection {
     /// Of providers that are otherwise alike, the one whose card is nearest to this comes first.
     pub(crate) near: Option<PciAddress>,
     pub(crate) wants_hmem: bool,
+    /// Providers that must be named match without that. It is for lists, and never for choosing.
+    pub(crate) takes_unnamed: bool,
 }
 
 /// One entry of the library's list.
@@ -54,6 +57,14 @@ struct Request {
 }
 
 impl Selection {
+    /// Matches every provider that there is.
+    pub(crate) fn everything() -> Self {
+        Self {
+            takes_unnamed: true,
+            ..Self::default()
+        }
+    }
+
     /// Whether the user chose the local address, rather than leaving it to the routing table.
     pub(crate) fn fixes_address(&self) -> bool {
         self.address.is_some() || self.interface.is_some() || self.domain.is_some()
@@ -74,13 +85,21 @@ impl Selection {
             }
         }
         offers.retain(|offer| self.accepts(&offer.provider, &interface_addresses));
-        offers.sort_by_cached_key(|Offer { provider, .. }| {
-            let distance = self.near.map(|device| device.distance_to(provider));
-            (rank(provider, name.as_deref()), distance)
-        });
+        if !self.takes_unnamed {
+            let listed = std::env::var("FI_PROVIDER").unwrap_or_default();
+            offers.retain(|offer| may_be_chosen(&offer.provider, name.as_deref(), &listed));
+        }
+        self.sort(&mut offers, name.as_deref());
         let mut seen = BTreeSet::new();
         offers.retain(|offer| seen.insert(offer.provider.to_string()));
         Ok(offers)
+    }
+
+    /// Everything that matches, best first, with all that it will grant.
+    pub(crate) fn providers(&self) -> Result<Vec<Provider>> {
+        let offers = self.offers().during("list providers")?;
+        let granted = (offers.iter()).filter_map(|offer| self.negotiate(&offer.provider).ok());
+        Ok(granted.map(|offer| offer.provider).collect())
     }
 
     /// The best match, with all that it will grant.
@@ -157,11 +176,50 @@ impl Selection {
         ];
         let wanted: Vec<_> = wanted.into_iter().flatten().collect();
         let cause = format!(
-            "no provider matches {}; available: {}",
+            "no provider matches {}{}; available: {}",
             join_or(wanted, ", ", "this library's needs"),
+            self.unnamed_matches().unwrap_or_default(),
             join_or(inventory(), ", ", "none"),
         );
         Error::new(ErrorKind::NoProvider, cause)
+    }
+
+    /// The part of an error that tells of providers which would match if they were named.
+    fn unnamed_matches(&self) -> Option<String> {
+        let widened = Self {
+            takes_unnamed: true,
+            ..self.clone()
+        };
+        let offers = widened.offers().ok()?;
+        let names = BTreeSet::from_iter(offers.iter().map(|offer| offer.provider.name()));
+        (!names.is_empty()).then(|| {
+            format!(
+                ", except {}, which is untested or can hang, and so must be named with the \
+                 builder's `provider` or with FI_PROVIDER",
+                Vec::from_iter(names).join(" or ")
+            )
+        })
+    }
+
+    /// Puts the best provider first, and of each provider the address that peers are likeliest to reach.
+    fn sort(&self, offers: &mut [Offer], name: Option<&str>) {
+        let local = match self.address {
+            Some(_) => LocalAddresses::default(),
+            None => LocalAddresses::read(),
+        };
+        let identity = |provider: &Provider| (provider.name().to_owned(), provider.endpoint_kind());
+        let listed = Vec::from_iter(offers.iter().map(|offer| identity(&offer.provider)));
+        offers.sort_by_cached_key(|Offer { provider, .. }| {
+            let distance = self.near.map(|device| device.distance_to(provider));
+            let own = identity(provider);
+            let position = listed.iter().position(|other| *other == own);
+            let address = provider.address().map(|ip| local.order_of(ip));
+            // An RDMA device is no better for having the default route.
+            let address = address.map(|(scope, preference)| {
+                (scope, (!provider.is_hardware()).then_some(preference))
+            });
+            (rank(provider, name), distance, position, address)
+        });
     }
 
     fn request(&self, kind: EndpointKind) -> Request {
@@ -263,6 +321,28 @@ fn is_named(wanted: &Option<String>, name: &str) -> bool {
     wanted.is_none_or(|wanted| wanted.trim().eq_ignore_ascii_case(name))
 }
 
+/// Whether `provider` is one of the defaults, or the user named it: as `name`, which is canonical and
+/// has already narrowed the offers, or in `listed`, which is the value of `FI_PROVIDER`.
+///
+/// The other software providers are untested, or known to hang or crash.
+fn may_be_chosen(provider: &Provider, name: Option<&str>, listed: &str) -> bool {
+    let own = provider.name().to_lowercase();
+    let (core, layer) = own.split_once(';').unwrap_or((&own, ""));
+    // A list that starts with a caret says what to leave out.
+    let listed = Some(listed.to_lowercase()).filter(|list| !list.starts_with('^'));
+    let is_named = |part: &str| {
+        let mut words =
+            (name.into_iter().chain(listed.as_deref())).flat_map(|list| list.split([',', ';']));
+        words.any(|word| word.trim() == part)
+    };
+    match (core, layer) {
+        // udp has no other reliable endpoints, so whoever names it means these.
+        (_, "ofi_rxd") => is_named(layer) || !provider.is_hardware() && is_named(core),
+        ("tcp" | "shm" | "udp", _) => true,
+        _ => provider.is_hardware() || name.is_some() || is_named(core),
+    }
+}
+
 /// Lower is better: the very name, then reliable before unreliable, then hardware, tcp and the rest.
 fn rank(provider: &Provider, name: Option<&str>) -> impl Ord + use<> {
     let (core, layer) = provider
@@ -280,7 +360,7 @@ fn rank(provider: &Provider, name: Option<&str>) -> impl Ord + use<> {
 
 /// One line for each provider and endpoint kind, with its capabilities and domains.
 fn inventory() -> Vec<String> {
-    let everything = Selection::default();
+    let everything = Selection::everything();
     let offers = everything.offers().unwrap_or_default();
     let providers: Vec<_> = offers.into_iter().map(|offer| offer.provider).collect();
     let identity =
@@ -328,6 +408,30 @@ mod tests {
             ..Selection::default()
         };
         assert!(by_name.accepts(&provider, &[]));
+    }
+
+    #[test]
+    fn untested_providers_and_those_that_hang_are_chosen_only_by_name() {
+        for (own, is_hardware, name, listed, expected) in [
+            ("tcp;ofi_rxm", false, None, "", true),
+            ("udp", false, None, "", true),
+            ("verbs;ofi_rxm", true, None, "", true),
+            ("sockets", false, None, "", false),
+            ("sockets", false, None, "^tcp,sockets", false),
+            ("sockets", false, None, "tcp,Sockets", true),
+            ("sockets", false, Some("sockets"), "", true),
+            ("net;ofi_rxm", false, None, "ofi_rxm", false),
+            ("psm3", false, None, "", false),
+            ("udp;ofi_rxd", false, None, "", false),
+            ("udp;ofi_rxd", false, Some("udp"), "", true),
+            ("verbs;ofi_rxd", true, Some("verbs"), "verbs", false),
+            ("verbs;ofi_rxd", true, Some("verbs;ofi_rxd"), "", true),
+        ] {
+            let mut provider = any_provider();
+            (provider.name, provider.quirks.hardware) = (own.into(), is_hardware);
+            let actual = may_be_chosen(&provider, name, listed);
+            assert_eq!(actual, expected, "{own} {name:?} {listed}");
+        }
     }
 
     #[test]

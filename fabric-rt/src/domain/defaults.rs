@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::{Domain, DomainBuilder, Handle};
-use crate::discovery::{EndpointKind, Provider, Selection};
+use crate::discovery::{EndpointKind, LocalAddresses, Provider, Selection};
 use crate::error::Result;
 
 /// The providers to try for traffic from `local`, best first and each once. It blocks.
@@ -26,13 +26,19 @@ pub fn candidates(name: Option<&str>, kind: EndpointKind, local: IpAddr) -> Resu
     };
     providers.retain(|provider| !provider.is_hardware() || provider.address().is_none_or(is_local));
 
+    // A wildcard prefers its own family, but not at the price of an address that fewer peers reach.
+    let addresses = local.is_unspecified().then(LocalAddresses::read);
+    let misfit = |provider: &Provider| match (provider.address(), &addresses) {
+        (Some(own), Some(all)) => (Some(all.scope_of(own)), own.is_ipv4() != local.is_ipv4()),
+        (own, _) => (None, own != Some(local)),
+    };
     let mut chosen: Vec<Provider> = Vec::new();
     for provider in providers {
         match chosen
             .iter_mut()
             .find(|other| other.name() == provider.name())
         {
-            Some(other) if provider.address() == Some(local) => *other = provider,
+            Some(other) if misfit(&provider) < misfit(other) => *other = provider,
             Some(_) => {}
             None => chosen.push(provider),
         }
@@ -42,7 +48,7 @@ pub fn candidates(name: Option<&str>, kind: EndpointKind, local: IpAddr) -> Resu
         chosen.truncate(first_software + 1);
     }
     if chosen.is_empty() {
-        selection.address = Some(local);
+        selection.address = Some(local).filter(|ip| !ip.is_unspecified());
         return Err(selection.nothing_matches());
     }
     Ok(chosen)

@@ -10,6 +10,7 @@ pub use self::listener::{PassivePort, Request};
 pub(crate) use self::port::PortIdentity;
 pub use self::port::{Port, PortSettings};
 pub use self::route::Route;
+pub use crate::discovery::{LocalAddress, LocalAddresses, Scope, is_in_subnet};
 pub use crate::domain::{candidates, default_domain};
 pub use crate::error::Annotate;
 pub use crate::executor::own_runtime;

@@ -108,8 +108,12 @@ impl Port {
                 return Err(Error::new(ErrorKind::Unsupported, cause));
             }
             // Peers cannot send to a wildcard.
-            (Some(address), Some(own)) if address.ip().is_unspecified() => {
-                info.set_source(&SocketAddr::new(own, address.port()).into())?;
+            (Some(address), Some(_)) if address.ip().is_unspecified() => {
+                // Unlike the bare IP address, this has the interface of a link-local one.
+                let own = info.source().and_then(|own| own.socket_addr());
+                let mut own = own.unwrap_or(address);
+                own.set_port(address.port());
+                info.set_source(&own.into())?;
             }
             (Some(address), Some(_)) => info.set_source(&address.into())?,
             _ => {}

@@ -1,7 +1,9 @@
 //! Listing providers and choosing among them.
 
+use std::fmt::Display;
+
 use fabric_async::{
-    Capabilities, Connection, Domain, DomainBuilder, EndpointKind, Listener, Provider,
+    Capabilities, Connection, Domain, DomainBuilder, EndpointKind, ErrorKind, Listener, Provider,
     TrafficClass, providers,
 };
 
@@ -16,7 +18,11 @@ cases! {
     ],
     |row| tcp(row) || row.suite != Suite::Software => [the_default_is_hardware_or_else_tcp],
     connected => [every_traffic_class_carries_messages, a_named_provider_shares_one_domain],
-    tcp => [a_capability_chooses_a_provider_that_has_it, a_layer_needs_no_prefix],
+    tcp => [
+        a_capability_chooses_a_provider_that_has_it,
+        a_layer_needs_no_prefix,
+        only_tested_providers_are_chosen_without_a_name,
+    ],
 }
 
 fn is_of(row: Row, provider: &Provider) -> bool {
@@ -106,13 +112,31 @@ async fn the_default_is_hardware_or_else_tcp(row: Row) -> Outcome {
 
 async fn a_capability_chooses_a_provider_that_has_it(_: Row) -> Outcome {
     for capability in Capabilities::all() {
-        let builder = Domain::builder().capabilities(capability);
+        let mut builder = Domain::builder().capabilities(capability);
+        let is_old = providers()?[0].library_version() < (2, 0);
+        if capability == Capabilities::FENCE || capability == Capabilities::MULTI_RECV && is_old {
+            assert!(builder.providers()?.is_empty());
+            let words: [&dyn Display; 2] = [&"except sockets, which", &"must be named"];
+            assert_fails(builder.build(), ErrorKind::NoProvider, &words);
+            builder = builder.provider("sockets");
+        }
         let (listed, domain) = (builder.providers()?, builder.build()?);
         for provider in listed.iter().chain([domain.provider()]) {
             assert!(provider.capabilities().contains(capability), "{provider:?}");
         }
         assert_ne!(domain.provider().endpoint_kind(), EndpointKind::Datagram);
     }
+    Ok(())
+}
+
+async fn only_tested_providers_are_chosen_without_a_name(_: Row) -> Outcome {
+    for provider in Domain::builder().providers()? {
+        let is_tested = ["tcp", "tcp;ofi_rxm", "shm", "udp"].contains(&provider.name());
+        assert!(is_tested || provider.is_hardware(), "{provider}");
+    }
+    let reliable = Domain::builder().endpoint_kind(EndpointKind::Reliable);
+    let named = reliable.provider("udp").build()?;
+    assert_eq!(named.provider().name(), "udp;ofi_rxd");
     Ok(())
 }
 
