@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
-use fabric_rt::driver::{Annotate, Port};
+use fabric_rt::driver::{Annotate, CancelScope, Port, Restriction};
 use fabric_rt::{
-    Access, Address, Domain, EndpointKind, Envelope, Filter, Message, Messages, PeerId, Receive,
-    Registrable, Result, Target,
+    Access, Address, Domain, EndpointKind, Envelope, Error, ErrorKind, Filter, Message, Messages,
+    PeerId, Receive, Registrable, Result, Target,
 };
 
 use crate::host_port::{self, HostPort};
@@ -34,7 +35,11 @@ use crate::setup::{Place, Setup, setup_methods};
 pub struct Endpoint {
     port: Port,
     address: Arc<Address>,
+    /// On a group's endpoint: whether an address is a rank's, whose peer must stay.
+    is_rank: Option<Arc<AddressTest>>,
 }
+
+type AddressTest = dyn Fn(&Address) -> bool + Send + Sync + RefUnwindSafe;
 
 /// Configures an [`Endpoint`].
 #[derive(Clone, Debug, Default)]
@@ -94,8 +99,15 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it was removed, or is another endpoint's.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it was removed, is another endpoint's, or is a
+    /// rank of the group that this endpoint belongs to.
     pub fn remove(&self, id: PeerId) -> Result<()> {
+        if let Some(is_rank) = &self.is_rank
+            && is_rank(&self.peer(id)?.address()?)
+        {
+            let cause = "it is a rank of the group, which still needs it";
+            return Err(Error::new(ErrorKind::InvalidInput, cause).during("remove a peer"));
+        }
         self.port.remove(id)
     }
 
@@ -175,7 +187,8 @@ impl Endpoint {
     /// # Errors
     ///
     /// [`TimedOut`](crate::ErrorKind::TimedOut) at the [time limit](EndpointBuilder::timeout), or the failure
-    /// of a transfer that nobody awaited. Either way it is closed.
+    /// of a transfer that nobody awaited. Either way it is closed. A [group's](crate::job::Group::endpoint)
+    /// endpoint gives [`InvalidInput`](crate::ErrorKind::InvalidInput), and stays open.
     ///
     /// # Cancel safety
     ///
@@ -187,6 +200,26 @@ impl Endpoint {
     /// The domain that the endpoint is on.
     pub fn domain(&self) -> &Domain {
         self.port.domain()
+    }
+
+    /// Like [`peer`](Self::peer), for an id that is known to be good.
+    pub(crate) fn known_peer(&self, id: PeerId) -> Peer {
+        Peer::new(self.port.known_route(id))
+    }
+
+    /// The handle that a group gives its user, whose operations fail with the scope.
+    pub(crate) fn restricted(
+        &self,
+        tag_limit: u64,
+        is_rank: impl Fn(&Address) -> bool + Send + Sync + RefUnwindSafe + 'static,
+    ) -> (Self, CancelScope) {
+        let (port, scope) = self.port.restricted(Restriction::Group(tag_limit));
+        let endpoint = Self {
+            port,
+            address: Arc::clone(&self.address),
+            is_rank: Some(Arc::new(is_rank)),
+        };
+        (endpoint, scope)
     }
 }
 
@@ -255,6 +288,7 @@ impl EndpointBuilder {
         Ok(Endpoint {
             port,
             address: Arc::new(address),
+            is_rank: None,
         })
     }
 }

@@ -55,13 +55,14 @@ impl Reader {
             if self.is_removed.load(Ordering::Relaxed) {
                 return false;
             }
-            let delivery = (reactor.has_delivery(id, None)).then(|| reactor.take_delivery(id));
+            let is_readable = self.port.is_readable(&mut reactor, None);
+            let delivery = is_readable.then(|| reactor.take_delivery(id));
             // Enlisting now saves taking the lock again to find nothing.
-            let is_drained = !reactor.has_delivery(id, None);
+            let is_drained = !self.port.is_readable(&mut reactor, None);
             if is_drained {
                 reactor.waiters.revoke_tickets(self.waiter);
                 let ticket = reactor.waiters.ticket(self.waiter, waker);
-                reactor.has_delivery(id, Some(ticket));
+                self.port.is_readable(&mut reactor, Some(ticket));
             }
             let Some(delivery) = delivery else {
                 return true;

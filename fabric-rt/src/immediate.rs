@@ -1,23 +1,27 @@
 //! The target's view of writes with immediate data.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
 
 use crate::domain::Domain;
 use crate::drive::{Pace, Wait};
-use crate::error::{Annotate, ErrorKind, Result};
+use crate::error::{Annotate, Error, ErrorKind, Result};
 use crate::reactor::{Holder, Reactor, Ticket};
 
 /// The immediate data of peers' writes, in the order in which they landed; from [`Domain::arrivals`].
 ///
 /// Each arrival goes to one reader, and the bytes of its write are in place by then. About a million
 /// wait for a reader, whether or not there is one yet. As a [`Stream`] it ends with the domain.
+///
+/// Made from the domain of a stream's link or of a group, it fails when that stream ends or that group
+/// fails; see [`Domain::unscoped`]. As a [`Stream`] it ends after that error.
 #[derive(Debug)]
 pub struct Arrivals {
     domain: Domain,
     wait: Wait,
+    has_ended: bool,
 }
 
 /// A reserved immediate value, whose arrivals are counted for its holder and for nobody else. It
@@ -34,6 +38,7 @@ impl Arrivals {
         Self {
             domain: domain.clone(),
             wait: Wait::default(),
+            has_ended: false,
         }
     }
 
@@ -42,37 +47,50 @@ impl Arrivals {
     /// # Errors
     ///
     /// [`Exhausted`](ErrorKind::Exhausted), once, if arrivals were lost for want of a reader, and
-    /// [`Closed`](ErrorKind::Closed) if the domain was shut down.
+    /// [`Closed`](ErrorKind::Closed) if the domain was shut down. Once all arrivals have been taken, also
+    /// the error of the stream or the group from which the domain's handle came.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future loses no arrival.
     pub async fn recv(&self) -> Result<u64> {
-        let arrival = self
-            .domain
-            .shared()
-            .until(Pace::Eager, check_unreserved)
-            .await;
+        let check = |reactor: &mut Reactor, ticket| check_unreserved(&self.domain, reactor, ticket);
+        let arrival = self.domain.shared().until(Pace::Eager, check).await;
         arrival
             .during("await an arrival")
             .on(self.domain.provider())
     }
 }
 
-fn check_unreserved(reactor: &mut Reactor, ticket: Option<Ticket>) -> Option<Result<u64>> {
-    reactor.arrivals.check_unreserved(&reactor.waiters, ticket)
+fn check_unreserved(
+    domain: &Domain,
+    reactor: &mut Reactor,
+    ticket: Option<Ticket>,
+) -> Option<Result<u64>> {
+    (reactor.arrivals.check_unreserved(&reactor.waiters, ticket))
+        .or_else(|| domain.check_scope(reactor, ticket).map(Err))
 }
 
 impl Stream for Arrivals {
     type Item = Result<u64>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { domain, wait } = self.get_mut();
-        wait.poll(domain.shared(), cx, Pace::Eager, check_unreserved)
-            .map(|arrival| match arrival {
-                Err(error) if error.kind() == ErrorKind::Closed => None,
-                arrival => Some(arrival.during("await an arrival").on(domain.provider())),
-            })
+        let Self {
+            domain,
+            wait,
+            has_ended,
+        } = self.get_mut();
+        if *has_ended {
+            return Poll::Ready(None);
+        }
+        let check = |reactor: &mut Reactor, ticket| check_unreserved(domain, reactor, ticket);
+        let arrival = ready!(wait.poll(domain.shared(), cx, Pace::Eager, check));
+        let failure = arrival.as_ref().err().map(Error::kind);
+        *has_ended = failure.is_some_and(|kind| kind != ErrorKind::Exhausted);
+        Poll::Ready(match failure {
+            Some(ErrorKind::Closed) => None,
+            _ => Some(arrival.during("await an arrival").on(domain.provider())),
+        })
     }
 }
 
@@ -116,16 +134,17 @@ impl Immediate {
     ///
     /// # Errors
     ///
-    /// [`Closed`](ErrorKind::Closed) if the domain was shut down.
+    /// [`Closed`](ErrorKind::Closed) if the domain was shut down. If the value was reserved through the
+    /// domain of a stream's link or of a group, and too few have come, also that stream's or group's error.
     ///
     /// # Cancel safety
     ///
     /// It takes all of them or none.
     pub async fn wait(&self, count: u64) -> Result<()> {
         let waited = self.domain.shared().until(Pace::Eager, |reactor, ticket| {
-            reactor
-                .arrivals
+            (reactor.arrivals)
                 .check_reserved(self.id, count, &reactor.waiters, ticket)
+                .or_else(|| self.domain.check_scope(reactor, ticket).map(Err))
         });
         waited
             .await
@@ -136,7 +155,7 @@ impl Immediate {
 
 /// Reserves a value that only [`own_immediate`](crate::driver::own_immediate) can send.
 pub fn assign_own_immediate(domain: &Domain) -> Immediate {
-    Immediate::assign(domain, Holder::Library)
+    Immediate::assign(domain.unscoped(), Holder::Library)
 }
 
 /// Takes `count` arrivals if that can be done at once, which costs less than [`Immediate::wait`].

@@ -16,7 +16,7 @@ use crate::driver::Port;
 use crate::error::{Error, ErrorKind, Result, TransferError};
 use crate::memory::{Buffer, Direction, Place, Pool, Staging, Target};
 use crate::message::{Body, Envelope, Filter, Message};
-use crate::reactor::{Delivery, Match, Outcome, Reactor};
+use crate::reactor::{Delivery, Match, Outcome, Reactor, Ticket};
 
 /// The messages of a connection or an endpoint, as a [`Stream`]. It ends with them, or after the
 /// error that ended them.
@@ -151,6 +151,9 @@ impl Port {
     #[inline]
     fn check_filter(&self, filter: &Filter) -> Result<()> {
         let provider = &self.shared().provider;
+        if let Some(restriction) = self.restriction() {
+            restriction.check_filter(filter)?;
+        }
         (filter.tag).map_or(Ok(()), |tag| provider.check_tag(tag & !filter.ignore))?;
         if filter.ignore != 0 && !provider.quirks.masks_tags {
             let cause = "a mask would send messages to the wrong receives; \
@@ -176,11 +179,18 @@ impl Port {
         has_ended: &mut bool,
     ) -> Poll<Result<Option<Message>>> {
         let id = self.id();
-        let is_ready = |reactor: &mut Reactor, ticket| reactor.has_delivery(id, ticket);
+        let is_ready = |reactor: &mut Reactor, ticket| self.is_readable(reactor, ticket);
         let mut reactor = ready!(wait.poll_locked(self.shared(), cx, Pace::Eager, is_ready));
         let delivery = reactor.take_delivery(id);
         *has_ended = delivery.is_none();
         Poll::Ready(self.unwrap_delivery(reactor, delivery))
+    }
+
+    /// Whether a reader of the pool would get a message, an error or the end.
+    #[inline]
+    pub(crate) fn is_readable(&self, reactor: &mut Reactor, ticket: Option<Ticket>) -> bool {
+        reactor.has_delivery(self.id(), ticket)
+            || self.domain().check_scope(reactor, ticket).is_some()
     }
 
     #[inline]
@@ -225,7 +235,10 @@ impl Port {
                 Ok(Some(Message { body, envelope }))
             }
             Some(Delivery::Failed(error)) => Err(error),
-            None => reactor.end_of_inbox(id),
+            None => match self.domain().check_scope(&reactor, None) {
+                Some(failure) => Err(failure),
+                None => reactor.end_of_inbox(id),
+            },
         };
         result.map_err(|error| self.explain(error, "recv"))
     }
@@ -329,7 +342,11 @@ impl Pending {
                     .unwrap_or_else(finished))));
             }
         };
-        let check = |reactor: &mut Reactor, ticket| reactor.check_receive(id, ticket);
+        let domain = self.port.domain();
+        let check = |reactor: &mut Reactor, ticket| {
+            (reactor.check_receive(id, ticket))
+                .or_else(|| domain.check_scope(reactor, ticket).map(Outcome::Stuck))
+        };
         let outcome = ready!(self.wait.poll(self.port.shared(), cx, Pace::Eager, check));
         if let Outcome::Finished(_) = outcome {
             self.state = Err(None);
@@ -421,10 +438,15 @@ impl<B: Target> Receive<B> {
     fn poll_landing(&mut self, cx: &mut Context<'_>) -> Poll<Outcome<Match>> {
         let Pending { port, state, wait } = &mut self.pending;
         if let (Ok(id), Some(landing)) = (state, &mut self.landing) {
-            let peek = |reactor: &mut Reactor, ticket| reactor.peek_at_receive(*id, ticket);
-            if let Some(size) = ready!(wait.poll(port.shared(), cx, Pace::Eager, peek))
-                && let Err(error) = ready!(landing.poll(cx, size))
-            {
+            let peek = |reactor: &mut Reactor, ticket| {
+                (reactor.peek_at_receive(*id, ticket).map(Ok))
+                    .or_else(|| port.domain().check_scope(reactor, ticket).map(Err))
+            };
+            let landed = match ready!(wait.poll(port.shared(), cx, Pace::Eager, peek)) {
+                Ok(Some(size)) => ready!(landing.poll(cx, size)),
+                no_message => no_message.map(drop),
+            };
+            if let Err(error) = landed {
                 return Poll::Ready(Outcome::Stuck(error));
             }
         }

@@ -12,6 +12,7 @@ use fabric_rt::driver::Annotate;
 use super::builder::GroupBuilder;
 use super::collective::Collectives;
 use super::health::{Alarm, Awaited, Health, is_missed};
+use super::tags::Protocol;
 use super::watch::Watch;
 use super::{tags, wire};
 use crate::{Address, Domain, Endpoint, Error, ErrorKind, Peer, Result, background};
@@ -20,6 +21,9 @@ use crate::{Address, Domain, Endpoint, Error, ErrorKind, Peer, Result, backgroun
 /// bounds. A dying process loses its memory and its queues before its sockets, which can take seconds.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 const MOST_PATIENCE: Duration = Duration::from_secs(10);
+/// How long the user's transfers and receives outlast the group's failure. The news of a death can
+/// overtake the dead rank's last messages.
+const LAST_MESSAGES: Duration = Duration::from_secs(1);
 
 /// One rank of a job: its number, the job's size, and a link to every other rank.
 ///
@@ -44,13 +48,16 @@ const MOST_PATIENCE: Duration = Duration::from_secs(10);
 pub struct Group(Arc<Membership>);
 
 /// Leaves when it is dropped, whatever goes on in the background.
-struct Membership(Arc<Shared>);
+/// The endpoint is the user's handle, which the library itself never uses.
+struct Membership(Arc<Shared>, Endpoint);
 
 pub(super) struct Shared {
     pub(super) rank: usize,
     pub(super) local_rank: usize,
     pub(super) local_size: usize,
     pub(super) endpoint: Endpoint,
+    /// Random, and known only to the ranks; see [`tag`](Self::tag).
+    pub(super) secret: u64,
     pub(super) members: Vec<Member>,
     pub(super) health: Arc<Health>,
     pub(super) watch: Watch,
@@ -64,8 +71,8 @@ pub(super) struct Member {
 }
 
 impl Group {
-    /// The tags of the group's [`endpoint`](Self::endpoint) below this are yours. A masked filter must
-    /// not ignore this bit.
+    /// The tags of the group's [`endpoint`](Self::endpoint) below this are yours. A send or a receive with
+    /// any other gives [`InvalidInput`](ErrorKind::InvalidInput), and so does a mask that ignores this bit.
     pub const TAG_LIMIT: u64 = tags::LIBRARY_BIT;
 
     /// Joins the job that a launcher started, with the default settings; see [`GroupBuilder::join`].
@@ -112,9 +119,13 @@ impl Group {
     }
 
     /// The reliable endpoint at which the other ranks' [`peer`](Self::peer)s reach this one. Its
-    /// untagged messages are yours, and so are tags below [`TAG_LIMIT`](Self::TAG_LIMIT).
+    /// untagged messages are yours, and so are tags below [`TAG_LIMIT`](Self::TAG_LIMIT). You cannot shut it
+    /// down, or remove a rank from it.
+    ///
+    /// A second after the group has [failed](Self::failed), its receives and transfers fail with the same
+    /// error, and so do waits for arrivals on the group's [`domain`](Self::domain).
     pub fn endpoint(&self) -> &Endpoint {
-        &self.shared().endpoint
+        &self.0.1
     }
 
     /// The link to a rank, which may be this one. It is inserted at the first call.
@@ -124,7 +135,7 @@ impl Group {
     /// [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank, and as for
     /// [`Endpoint::insert`].
     pub fn peer(&self, rank: usize) -> Result<Peer> {
-        self.shared().peer(rank).cloned()
+        Ok(self.endpoint().known_peer(self.shared().peer(rank)?.id()))
     }
 
     /// Says whether the group has failed, at the cost of one load.
@@ -200,7 +211,9 @@ impl Group {
     }
 
     pub(super) fn new(shared: Shared) -> Self {
-        Self(Arc::new(Membership(Arc::new(shared))))
+        let shared = Arc::new(shared);
+        let endpoint = shared.endpoint_for_user();
+        Self(Arc::new(Membership(shared, endpoint)))
     }
 
     #[inline]
@@ -210,6 +223,32 @@ impl Group {
 }
 
 impl Shared {
+    /// A tag of the library's. The secret in it keeps any other endpoint from sending one.
+    #[inline]
+    pub(super) fn tag(&self, protocol: Protocol, bits: u64) -> u64 {
+        protocol.tag(bits ^ self.secret)
+    }
+
+    fn endpoint_for_user(self: &Arc<Self>) -> Endpoint {
+        let (shared, health) = (Arc::downgrade(self), Arc::clone(&self.health));
+        let is_rank = move |address: &Address| {
+            (shared.upgrade())
+                .is_some_and(|shared| shared.members.iter().any(|one| one.address == *address))
+        };
+        let (endpoint, scope) = self.endpoint.restricted(Group::TAG_LIMIT, is_rank);
+        // Without the runtime, the watch could not have started.
+        _ = background::detach(async move {
+            let mut alarm = Alarm::default();
+            let failure = poll_fn(|cx| alarm.poll(&health, Awaited::default(), cx)).await;
+            // What was sent before the group was dropped is still delivered.
+            if failure.kind() != ErrorKind::Closed {
+                tokio::time::sleep(LAST_MESSAGES).await;
+                scope.fail(failure);
+            }
+        });
+        endpoint
+    }
+
     #[inline]
     pub(super) fn check_rank(&self, rank: usize) -> Result<()> {
         let size = self.members.len();

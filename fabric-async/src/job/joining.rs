@@ -104,6 +104,7 @@ async fn form(
         local_size,
         collectives: Collectives::new(endpoint.domain().provider()),
         endpoint,
+        secret: everybody.iter().fold(0, |all, one| all ^ one.nonce),
         members: (contacts
             .into_iter()
             .map(|contact| Member::new(contact.endpoint)))

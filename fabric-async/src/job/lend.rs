@@ -23,7 +23,7 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use fabric_rt::driver::{glance_at, own_immediate};
+use fabric_rt::driver::{glance_at, own_immediate, without_key};
 use futures_util::future::Either;
 
 use super::epoch::Landed;
@@ -124,7 +124,8 @@ impl Memory {
 
     fn device_range(&self, range: Range<usize>) -> Result<DeviceRegion> {
         let on_host = || Error::new(ErrorKind::InvalidInput, "the memory is on the host");
-        self.on_device.as_ref().ok_or_else(on_host)?.slice(range)
+        let region = self.on_device.as_ref().ok_or_else(on_host)?;
+        region.slice(range).map(without_key)
     }
 
     /// # Safety
@@ -219,11 +220,8 @@ impl Outgoing {
         // A failure is left for the long way to meet, which records it.
         if self.is_idle(buffer)
             && self.memory.on_device.is_none()
-            && let Ok(true) = peer.route.inject_own_write(
-                &self.lend(buffer)?[stripe.clone()],
-                to,
-                Some(immediate),
-            )
+            && let Ok(true) =
+                inject_signal(peer, &self.lend(buffer)?[stripe.clone()], to, immediate)
         {
             return Ok(());
         }
@@ -233,11 +231,13 @@ impl Outgoing {
         self.writes[buffer].push(Write(match &self.memory.on_device {
             None => {
                 let source = self.memory.views[rail].slice(range)?;
-                Either::Left(start_write(peer, source, to, immediate))
+                Either::Left(signal(peer, source, to, immediate).start())
             }
-            Some(region) => {
-                Either::Right(start_write(peer, region.slice(range)?, to, immediate).into())
-            }
+            Some(region) => Either::Right(
+                signal(peer, region.slice(range)?, to, immediate)
+                    .start()
+                    .into(),
+            ),
         }));
         Ok(())
     }
@@ -438,10 +438,29 @@ impl Exposed {
     }
 }
 
+/// A write that carries an immediate value from the peer's [`Door`](super::pairing::Door).
 #[inline]
-fn start_write<B: Source>(peer: &Peer, source: B, to: RemoteRegion, immediate: u64) -> Transfer<B> {
+pub(super) fn signal<B: Source>(
+    peer: &Peer,
+    source: B,
+    to: RemoteRegion,
+    immediate: u64,
+) -> Transfer<B> {
     let write = peer.write(source, to).completion(CompletionLevel::Injected);
-    own_immediate(write, immediate).start()
+    // SAFETY: only the protocols of this crate get here, and they keep the promises (A, B, C).
+    unsafe { own_immediate(write, immediate) }
+}
+
+/// Like [`signal`], if the provider can copy the bytes at once.
+#[inline]
+pub(super) fn inject_signal(
+    peer: &Peer,
+    bytes: &[u8],
+    to: RemoteRegion,
+    immediate: u64,
+) -> Result<bool> {
+    // SAFETY: as for `signal`.
+    unsafe { peer.route.inject_own_write(bytes, to, Some(immediate)) }
 }
 
 #[cold]

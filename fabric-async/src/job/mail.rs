@@ -79,7 +79,9 @@ impl Group {
         if let Err(error) = self.wait_on(to, peer.ready()).await? {
             return Err(shared.blame(to, error).await);
         }
-        let send = peer.send(bytes.to_vec()).tag(full_tag(self.rank(), tag));
+        let send = peer
+            .send(bytes.to_vec())
+            .tag(full_tag(shared, self.rank(), tag));
         let mut send = send.timeout(NO_LIMIT);
         match send.try_finish() {
             Some(Ok(_)) => {}
@@ -99,8 +101,8 @@ impl Group {
         self.shared().check_rank(from)?;
         // tcp reads nothing past a stranger's message that has no receive. A failure shows in the wait.
         _ = self.shared().peer(from);
-        let (buffer, filter) = (Vec::with_capacity(room), Filter::tag(full_tag(from, tag)));
-        let receive = self.endpoint().recv_matching(buffer, filter);
+        let filter = Filter::tag(full_tag(self.shared(), from, tag));
+        let receive = (self.shared().endpoint).recv_matching(Vec::with_capacity(room), filter);
         let closed = || Error::new(ErrorKind::Closed, "the group's endpoint was shut down");
         let received = self.wait_on(from, receive).await?;
         let too_large = || {
@@ -149,6 +151,9 @@ async fn see_off(shared: Arc<Shared>, to: usize, mut promised: Promised) {
 }
 
 /// Ranks take at most 20 bits.
-fn full_tag(sender: usize, tag: u16) -> u64 {
-    Protocol::Mail.tag((sender as u64) << u16::BITS | u64::from(tag))
+fn full_tag(shared: &Shared, sender: usize, tag: u16) -> u64 {
+    shared.tag(
+        Protocol::Mail,
+        (sender as u64) << u16::BITS | u64::from(tag),
+    )
 }

@@ -44,7 +44,10 @@ impl Rail {
             return Self::with_mailboxes(group, domain).await;
         }
         check(domain)?;
-        Ok(Self::of(group.endpoint().clone(), Mailboxes::default()))
+        Ok(Self::of(
+            group.shared().endpoint.clone(),
+            Mailboxes::default(),
+        ))
     }
 
     /// A shared endpoint that is never the group's own, whose untagged messages are the user's.

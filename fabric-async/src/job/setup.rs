@@ -30,7 +30,7 @@ impl Group {
         let key = key(self.rank(), purpose, id);
         let sent = async {
             let send = self.shared().peer(to)?.send([&key, message].concat());
-            send.tag(tag(&key)).timeout(NO_LIMIT).await?;
+            send.tag(tag(self, &key)).timeout(NO_LIMIT).await?;
             Ok(())
         };
         match self.wait_on(to, sent).await? {
@@ -45,7 +45,7 @@ impl Group {
         _ = self.shared().peer(from);
         let key = key(from, purpose, id);
         let buffer = Vec::with_capacity(key.len() + SETUP_LIMIT);
-        let receive = (self.endpoint()).recv_matching(buffer, Filter::tag(tag(&key)));
+        let receive = (self.shared().endpoint).recv_matching(buffer, Filter::tag(tag(self, &key)));
         let closed = || Error::new(ErrorKind::Closed, "the group's endpoint was shut down");
         let received = self.wait_on(from, receive).await??.ok_or_else(closed)?;
         let message = received.buffer().strip_prefix(&key[..]);
@@ -63,6 +63,6 @@ fn key(from: usize, purpose: &str, id: u64) -> Vec<u8> {
 }
 
 /// A key is wider than a tag, so the message repeats it.
-fn tag(key: &[u8]) -> u64 {
-    Protocol::Setup.tag(wire::digest(key))
+fn tag(group: &Group, key: &[u8]) -> u64 {
+    group.shared().tag(Protocol::Setup, wire::digest(key))
 }

@@ -4,12 +4,14 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use fabric_rt::driver::{CancelScope, Restriction};
+
 use crate::{Access, Connection, Endpoint, Error, ErrorKind, Peer, Provider, Registrable, Result};
 
 /// The addresses of a stream, what carries it, and remote memory access to its peer.
 ///
 /// It is cheap to clone, and is what a tonic or axum handler finds in its request. It does not keep the
-/// stream open, and transfers can fail once that has ended.
+/// stream open. Once the stream has failed or ended, the link's transfers and waits for arrivals fail.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -35,7 +37,14 @@ struct Facts {
     local: SocketAddr,
     peer: SocketAddr,
     transport: Transport,
-    reach: Option<Reach>,
+    rma: Option<Rma>,
+}
+
+struct Rma {
+    reach: Reach,
+    /// The user's handle, which sends no messages and fails with `scope`.
+    peer: Peer,
+    scope: CancelScope,
 }
 
 /// What carries a stream. It prints as the provider's name, `socket` or `plain`.
@@ -81,14 +90,21 @@ impl Link {
         &self.0.transport
     }
 
-    /// The other end, as the target of reads, writes and atomics. Messages belong to the stream, so send
-    /// none. A transfer with a wrong or revoked key can break every stream to that process.
+    /// The other end, as the target of reads, writes and atomics. Messages belong to the stream, so a
+    /// send gives [`InvalidInput`](ErrorKind::InvalidInput).
+    ///
+    /// When the stream fails, the peer's pending and later transfers fail at once with the stream's error.
+    /// So do waits for the [arrivals](crate::Domain::arrivals) and the [`Immediate`](crate::Immediate)s of
+    /// its [`domain`](Peer::domain), once they have taken what had come. After an orderly end they give
+    /// [`ConnectionLost`](ErrorKind::ConnectionLost), a moment later.
+    ///
+    /// A transfer with a wrong or revoked key can break every stream to that process.
     ///
     /// # Errors
     ///
     /// [`Unsupported`](ErrorKind::Unsupported) unless the transport is a [fabric](Transport::Fabric).
     pub fn peer(&self) -> Result<&Peer> {
-        Ok(self.reach()?.peer())
+        Ok(&self.rma()?.peer)
     }
 
     /// Registers memory that the peer can reach; see [`Domain::register`](crate::Domain::register). So
@@ -106,7 +122,7 @@ impl Link {
         memory: M,
         access: Access,
     ) -> Result<M::Registered> {
-        match self.reach()? {
+        match &self.rma()?.reach {
             Reach::Own(connection) => connection.register(memory, access).await,
             Reach::Shared(endpoint, _) => endpoint.register(memory, access).await,
         }
@@ -119,18 +135,28 @@ impl Link {
         transport: Transport,
         reach: Option<Reach>,
     ) -> Self {
+        let rma = reach.map(|reach| {
+            let (route, scope) = reach.peer().route().restricted(Restriction::Stream);
+            let peer = Peer::new(route);
+            Rma { reach, peer, scope }
+        });
         Self(Arc::new(Facts {
             id,
             local,
             peer,
             transport,
-            reach,
+            rma,
         }))
     }
 
-    fn reach(&self) -> Result<&Reach> {
+    /// What the stream must fail when it fails or ends.
+    pub(super) fn scope(&self) -> Option<CancelScope> {
+        Some(self.0.rma.as_ref()?.scope.clone())
+    }
+
+    fn rma(&self) -> Result<&Rma> {
         let cause = "the stream runs on a TCP socket, which has no remote memory access";
-        (self.0.reach.as_ref()).ok_or_else(|| Error::new(ErrorKind::Unsupported, cause))
+        (self.0.rma.as_ref()).ok_or_else(|| Error::new(ErrorKind::Unsupported, cause))
     }
 }
 

@@ -28,6 +28,8 @@ pub struct DeviceRegion {
     whole: Arc<Whole>,
     offset: usize,
     len: usize,
+    /// The memory is a halo's or a window's, and only that protocol may give peers access.
+    hides_key: bool,
 }
 
 struct Whole {
@@ -87,6 +89,7 @@ impl DeviceRegion {
             whole,
             offset: 0,
             len,
+            hides_key: false,
         })
     }
 
@@ -152,9 +155,15 @@ impl DeviceRegion {
         }
     }
 
-    /// The handle that lets a peer reach this range.
+    /// The handle that lets a peer reach this range. For the memory of a halo or a window, it has no key
+    /// and grants no access.
     pub fn remote(&self) -> RemoteRegion {
-        self.part_of(self.exposed()).remote()
+        match self.hides_key {
+            true => {
+                RemoteRegion::new(0, 0, self.len, Access::empty()).expect("no range from 0 wraps")
+            }
+            false => self.part_of(self.exposed()).remote(),
+        }
     }
 
     /// Part of this range, sharing its memory and its key.
@@ -167,9 +176,12 @@ impl DeviceRegion {
         Ok(self.part(range.start, range.len()))
     }
 
-    /// Ends peers' access to the whole region; see [`Region::revoke`].
+    /// Ends peers' access to the whole region; see [`Region::revoke`]. It does nothing to the memory of a
+    /// halo or a window; drop that instead.
     pub fn revoke(&self) {
-        self.exposed().revoke();
+        if !self.hides_key {
+            self.exposed().revoke();
+        }
     }
 
     /// Like [`Region::release`]. On the direct path, exposed memory may else be held back, still
@@ -267,7 +279,13 @@ impl DeviceRegion {
             whole: Arc::clone(&self.whole),
             offset: self.offset + offset,
             len: len.min(self.len - offset),
+            hides_key: self.hides_key,
         }
+    }
+
+    pub(crate) fn without_key(mut self) -> Self {
+        self.hides_key = true;
+        self
     }
 
     /// Whether `next` is of the same registration, and begins where this ends.

@@ -17,12 +17,13 @@ pub(crate) use self::shared::{Locked, Shared};
 use crate::counter::Counter;
 use crate::discovery::Provider;
 use crate::drive::{Assist, Pace};
-use crate::error::{Annotate, Result};
+use crate::driver::CancelScope;
+use crate::error::{Annotate, Error, Result};
 use crate::executor::JoinHandle;
 use crate::immediate::{Arrivals, Immediate};
 use crate::memory::{Access, Buffer, Pool, Registrable, Site};
 use crate::metrics::Metrics;
-use crate::reactor::Holder;
+use crate::reactor::{Holder, Reactor, Ticket};
 
 /// One provider on one interface, with a thread that keeps it going and runs tasks.
 ///
@@ -50,6 +51,8 @@ pub struct Domain(Arc<Handle>);
 struct Handle {
     shared: Arc<Shared>,
     tokio: tokio::runtime::Handle,
+    /// For a handle that came from a link or a group: its scope, and the handle that owns the domain.
+    scoped: Option<(CancelScope, Domain)>,
 }
 
 /// libfabric's own objects behind a [`Domain`]; see [`Domain::with_raw`].
@@ -195,6 +198,15 @@ impl Domain {
         Counter::open(self)
     }
 
+    /// The same domain, as a handle that is tied to no stream or group.
+    ///
+    /// The handle that a stream's link or a group gives you is tied to it: a wait for its
+    /// [`arrivals`](Self::arrivals), or for an [`Immediate`] that it made, fails once that stream has ended
+    /// or that group has failed. Use this one for waits that serve other peers too.
+    pub fn unscoped(&self) -> &Self {
+        self.0.scoped.as_ref().map_or(self, |(_, owner)| owner)
+    }
+
     /// The immediate data of peers' writes into this domain, apart from values that are reserved.
     pub fn arrivals(&self) -> Arrivals {
         Arrivals::new(self)
@@ -275,7 +287,30 @@ impl Domain {
     }
 
     fn from_parts(shared: Arc<Shared>, tokio: tokio::runtime::Handle) -> Self {
-        Self(Arc::new(Handle { shared, tokio }))
+        Self(Arc::new(Handle {
+            shared,
+            tokio,
+            scoped: None,
+        }))
+    }
+
+    pub(crate) fn with_scope(&self, scope: CancelScope) -> Self {
+        Self(Arc::new(Handle {
+            shared: Arc::clone(self.shared()),
+            tokio: self.0.tokio.clone(),
+            scoped: Some((scope, self.unscoped().clone())),
+        }))
+    }
+
+    #[inline]
+    pub(crate) fn scope(&self) -> Option<&CancelScope> {
+        self.0.scoped.as_ref().map(|(scope, _)| scope)
+    }
+
+    /// Gives the failure of this handle's scope, or else has the ticket woken by it.
+    #[inline]
+    pub(crate) fn check_scope(&self, reactor: &Reactor, ticket: Option<Ticket>) -> Option<Error> {
+        self.scope()?.check_failed(reactor, ticket)
     }
 
     #[inline]
@@ -287,7 +322,7 @@ impl Domain {
 /// Two handles are equal if they are to the same domain.
 impl PartialEq for Domain {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(self.shared(), other.shared())
     }
 }
 
@@ -295,7 +330,9 @@ impl Eq for Domain {}
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.shared.tasks.request_stop();
+        if self.scoped.is_none() {
+            self.shared.tasks.request_stop();
+        }
     }
 }
 

@@ -1,15 +1,19 @@
-//! What `fabric-async` builds its types from. All of it is safe, and none of it is stable.
+//! What `fabric-async` builds its types from. None of it is stable.
 //!
 //! The calls here are documented where that crate offers them.
 
 mod listener;
 mod port;
+mod restriction;
 pub(crate) mod route;
+mod scope;
 
 pub use self::listener::{PassivePort, Request};
 pub(crate) use self::port::PortIdentity;
 pub use self::port::{Port, PortSettings};
+pub use self::restriction::Restriction;
 pub use self::route::Route;
+pub use self::scope::CancelScope;
 pub use crate::discovery::{LocalAddress, LocalAddresses, Scope, is_in_subnet};
 pub use crate::domain::{candidates, default_domain};
 pub use crate::error::Annotate;
@@ -30,7 +34,20 @@ pub fn unchunked<B: Send>(transfer: crate::Transfer<B>) -> crate::Transfer<B> {
 }
 
 /// Like [`Transfer::immediate`](crate::Transfer::immediate), for the library's own values.
+///
+/// # Safety
+///
+/// The peer lends memory as a slice once such a value arrives (rule 6). So it must have given `value` to
+/// the caller, and the write must be one that its protocol allows now.
 #[inline]
-pub fn own_immediate<B: Send>(transfer: crate::Transfer<B>, value: u64) -> crate::Transfer<B> {
+pub unsafe fn own_immediate<B: Send>(
+    transfer: crate::Transfer<B>,
+    value: u64,
+) -> crate::Transfer<B> {
     transfer.own_immediate(value)
+}
+
+/// The same memory, as a handle that neither shows nor revokes its key.
+pub fn without_key(region: crate::device::DeviceRegion) -> crate::device::DeviceRegion {
+    region.without_key()
 }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::Route;
+use super::{CancelScope, Restriction, Route};
 use crate::address::Address;
 use crate::counter::{Counter, CounterEvents};
 use crate::discovery::{EndpointKind, Info};
@@ -31,6 +31,8 @@ struct Handle {
     id: EndpointId,
     time_limit: Duration,
     receives: Receives,
+    /// For a restricted handle: what it may do, and the handle that owns the endpoint.
+    restricted: Option<(Restriction, Port)>,
 }
 
 /// What every kind of endpoint can be given.
@@ -193,6 +195,18 @@ impl Port {
         &self.0.domain
     }
 
+    /// A handle for the user of a stream or a group, which cannot disturb their protocols or shut the
+    /// endpoint down, and whose operations fail with the scope.
+    pub fn restricted(&self, restriction: Restriction) -> (Self, CancelScope) {
+        let scope = CancelScope::new(self.domain());
+        let handle = Handle {
+            domain: self.domain().with_scope(scope.clone()),
+            restricted: Some((restriction, self.owner().clone())),
+            ..*self.0
+        };
+        (Self(Arc::new(handle)), scope)
+    }
+
     /// Where its untagged messages go.
     pub fn receives(&self) -> Receives {
         self.0.receives
@@ -206,6 +220,11 @@ impl Port {
     /// The way to a connection's only peer.
     pub fn connected_route(&self) -> Route {
         Route::new(self, PeerId::OF_CONNECTION)
+    }
+
+    /// The way to a peer, with no check. If it is not this endpoint's, its transfers fail.
+    pub fn known_route(&self, peer: PeerId) -> Route {
+        Route::new(self, peer)
     }
 
     /// The way to a peer, if it is one of this endpoint's.
@@ -254,6 +273,10 @@ impl Port {
 
     /// Closes the endpoint in good order, and waits for that.
     pub async fn shutdown(&self) -> Result<()> {
+        if self.restriction().is_some() {
+            let cause = "the endpoint belongs to a group, and closes once that has been dropped";
+            return Err(self.explain(Error::invalid(cause), "shutdown"));
+        }
         let (shared, id) = (self.shared(), self.id());
         shared.lock().begin_close(id);
         let closed = shared.until(Pace::Patient, |reactor, ticket| {
@@ -266,8 +289,9 @@ impl Port {
 
     pub(super) fn new(domain: &Domain, id: EndpointId, settings: &PortSettings) -> Self {
         Self(Arc::new(Handle {
-            domain: domain.clone(),
+            domain: domain.unscoped().clone(),
             id,
+            restricted: None,
             time_limit: settings.time_limit,
             receives: settings.receives,
         }))
@@ -297,12 +321,21 @@ impl Port {
         self.0.id
     }
 
+    #[inline]
+    pub(crate) fn restriction(&self) -> Option<Restriction> {
+        (self.0.restricted.as_ref()).map(|&(restriction, _)| restriction)
+    }
+
+    pub(super) fn owner(&self) -> &Self {
+        self.0.restricted.as_ref().map_or(self, |(_, owner)| owner)
+    }
+
     pub(crate) fn identity(&self) -> PortIdentity {
-        PortIdentity(Arc::downgrade(&self.0))
+        PortIdentity(Arc::downgrade(&self.owner().0))
     }
 
     pub(crate) fn is(&self, identity: &PortIdentity) -> bool {
-        identity.0.as_ptr() == Arc::as_ptr(&self.0)
+        identity.0.as_ptr() == Arc::as_ptr(&self.owner().0)
     }
 
     #[inline]
@@ -332,7 +365,9 @@ pub(super) fn info_for(domain: &Domain, wants_connections: bool) -> Result<Info>
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.domain.shared().lock().release_endpoint(self.id);
+        if self.restricted.is_none() {
+            self.domain.shared().lock().release_endpoint(self.id);
+        }
     }
 }
 

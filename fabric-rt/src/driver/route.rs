@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use fabric_sys as sys;
 
-use super::{AtomicKind, Port};
+use super::{AtomicKind, CancelScope, Port, Restriction};
 use crate::address::Address;
 use crate::discovery::{Capabilities, EndpointKind, Injects};
 use crate::domain::Shared;
@@ -63,6 +63,12 @@ impl Route {
         self
     }
 
+    /// The same peer, through a [restricted](Port::restricted) handle to the endpoint.
+    pub fn restricted(&self, restriction: Restriction) -> (Self, CancelScope) {
+        let (port, scope) = self.port.restricted(restriction);
+        (Self { port, ..*self }, scope)
+    }
+
     /// The endpoint.
     #[inline]
     pub fn port(&self) -> &Port {
@@ -84,6 +90,9 @@ impl Route {
     pub async fn ready(&self) -> Result<()> {
         let (to, limit, mut start) = (self.destination(), self.time_limit, None);
         let clear = self.shared().until(Pace::Polite, |reactor, ticket| {
+            if let Some(failure) = self.port.domain().check_scope(reactor, ticket) {
+                return Some(Err(failure));
+            }
             let clear = reactor.check_clear(to, ticket);
             // Transfers that a dead peer never completes keep their places, and only a connection ends.
             if let (None, Some(ticket), false) = (&clear, ticket, self.is_connection()) {
@@ -140,12 +149,17 @@ impl Route {
     ) -> Result<bool> {
         let is_allowed = immediate.map_or(Ok(()), refuse_own_immediate);
         is_allowed.map_err(|error| self.port.explain(error, "write"))?;
-        self.inject_own_write(bytes, to, immediate)
+        // SAFETY: the value is not the library's.
+        unsafe { self.inject_own_write(bytes, to, immediate) }
     }
 
     /// The same, and the immediate value may be the library's own.
+    ///
+    /// # Safety
+    ///
+    /// As for [`own_immediate`](super::own_immediate).
     #[inline]
-    pub fn inject_own_write(
+    pub unsafe fn inject_own_write(
         &self,
         bytes: &[u8],
         to: RemoteRegion,
@@ -153,6 +167,7 @@ impl Route {
     ) -> Result<bool> {
         let shared = self.shared();
         let inject = || {
+            self.admit(false, None)?;
             shared.provider.require(Capabilities::RMA)?;
             shared.provider.check_remote_address(to.address())?;
             to.admit(bytes.len(), Access::WRITE)?;
@@ -197,8 +212,10 @@ impl Route {
     /// A transfer whose success, or the loss of the link, proves that the provider has finished the
     /// answers that it owed this peer. It is `None` where the provider has no such thing.
     pub fn flush(&self) -> Option<Transfer<Vec<u8>>> {
+        // The failure of a scope would pass for the loss of the link, and prove nothing.
+        let port = self.port.owner().clone();
         (self.shared().provider.quirks.injects == Injects::FlushedByEmptyWrite)
-            .then(|| Transfer::of_one(self, Vec::new(), Action::Flush))
+            .then(|| Transfer::of_one(&Self { port, ..*self }, Vec::new(), Action::Flush))
     }
 
     /// Starts an empty batch.
@@ -254,6 +271,19 @@ impl Route {
             .map_err(|error| self.port.explain(error, "with_raw"))
     }
 
+    /// Refuses what a restricted handle may not start, and gives its scope.
+    #[inline]
+    pub(crate) fn admit(&self, is_send: bool, tag: Option<u64>) -> Result<Option<&CancelScope>> {
+        let Some(restriction) = self.port.restriction() else {
+            return Ok(None);
+        };
+        if is_send {
+            restriction.check_send(tag)?;
+        }
+        let scope = self.port.domain().scope();
+        scope.map_or(Ok(()), CancelScope::check).map(|()| scope)
+    }
+
     /// `false` means that it must be sent the long way.
     fn inject_message(&self, bytes: &[u8]) -> Result<bool> {
         let (shared, step) = (self.shared(), &Step::PLAIN_SEND);
@@ -262,7 +292,8 @@ impl Route {
         }
         let (to, span) = (self.destination(), Memory::of(bytes).bare());
         // SAFETY: the slice is readable during the call.
-        let is_injected = unsafe { shared.lock().try_inject(to, step, span) };
+        let inject = |_| unsafe { shared.lock().try_inject(to, step, span) };
+        let is_injected = self.admit(true, None).and_then(inject);
         is_injected.map_err(|error| self.port.explain(error, "send"))
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
 use slab::Slab;
@@ -39,8 +40,8 @@ pub(crate) struct Arrivals {
     /// The id of each value's reservation, which spares its holder this search.
     reserved: BTreeMap<u64, usize>,
     reservations: Slab<Reservation>,
-    /// How many values were ever handed out. They are taken in turn, so that a late arrival for one
-    /// holder is not counted for the next.
+    /// The place of each holder's next value in its range, or 0 before the first. They are taken in turn,
+    /// so that a late arrival for one holder is not counted for the next.
     assigned: [u64; 2],
     is_closed: bool,
 }
@@ -81,6 +82,10 @@ impl Arrivals {
             &RANGES[holder as usize],
             &mut self.assigned[holder as usize],
         );
+        // A write that was meant for an earlier domain at the same address must not match.
+        if matches!(holder, Holder::Library) && *assigned == 0 {
+            *assigned = RandomState::new().hash_one(()) % (range.end - range.start);
+        }
         loop {
             let value = range.start + *assigned % (range.end - range.start);
             *assigned += 1;
@@ -161,8 +166,9 @@ impl Arrivals {
     }
 
     fn was_assigned(&self, value: u64) -> bool {
-        let mut all = RANGES.iter().zip(self.assigned);
-        all.any(|(range, count)| range.contains(&value) && value - range.start < count)
+        let ([users, own], [users_count, own_count]) = (&RANGES, self.assigned);
+        users.contains(&value) && value - users.start < users_count
+            || own.contains(&value) && own_count > 0
     }
 }
 
@@ -188,6 +194,18 @@ mod tests {
             7
         );
         assert_eq!(arrivals.count(id), BACKLOG as u64 + 3);
+    }
+
+    #[test]
+    fn domains_do_not_share_the_librarys_values_or_show_them() {
+        let first = || Arrivals::default().assign(Holder::Library).0;
+        let values = [first(), first(), first(), first()];
+        assert_ne!(values, [values[0]; 4]);
+
+        let (mut arrivals, mut waiters) = (Arrivals::default(), Waiters::default());
+        arrivals.assign(Holder::Library);
+        (values.iter()).for_each(|&stray| arrivals.record(stray, &mut waiters));
+        assert!(arrivals.check_unreserved(&waiters, None).is_none());
     }
 
     #[test]

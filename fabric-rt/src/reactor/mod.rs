@@ -30,6 +30,7 @@ mod receives;
 mod registrations;
 mod rest;
 mod rxm;
+mod scopes;
 mod shm;
 mod transmit;
 mod turnstile;

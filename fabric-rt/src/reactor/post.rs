@@ -20,6 +20,8 @@ pub(crate) struct Plan {
     pub(crate) steps: SmallVec<[Step; 1]>,
     pub(crate) spans: SmallVec<[Span; 1]>,
     pub(crate) hold: Option<Box<Hold>>,
+    /// The id of the [scope](crate::driver::CancelScope) with which it fails.
+    pub(crate) scope: Option<std::num::NonZeroU64>,
 }
 
 /// One libfabric operation.

@@ -50,6 +50,9 @@ pub enum CompletionLevel {
 /// | `TimedOut` | Its [time limit](Self::timeout) ran out. It may still happen |
 /// | `ConnectionLost`, `Closed` | The link broke, or was closed on this side |
 ///
+/// If the peer came from a stream's link or from a group, the transfer also fails when that does, with the
+/// same error. The part of it that had been posted may still happen.
+///
 /// # Cancel safety
 ///
 /// Dropping it is always safe: the library keeps the buffer for as long as the provider needs it. A
@@ -110,7 +113,7 @@ impl<B: Send + 'static> Transfer<B> {
     }
 
     /// Gives a send a tag, so that only a receive for that tag takes it. It needs
-    /// [`TAGGED`](crate::Capabilities::TAGGED).
+    /// [`TAGGED`](crate::Capabilities::TAGGED). To a rank of a group, it must be below `Group::TAG_LIMIT`.
     #[inline]
     pub fn tag(mut self, tag: u64) -> Self {
         self.options.tag = Some(tag);
@@ -277,6 +280,8 @@ impl<B: Send + 'static> Transfer<B> {
         let Some(buffers) = &mut self.buffers else {
             return Ok(State::Over(Ok(())));
         };
+        let is_send = matches!(self.action, Action::Send);
+        let scope = self.route.admit(is_send, self.options.tag)?;
         self.options.check(&self.action, &shared.provider)?;
         if (self.part)(buffers, 1).is_none()
             && let Some(only) = (self.part)(buffers, 0).map(|only| only.contents())
@@ -291,13 +296,18 @@ impl<B: Send + 'static> Transfer<B> {
         let mut planner = Planner::new(self.route.port(), &mut self.options, &mut self.staging);
         // SAFETY: the buffers stay ours, untouched, for as long as the staging does.
         unsafe { planner.lay_out(&self.action, buffers, self.part)? };
-        let is_patient = matches!(self.action, Action::Send) && self.route.is_connection();
-        let (plan, errands) = planner.finish();
+        let is_patient = is_send && self.route.is_connection();
+        let (mut plan, errands) = planner.finish();
         let limit = self
             .options
             .limit
             .or((!is_patient).then(|| self.route.time_limit()));
         let mut reactor = shared.lock();
+        if let Some(scope) = scope {
+            // Under the lock, it either has failed or will find this transfer when it does.
+            scope.check()?;
+            plan.scope = Some(scope.id());
+        }
         if !may_queue && !reactor.is_clear(to)? {
             return Err(Error::new(
                 ErrorKind::WouldBlock,

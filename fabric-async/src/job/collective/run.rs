@@ -169,7 +169,7 @@ impl Run {
             return Ok(false);
         };
         let step_bits = self.next_step as u64 & ((1 << STEP_BITS) - 1);
-        let tag = Protocol::Collective.tag(self.number << STEP_BITS | step_bits);
+        let tag = (self.shared).tag(Protocol::Collective, self.number << STEP_BITS | step_bits);
         self.next_step += 1;
         self.names_call = step.names_call;
         self.alarm.reset();

@@ -176,7 +176,7 @@ impl<T: Pod> WindowBuilder<T> {
             domain,
             ..
         } = &self.end;
-        let listener = Listener::new(rail, assign_own_immediate(domain));
+        let listener = Listener::new(group, rail, assign_own_immediate(domain));
         let offer = Offer {
             terms: [&[size_of::<T>() as u64], &protocol.encode()[..]].concat(),
             doors: vec![rail.door(memory.remote(), &listener.immediate)],
@@ -184,7 +184,7 @@ impl<T: Pod> WindowBuilder<T> {
         let keepsake = (memory.keepsake(), Arc::clone(rail));
         let (pairing, offer) = Pairing::call(group, rank, *subject, offer, keepsake).await?;
         Ok(Link {
-            caller: Caller::new(rail, &offer.doors(1)?[0])?,
+            caller: Caller::new(group, rail, &offer.doors(1)?[0])?,
             pairing,
             listener,
             ready: None,
@@ -243,7 +243,7 @@ impl<T: Pod> OriginBuilder<T> {
                     doors: vec![rail.door(bell.word.remote(), &bell.rung)],
                 };
                 // The first ready can overtake the confirmation.
-                let listener = Listener::new(&rail, bell.rung);
+                let listener = Listener::new(group, &rail, bell.rung);
                 if let Some(pairing) = call.accept(offer, (bell.word.clone(), rail)).await? {
                     return Ok(Origin::new(
                         pairing,
@@ -268,7 +268,7 @@ impl<T: Pod> OriginBuilder<T> {
         let protocol = Protocol::decode(protocol).ok_or_else(unexpected)?;
         protocol.check(self.end.domain.provider())?;
         let rail = self.end.rail(protocol, None).await?;
-        let caller = Caller::new(&rail, &offer.doors(1)?[0])?;
+        let caller = Caller::new(&self.end.group, &rail, &offer.doors(1)?[0])?;
         let bell = rail.doorbell().await?;
         Ok((protocol, rail, caller, bell))
     }

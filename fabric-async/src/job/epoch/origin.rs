@@ -12,8 +12,8 @@ use futures_util::future::Either;
 use super::signal::{Caller, Listener, Means, Started};
 use super::{Landing, OriginBuilder, Protocol};
 use crate::device::DeviceRegion;
-use crate::job::Group;
 use crate::job::pairing::Pairing;
+use crate::job::{Group, lend};
 use crate::{CompletionLevel, Error, ErrorKind, Region, RemoteRegion, Result, Source, Transfer};
 
 /// A rank's access to one [`Window`](super::Window), which shows how the two are used.
@@ -46,7 +46,7 @@ pub struct Origin<T> {
 pub struct Epoch<'a, T>(&'a mut Origin<T>);
 
 /// A put that was checked once, from [`Origin::prepare`], and can be started in every epoch.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct PreparedPut {
     source: Either<Region, DeviceRegion>,
     to: RemoteRegion,
@@ -197,12 +197,13 @@ impl<T: Pod> Origin<T> {
         let is_out_of_order =
             landing == Landing::Order && to.len() > peer.domain().provider().ordered_write_size();
         self.close_waits |= is_out_of_order;
+        if landing == Landing::CqData {
+            return Ok(lend::signal(peer, source, to, self.caller.number.into()));
+        }
         let write = peer.write(source, to);
         Ok(match landing {
             Landing::Delivery => write,
             _ if is_out_of_order => write,
-            Landing::CqData => driver::own_immediate(write, self.caller.number.into())
-                .completion(CompletionLevel::Injected),
             Landing::Counter => driver::unchunked(write).completion(CompletionLevel::Injected),
             _ => write.completion(CompletionLevel::Injected),
         })
@@ -367,6 +368,15 @@ impl<T> Drop for Origin<T> {
 
 fn invalid(cause: String) -> Error {
     Error::new(ErrorKind::InvalidInput, cause)
+}
+
+/// It does not show the window's key.
+impl fmt::Debug for PreparedPut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PreparedPut")
+            .field("bytes", &self.to.len())
+            .finish_non_exhaustive()
+    }
 }
 
 impl<T> fmt::Debug for Origin<T> {

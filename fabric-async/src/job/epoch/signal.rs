@@ -7,12 +7,11 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use fabric_rt::driver::own_immediate;
-
 use super::{Close, Ready};
 use crate::job::pairing::{Door, unexpected};
 use crate::job::rail::Rail;
 use crate::job::tags::Protocol;
+use crate::job::{Group, lend};
 use crate::{
     AtomicOp, CompletionLevel, Error, ErrorKind, Filter, Immediate, Peer, Receive, Region,
     RemoteRegion, Result, Transfer,
@@ -35,12 +34,14 @@ pub(super) struct Caller {
     pub(super) peer: Peer,
     pub(super) region: RemoteRegion,
     pub(super) number: u32,
+    tag: u64,
 }
 
 /// The end that is signalled.
 pub(super) struct Listener {
     rail: Arc<Rail>,
     pub(super) immediate: Immediate,
+    tag: u64,
     posted: Option<Receive<Vec<u8>>>,
     /// The buffer of the last tagged message.
     spare: Vec<u8>,
@@ -75,11 +76,12 @@ impl From<Close> for Means {
 }
 
 impl Caller {
-    pub(super) fn new(rail: &Rail, door: &Door) -> Result<Self> {
+    pub(super) fn new(group: &Group, rail: &Rail, door: &Door) -> Result<Self> {
         Ok(Self {
             peer: rail.reach(door)?,
             region: door.region,
             number: door.immediate,
+            tag: tag(group, door.immediate.into()),
         })
     }
 
@@ -96,11 +98,10 @@ impl Caller {
         };
         let transfer = match means {
             Means::Plain => send(),
-            Means::Tagged => send().tag(tag(self.number)),
+            Means::Tagged => send().tag(self.tag),
             Means::Immediate if self.inject_immediate() => return Started::Over(Ok(())),
             Means::Immediate => {
-                own_immediate(self.peer.write(Vec::new(), self.region), self.number.into())
-                    .completion(CompletionLevel::Injected)
+                lend::signal(&self.peer, Vec::new(), self.region, self.number.into())
             }
             Means::Atomic => return self.add_one(),
         };
@@ -110,10 +111,7 @@ impl Caller {
     /// A failure is left for the long way to meet.
     #[inline]
     fn inject_immediate(&self) -> bool {
-        self.peer
-            .route
-            .inject_own_write(&[], self.region, Some(self.number.into()))
-            .unwrap_or(false)
+        lend::inject_signal(&self.peer, &[], self.region, self.number.into()).unwrap_or(false)
     }
 
     fn add_one(&self) -> Started {
@@ -128,10 +126,11 @@ impl Caller {
 }
 
 impl Listener {
-    pub(super) fn new(rail: &Arc<Rail>, immediate: Immediate) -> Self {
+    pub(super) fn new(group: &Group, rail: &Arc<Rail>, immediate: Immediate) -> Self {
         rail.mailboxes.open(immediate.value() as u32);
         Self {
             rail: Arc::clone(rail),
+            tag: tag(group, immediate.value()),
             immediate,
             posted: None,
             spare: Vec::new(),
@@ -145,7 +144,7 @@ impl Listener {
             let mut buffer = std::mem::take(&mut self.spare);
             buffer.clear();
             buffer.reserve_exact(MESSAGE_LEN);
-            let filter = Filter::tag(tag(self.number()));
+            let filter = Filter::tag(self.tag);
             self.posted = Some(self.rail.endpoint().recv_matching(buffer, filter));
         }
     }
@@ -222,6 +221,6 @@ pub(super) fn endpoint_closed() -> Error {
     Error::new(ErrorKind::Closed, "the endpoint was shut down")
 }
 
-fn tag(number: u32) -> u64 {
-    Protocol::Epoch.tag(number.into())
+fn tag(group: &Group, number: u64) -> u64 {
+    group.shared().tag(Protocol::Epoch, number)
 }

@@ -68,15 +68,16 @@ impl Pairing {
     ) -> Result<Self> {
         let tag = |sender: usize, is_callers: bool| {
             let words = [sender as u64, session, is_callers.into()].map(u64::to_le_bytes);
-            Protocol::Pairing.tag(wire::digest(words.as_flattened()))
+            (group.shared()).tag(Protocol::Pairing, wire::digest(words.as_flattened()))
         };
         let heard = Arc::new(Heard::default());
-        let hearing = Arc::clone(&heard).hear(group.endpoint().clone(), tag(rank, !is_caller));
+        let endpoint = group.shared().endpoint.clone();
+        let hearing = Arc::clone(&heard).hear(endpoint, tag(rank, !is_caller));
         Ok(Self {
             group: group.clone(),
             rank,
             subject,
-            peer: group.peer(rank)?.with_timeout(NO_LIMIT),
+            peer: group.shared().peer(rank)?.clone().with_timeout(NO_LIMIT),
             tag: tag(group.rank(), is_caller),
             heard,
             hearing: Some(background::spawn(hearing)?),

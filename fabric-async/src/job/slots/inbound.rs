@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use fabric_rt::driver::own_immediate;
-
 use super::Terms;
 use crate::device::DeviceRegion;
 use crate::job::Group;
-use crate::job::lend::{Home, Incoming};
+use crate::job::lend::{self, Home, Incoming};
 use crate::job::pairing::{Call, Offer, Pairing};
 use crate::job::rail::Rail;
-use crate::{CompletionLevel, Peer, RemoteRegion, Result};
+use crate::{Peer, RemoteRegion, Result};
 
 pub(in crate::job) struct Inbound {
     pairing: Pairing,
@@ -135,9 +133,8 @@ async fn prepare(
 impl Creditor {
     /// Sends one credit, whether or not the receiver is ever polled again.
     fn send(&self, pairing: &Pairing) -> Result<()> {
-        if !(self.peer.route).inject_own_write(&[], self.word, Some(self.immediate))? {
-            let write = own_immediate(self.peer.write(b"", self.word), self.immediate);
-            let queued = write.completion(CompletionLevel::Injected).start();
+        if !lend::inject_signal(&self.peer, &[], self.word, self.immediate)? {
+            let queued = lend::signal(&self.peer, b"", self.word, self.immediate).start();
             pairing.detach(async move { Ok(queued.await.map(drop)?) })?;
         }
         Ok(())

@@ -4,6 +4,7 @@ mod busy_ranks;
 mod dead_ranks;
 mod epochs;
 mod halos;
+mod isolation;
 mod opening;
 mod protocols;
 mod rings;
@@ -25,6 +26,7 @@ pub(super) const CASES: &[&[Case]] = &[
     protocols::CASES,
     epochs::CASES,
     opening::CASES,
+    isolation::CASES,
     busy_ranks::CASES,
     dead_ranks::CASES,
 ];
