@@ -1,13 +1,22 @@
 //! Host names and IP addresses, as people type them.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
+use std::time::Duration;
 
+use fabric_rt::driver::LocalAddresses;
 use fabric_rt::{Error, ErrorKind, Result};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::net::TcpStream;
+
+/// How long an address may be silent before the next is tried beside it, as RFC 8305 recommends.
+pub(crate) const CONNECT_STAGGER: Duration = Duration::from_millis(250);
 
 /// A host and a port: text such as `"localhost:7471"` or `"[::1]:7471"`, a socket address, or a pair.
 ///
 /// Spaces around the text and its letter case do not matter. A name is looked up on another thread,
-/// and its addresses are tried in turn. The trait is sealed.
+/// and its addresses are tried in turn: loopback, link-local and container-bridge addresses last. The
+/// trait is sealed.
 pub trait HostPort: sealed::Text + Send + Sync {}
 
 mod sealed {
@@ -78,7 +87,7 @@ pub(crate) fn split_name(text: &str) -> Option<(String, u16)> {
     Some((host, port.parse().ok()?))
 }
 
-/// The addresses that `text` stands for; never none.
+/// The addresses that `text` stands for, with those first that work between hosts; never none.
 pub(crate) async fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
     if let Ok(address) = text.parse() {
         return Ok(vec![address]);
@@ -88,11 +97,40 @@ pub(crate) async fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
         return Err(Error::new(ErrorKind::InvalidInput, cause));
     };
     let unknown = |reason: String| Error::new(ErrorKind::AddrNotAvailable, reason);
-    let found = blocking::unblock(move || (host, port).to_socket_addrs()).await;
-    let addresses: Vec<_> = found.map_err(|error| unknown(error.to_string()))?.collect();
+    let found = blocking::unblock(move || {
+        let mut addresses = Vec::from_iter((host, port).to_socket_addrs()?);
+        if addresses.len() > 1 {
+            let local = LocalAddresses::read();
+            addresses.sort_by_key(|address| local.scope_of(address.ip()));
+        }
+        std::io::Result::Ok(addresses)
+    });
+    let addresses = found.await.map_err(|error| unknown(error.to_string()))?;
     match addresses.is_empty() {
         true => Err(unknown("the host has no address".into())),
         false => Ok(addresses),
+    }
+}
+
+/// Connects to the first of `addresses` that answers, so that a silent one does not hide the rest. It
+/// must run in the background.
+pub(crate) async fn connect(addresses: &[SocketAddr]) -> Result<TcpStream> {
+    let (mut untried, mut attempts) = (addresses.iter(), FuturesUnordered::new());
+    let mut failure = Error::new(ErrorKind::AddrNotAvailable, "there is no address to try");
+    loop {
+        if let Some(address) = untried.next() {
+            attempts.push(TcpStream::connect(*address));
+        }
+        tokio::select! {
+            outcome = attempts.next() => match outcome {
+                Some(Ok(stream)) => return Ok(stream),
+                // A refusal comes from the host itself, and so says more than any other failure.
+                Some(Err(_)) if failure.kind() == ErrorKind::ConnectionRefused => {}
+                Some(Err(error)) => failure = error.into(),
+                None => return Err(failure),
+            },
+            () = tokio::time::sleep(CONNECT_STAGGER), if untried.len() > 0 => {}
+        }
     }
 }
 

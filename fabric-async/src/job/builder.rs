@@ -20,6 +20,7 @@ pub struct GroupBuilder {
     pub(super) wishes: Wishes,
     pub(super) limit: Duration,
     join_limit: Option<Duration>,
+    pub(super) job_id: Option<String>,
 }
 
 /// The user's own all-gather.
@@ -31,6 +32,7 @@ impl Default for GroupBuilder {
             wishes: Wishes::default(),
             limit: Duration::from_secs(30),
             join_limit: None,
+            job_id: None,
         }
     }
 }
@@ -52,7 +54,7 @@ impl GroupBuilder {
 
     /// Spreads a host's ranks over these interfaces or devices, in turn. It overrides
     /// `FABRIC_ASYNC_INTERFACES`. The default is every RDMA device, or on tcp the one interface that
-    /// leads to rank 0 or has the default route.
+    /// leads to the other ranks.
     pub fn interfaces(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.wishes.interfaces = names.into_iter().map(Into::into).collect();
         self
@@ -73,6 +75,17 @@ impl GroupBuilder {
         self
     }
 
+    /// Names the job, so that a rank of another job which comes to the same address is refused. It
+    /// overrides `FABRIC_ASYNC_JOB_ID`.
+    ///
+    /// Give every rank the same id, and each run a different one. [`join`](Self::join) also uses the
+    /// ids that the launcher gives, so this matters most for [`join_at`](Self::join_at) and for ranks
+    /// that a script starts.
+    pub fn job_id(mut self, id: impl Into<String>) -> Self {
+        self.job_id = Some(id.into());
+        self
+    }
+
     /// Joins the job that `mpiexec`, `srun`, `mpirun` or torchrun started. With no launcher, it makes
     /// a group of one. Under `mpiexec` a process can join only once.
     ///
@@ -83,26 +96,34 @@ impl GroupBuilder {
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future may fail the other ranks, as if this one had died.
+    /// Dropping the future fails the other ranks, as if this one had died. If it had yet to reach rank 0,
+    /// they go on waiting for it, and it can join again.
     pub async fn join(&self) -> Result<Group> {
         launch::join(self).await.during(JOIN)
     }
 
-    /// Joins as `rank` of `size`, with no launcher. Rank 0 listens at `address` until all have come.
+    /// Joins as `rank` of `size`, with no launcher. Rank 0 listens at `address` while the ranks join.
+    ///
+    /// It refuses a rank that has another [`job_id`](Self::job_id), and goes on. Among ranks with the
+    /// same id or none, any sign of a second job fails them all.
     ///
     /// # Errors
     ///
     /// [`TimedOut`](ErrorKind::TimedOut) naming the ranks that did not come,
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if ranks disagree about their numbers or their provider,
-    /// [`InvalidData`](ErrorKind::InvalidData) if something else answers at the address, and
-    /// [`AddrInUse`](ErrorKind::AddrInUse) if rank 0 cannot have it. A rank that cannot open its
-    /// endpoint fails all of them.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if a rank comes twice or ranks disagree about the size or
+    /// the provider, [`InvalidData`](ErrorKind::InvalidData) if another job or something else answers at
+    /// the address, and [`AddrInUse`](ErrorKind::AddrInUse) if rank 0 cannot have it. A rank that cannot
+    /// open its endpoint fails all of them.
     ///
     /// # Cancel safety
     ///
     /// As for [`join`](Self::join).
     pub async fn join_at(&self, rank: usize, size: usize, address: impl HostPort) -> Result<Group> {
-        let meeting = launch::Meeting::at(host_port::text_of(address));
+        // A launcher's ids do not count, since it need not have started these ranks together.
+        let meeting = launch::Meeting {
+            address: host_port::text_of(address),
+            job: launch::JobIdentity::given(self.job_id.as_deref()).during(JOIN)?,
+        };
         (launch::meet(self, rank, size, meeting).await).during(JOIN)
     }
 

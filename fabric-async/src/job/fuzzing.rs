@@ -2,10 +2,10 @@
 
 use std::fmt::Debug;
 
-use super::card::{Contact, Introduction};
+use super::card::{self, Contact, Introduction};
 pub use super::launch::fuzzing::launch;
 use super::{collective, epoch, launch, pairing, watch};
-use crate::fuzzing::{Input, assert_printable, round_trip};
+use crate::fuzzing::{Input, assert_printable};
 use crate::{ErrorKind, Result};
 
 /// Each kind of message is refused, or survives being written again.
@@ -24,19 +24,23 @@ pub fn job_messages(bytes: &[u8]) {
 }
 
 fn introduction(bytes: &[u8]) {
-    round_trip(
-        bytes,
-        ErrorKind::InvalidData,
-        Introduction::decode,
-        Introduction::encode,
-    );
+    card_or_failure(bytes, Introduction::decode, Introduction::encode);
 }
 
 fn contact(bytes: &[u8]) {
-    let contact = Contact::decode(bytes).inspect_err(assert_printable);
-    match (Contact::decode(&Contact::encode(&contact)), contact) {
-        (Ok(again), Ok(contact)) => assert_eq!(again, contact),
-        (Err(again), Err(error)) => assert_eq!(again.kind(), error.kind()),
+    card_or_failure(bytes, Contact::decode, Contact::encode);
+}
+
+fn card_or_failure<T: Debug + PartialEq>(
+    bytes: &[u8],
+    decode: fn(&[u8]) -> Result<T>,
+    encode: fn(&T) -> Vec<u8>,
+) {
+    let first = decode(bytes).inspect_err(assert_printable);
+    let again = first.as_ref().map_or_else(card::failure, encode);
+    match (decode(&again), first) {
+        (Ok(again), Ok(first)) => assert_eq!(again, first),
+        (Err(again), Err(first)) => assert_eq!(again.kind(), first.kind()),
         both => panic!("{both:?}"),
     }
 }

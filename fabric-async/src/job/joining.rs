@@ -1,17 +1,17 @@
 //! Makes a group out of any way for its ranks to gather a few bytes from each other.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::Instrument;
 
-use super::card::{Contact, Introduction};
+use super::card::{self, Contact, Introduction};
 use super::collective::Collectives;
 use super::group::{Member, Shared};
 use super::health::{Health, NO_LIMIT};
-use super::placement::{self, Situation};
+use super::launch::JobIdentity;
+use super::placement::{self, Network, Situation};
 use super::watch::{self, Watch};
 use super::{Group, GroupBuilder, wire};
 use crate::{Endpoint, Error, ErrorKind, Result, background};
@@ -19,16 +19,25 @@ use crate::{Endpoint, Error, ErrorKind, Result, background};
 /// Far beyond any job, and small enough that a mistyped size cannot exhaust memory.
 const MOST_RANKS: usize = 1 << 20;
 
+/// The number of all-gathers in a join: one for the introductions, and one for the contacts.
+pub(super) const ROUNDS: usize = 2;
+
+/// What the others hear of a rank whose join was dropped.
+pub(super) const GAVE_UP: &str = "it gave up joining";
+
 /// How ranks reach each other before they have a group.
 pub(super) trait Exchange {
     /// Gives every rank's bytes, in the order of ranks, or fails after about `limit`.
     async fn all_gather(&mut self, own: Vec<u8>, limit: Duration) -> Result<Vec<Vec<u8>>>;
 
-    /// An address of this host's that the other ranks are known to reach.
-    fn local_address(&self) -> Option<IpAddr> {
+    /// This rank's end and rank 0's end of a TCP connection between the two.
+    fn route_to_rank_0(&self) -> Option<(IpAddr, IpAddr)> {
         None
     }
 }
+
+/// Fails the group if a join is dropped in its last stage. The others would take it for leaving.
+struct Unfinished<'a>(Option<&'a Group>);
 
 pub(super) fn check_place(rank: usize, size: usize) -> Result<()> {
     let cause = match size {
@@ -61,12 +70,16 @@ async fn form(
         let cause = "a time limit must be at least a millisecond";
         return Err(Error::new(ErrorKind::InvalidInput, cause));
     }
+    let route = exchange.route_to_rank_0();
+    let no_randomness = |error| Error::new(ErrorKind::Other, format!("getrandom: {error}"));
     let own = Introduction {
+        job: JobIdentity::given(builder.job_id.as_deref())?.digest(),
         rank,
         size,
         host: placement::host_identity(),
-        nonce: RandomState::new().hash_one(rank),
+        nonce: getrandom::u64().map_err(no_randomness)?,
         limit: builder.limit.min(NO_LIMIT),
+        network: blocking::unblock(move || Network::read(route)).await,
     };
     let cards = exchange.all_gather(own.encode(), join_limit).await?;
     let everybody = read_cards(&cards, size, Introduction::decode)?;
@@ -77,19 +90,19 @@ async fn form(
         |ranks: &[Introduction]| ranks.iter().filter(|one| one.host == own.host).count();
     let (local_rank, local_size) = (count_local(&everybody[..rank]), count_local(&everybody));
 
+    let networks = Vec::from_iter(everybody.iter().map(|one| &one.network));
     let situation = Situation {
         size,
         local_rank,
         is_one_host: local_size == size,
-        reached_at: exchange.local_address(),
+        reached_at: own.network.reachable_address(&networks),
     };
     let opened = open(builder, situation, limit).await;
-    let contact = opened.as_ref().map(|(_, _, contact)| contact.clone());
-    let card = Contact::encode(&contact.map_err(Error::clone));
+    let card = (opened.as_ref()).map_or_else(card::failure, |(_, _, contact)| contact.encode());
     let cards = exchange.all_gather(card, join_limit).await;
     let (endpoint, listener, contact) = opened?;
     let contacts = read_cards(&cards?, size, Contact::decode)?;
-    check_providers(&contacts, rank, &contact)?;
+    check_contacts(&contacts, rank, &contact)?;
 
     let health = Arc::new(Health::new(limit));
     let roster = watch::Roster {
@@ -144,8 +157,18 @@ async fn prove(group: &Group, limit: Duration) -> Result<()> {
     };
     let (rank, provider) = (group.rank(), group.domain().provider());
     let awaited = format!("the other ranks' first messages to rank {rank}, over {provider},");
+    let mut unfinished = Unfinished(Some(group));
     let proved = background::within(limit, &awaited, proof).await;
+    unfinished.0 = None;
     proved.map_err(|error| group.shared().fail(error))
+}
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        if let Some(group) = self.0 {
+            group.abort(GAVE_UP);
+        }
+    }
 }
 
 fn read_cards<T>(cards: &[Vec<u8>], size: usize, read: fn(&[u8]) -> Result<T>) -> Result<Vec<T>> {
@@ -164,6 +187,11 @@ fn read_cards<T>(cards: &[Vec<u8>], size: usize, read: fn(&[u8]) -> Result<T>) -
 
 fn check_introductions(everybody: &[Introduction]) -> Result<()> {
     let size = everybody.len();
+    let is_foreign = |one: &Introduction| one.job.differs_from(everybody[0].job);
+    if let Some(rank) = everybody.iter().position(is_foreign) {
+        let cause = format!("rank {rank} has another job id than rank 0");
+        return Err(Error::new(ErrorKind::InvalidInput, cause));
+    }
     let mut places = everybody.iter().enumerate();
     match places.find(|(rank, one)| (one.rank, one.size) != (*rank, size)) {
         None => Ok(()),
@@ -177,16 +205,23 @@ fn check_introductions(everybody: &[Introduction]) -> Result<()> {
     }
 }
 
-fn check_providers(contacts: &[Contact], rank: usize, own: &Contact) -> Result<()> {
-    let Some(other) = contacts
-        .iter()
-        .position(|other| other.provider != own.provider)
-    else {
-        return Ok(());
-    };
-    let cause = format!(
-        "rank {rank} uses {} and rank {other} uses {}; name one provider on every rank",
-        own.provider, contacts[other].provider
-    );
-    Err(Error::new(ErrorKind::InvalidInput, cause))
+fn check_contacts(contacts: &[Contact], rank: usize, own: &Contact) -> Result<()> {
+    let family = |one: &Contact| one.endpoint.socket_addr().map(|address| address.is_ipv4());
+    for (other, theirs) in contacts.iter().enumerate() {
+        let cause = if theirs.provider != own.provider {
+            format!(
+                "rank {rank} uses {} and rank {other} uses {}; name one provider on every rank",
+                own.provider, theirs.provider
+            )
+        } else if family(theirs) != family(own) {
+            format!(
+                "rank {rank} is at {} and rank {other} at {}; all ranks need IPv4, or all IPv6",
+                own.endpoint, theirs.endpoint
+            )
+        } else {
+            continue;
+        };
+        return Err(Error::new(ErrorKind::InvalidInput, cause));
+    }
+    Ok(())
 }

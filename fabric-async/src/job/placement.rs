@@ -1,9 +1,14 @@
 //! Chooses a rank's provider and interface, from where the job's ranks run.
 
+mod network;
+
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::MetadataExt;
 use std::{env, fs};
 
+use fabric_rt::driver::Scope;
+
+pub(super) use self::network::Network;
 use super::wire;
 use crate::{Capabilities, Domain, EndpointKind, Error, ErrorKind, Provider, Result};
 
@@ -25,7 +30,7 @@ pub(super) struct Situation {
     pub(super) size: usize,
     pub(super) local_rank: usize,
     pub(super) is_one_host: bool,
-    /// An address of this host's that the other ranks are known to reach.
+    /// The address of this host's that the other ranks are likeliest to reach.
     pub(super) reached_at: Option<IpAddr>,
 }
 
@@ -40,24 +45,24 @@ struct Offer {
 
 /// Equal for processes that share memory, process ids and loopback. So a container is a host.
 pub(super) fn host_identity() -> u64 {
-    let boot = fs::read("/proc/sys/kernel/random/boot_id").ok();
-    let name = fs::read("/proc/sys/kernel/hostname").ok();
-    let shared = ["/proc/self/ns/net", "/proc/self/ns/pid", "/dev/shm"]
-        .map(|path| fs::metadata(path).ok().map(|file| [file.dev(), file.ino()]));
-    let numbers = shared
-        .into_iter()
-        .flatten()
-        .flatten()
-        .flat_map(u64::to_le_bytes);
-    let texts = [boot, name].into_iter().flatten().flatten();
-    wire::digest(&texts.chain(numbers).collect::<Vec<u8>>())
+    let name = fs::read("/proc/sys/kernel/hostname").unwrap_or_default();
+    let shared = ["/proc/self/ns/net", "/proc/self/ns/pid", "/dev/shm"];
+    identity(&shared, &name)
+}
+
+/// Equal for processes under one kernel that see the same files at `paths`, and have the same `mark`.
+fn identity(paths: &[&str], mark: &[u8]) -> u64 {
+    let mut bytes = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    bytes.extend(mark);
+    for file in paths.iter().flat_map(fs::metadata) {
+        bytes.extend([file.dev(), file.ino()].map(u64::to_le_bytes).concat());
+    }
+    wire::digest(&bytes)
 }
 
 impl Wishes {
     /// Gives the rank's domain, and the address for its watch. It blocks.
-    pub(super) fn place(&self, mut situation: Situation) -> Result<(Domain, IpAddr)> {
-        let reached_at = situation.reached_at.filter(|ip| leads_off_host(*ip));
-        situation.reached_at = reached_at.or_else(default_address);
+    pub(super) fn place(&self, situation: Situation) -> Result<(Domain, IpAddr)> {
         let domain = match &self.domain {
             Some(domain) => domain.clone(),
             None => self.open(situation)?,
@@ -158,8 +163,15 @@ fn choose(offers: &[Offer], is_named: bool, situation: Situation) -> Option<&Off
         true => Some(Ipv4Addr::LOCALHOST.into()),
         false => situation.reached_at,
     };
-    let preferred = usable.iter().find(|offer| offer.address == wanted);
-    preferred.or(usable.first()).copied()
+    // It may be ruled out, as by a choice of interfaces. Its family is still the one that all ranks have.
+    let family = |address: Option<IpAddr>| address.map(|ip| ip.is_ipv4());
+    let misfit = |offer: &&Offer| {
+        (
+            offer.address != wanted,
+            family(offer.address) != family(wanted),
+        )
+    };
+    usable.into_iter().min_by_key(misfit)
 }
 
 fn check(provider: &Provider, situation: Situation) -> Result<()> {
@@ -179,21 +191,7 @@ fn check(provider: &Provider, situation: Situation) -> Result<()> {
 }
 
 fn leads_off_host(ip: IpAddr) -> bool {
-    let needs_scope = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    !(ip.is_loopback() || ip.is_unspecified() || needs_scope)
-}
-
-/// The address of the interface with the default route, or else of any that leads off the host.
-fn default_address() -> Option<IpAddr> {
-    let routes = fs::read_to_string("/proc/net/route").unwrap_or_default();
-    let default = routes.lines().find_map(|line| {
-        let mut fields = line.split_whitespace();
-        fields.next().filter(|_| fields.next() == Some("00000000"))
-    });
-    let interfaces = if_addrs::get_if_addrs().ok()?.into_iter();
-    let usable = interfaces.filter(|one| leads_off_host(one.ip()));
-    let best = usable.min_by_key(|one| (Some(&*one.name) != default, one.ip().is_ipv6()));
-    best.map(|one| one.ip())
+    Scope::of_form(ip) <= Scope::Guests
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! What the job's wire formats are made of. Numbers are little-endian.
 
+use std::net::IpAddr;
+
 use bytes::{Buf, BufMut};
 
 use crate::{Error, ErrorKind, Result};
@@ -68,6 +70,16 @@ impl<'a> Reader<'a> {
         self.0.split_off(..len).ok_or_else(cut_short)
     }
 
+    /// Reads what [`put_ip`] wrote.
+    pub(super) fn ip(&mut self) -> Result<IpAddr> {
+        let ip = match self.u8()? {
+            4 => (self.0.try_get_u32()).map(|bits| bits.to_be_bytes().into()),
+            6 => (self.0.try_get_u128()).map(|bits| bits.to_be_bytes().into()),
+            version => return Err(malformed(format!("there is no IP version {version}"))),
+        };
+        ip.map_err(|_| cut_short())
+    }
+
     /// Reads what [`put_error`] wrote.
     pub(super) fn error(&mut self) -> Result<Error> {
         let kind = KINDS.get(usize::from(self.u8()?)).unwrap_or(&KINDS[0]);
@@ -80,6 +92,14 @@ impl<'a> Reader<'a> {
 pub(super) fn put_bytes(message: &mut Vec<u8>, bytes: &[u8]) {
     message.put_u32_le(bytes.len() as u32);
     message.put_slice(bytes);
+}
+
+/// Appends 4 or 6, and the address in network byte order.
+pub(super) fn put_ip(message: &mut Vec<u8>, ip: IpAddr) {
+    match ip {
+        IpAddr::V4(ip) => message.extend([4].into_iter().chain(ip.octets())),
+        IpAddr::V6(ip) => message.extend([6].into_iter().chain(ip.octets())),
+    }
 }
 
 /// Appends an error's kind and text.

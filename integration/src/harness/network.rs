@@ -1,7 +1,7 @@
 //! Two hosts on one machine: network namespaces that two pairs of virtual interfaces join.
 //!
 //! On `ethN`, for N of 0 and 1, the near host is 198.18.N.1 and the far one 198.18.N.2. A role's
-//! libfabric is confined to `eth0`.
+//! libfabric is confined to `eth0`. A [`Host`] starts with nothing but loopback instead.
 
 use anyhow::{Context, ensure};
 use tokio::process::Command;
@@ -24,6 +24,59 @@ pub(crate) async fn with_large_socket_buffers(row: Row, role: &str) -> Outcome {
         exec "$0""#;
     let launcher = ["unshare", "--map-root-user", "--net", "sh", "-ec", script];
     Child::launch(row, role, &launcher)?.finish().await
+}
+
+/// Runs a role that may make [`Host`]s.
+pub(crate) async fn with_hosts(row: Row, role: &str) -> Outcome {
+    let launcher = ["unshare", "--map-root-user", "--net"];
+    Child::launch(row, role, &launcher)?.finish().await
+}
+
+/// A role in network and mount namespaces of its own, whose libfabric may use any interface.
+pub(crate) struct Host(pub(crate) Child);
+
+impl Host {
+    pub(crate) async fn start(row: Row, role: &str) -> anyhow::Result<Self> {
+        let script = r#"PATH="$PATH:/usr/sbin:/sbin"
+            ip link set lo up
+            mount -t sysfs sysfs /sys
+            mount -t tmpfs tmpfs /run
+            echo '127.0.0.1 localhost' >/run/hosts
+            echo 'hosts: files' >/run/nsswitch.conf
+            echo 'multi on' >/run/host.conf
+            for file in hosts nsswitch.conf host.conf; do mount --bind /run/$file /etc/$file; done
+            echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
+            unset FI_TCP_IFACE
+            echo ready
+            exec "$0""#;
+        let launcher = ["unshare", "--net", "--mount", "sh", "-ec", script];
+        let mut child = Child::launch(row, role, &launcher)?;
+        ensure!(child.read_line().await? == "ready");
+        Ok(Self(child))
+    }
+
+    /// Joins the two with a link that each calls `eth0`.
+    pub(crate) async fn connect(&self, other: &Self) -> Outcome {
+        let peer = other.0.id();
+        let script = format!("ip link add eth0 up type veth peer name eth0 netns {peer}");
+        self.run(&script).await?;
+        other.run("ip link set eth0 up").await?;
+        futures::try_join!(self.run("await eth0"), other.run("await eth0")).map(drop)
+    }
+
+    /// Runs a shell script, in which `await NAME` waits for an interface's carrier.
+    pub(crate) async fn run(&self, script: &str) -> Outcome {
+        let script = format!(
+            r#"PATH="$PATH:/usr/sbin:/sbin"
+            await() {{ until ip link show $1 | grep -q 'state UP'; do sleep 0.02; done; }}
+            {script}"#
+        );
+        let mut command = Command::new("nsenter");
+        command.args(["--net", "--mount", "--target", &self.0.id().to_string()]);
+        command.args(["sh", "-ec", &script]);
+        ensure!(command.status().await?.success(), "{command:?} failed");
+        Ok(())
+    }
 }
 
 /// Starts a role on the far host, from one on the near host. The links are up once the role runs.

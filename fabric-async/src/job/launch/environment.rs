@@ -1,5 +1,6 @@
 //! Reads what a launcher says in its variables.
 
+use super::identity::JobIdentity;
 use super::pmi::Server;
 use super::rendezvous::Meeting;
 use crate::job::wire;
@@ -19,6 +20,30 @@ const FOREIGN_RANKS: [&str; 5] = [
     "JSM_NAMESPACE_RANK",
 ];
 
+/// Launchers from whose rank a script may have set `RANK`: that rank's variable, and the launch's ids.
+const STEPS: [(&str, &[&str]); 7] = [
+    (OPEN_MPI.rank, OPEN_MPI_JOB),
+    ("PMIX_RANK", &["PMIX_NAMESPACE"]),
+    ("PALS_RANKID", &["PALS_APID"]),
+    ("ALPS_APP_PE", &["ALPS_APP_ID"]),
+    ("FLUX_TASK_RANK", &["FLUX_JOB_ID"]),
+    (OTHER_PMI.rank, &["PMI_JOBID"]),
+    (SLURM.rank, &["SLURM_STEP_ID"]),
+];
+
+/// The ids of a batch system's job. The first of each shows that system.
+const ALLOCATIONS: [&[&str]; 5] = [
+    // The parts of a heterogeneous job have different ids, and all know the first.
+    &["SLURM_JOB_ID_HET_GROUP_0"],
+    &["SLURM_JOB_ID"],
+    &["PBS_JOBID"],
+    &["LSB_JOBID", "LSB_JOBINDEX"],
+    // Grid Engine. Many other programs set `JOB_ID`.
+    &["SGE_TASK_ID", "JOB_ID"],
+];
+
+const OPEN_MPI_JOB: &[&str] = &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"];
+
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Launch {
     Alone,
@@ -35,8 +60,8 @@ struct Launcher {
     rank: &'static str,
     /// The first that is set counts.
     sizes: &'static [&'static str],
-    /// Together they tell one job from another.
-    job: &'static [&'static str],
+    /// Its ids for the job, which are the same on every rank.
+    job: fn(&Variables<'_>) -> JobIdentity,
     /// Rank 0's host, if the launcher tells.
     first_host: fn(&Variables<'_>) -> Option<String>,
     remedy: &'static str,
@@ -45,7 +70,7 @@ struct Launcher {
 const TORCHRUN: Launcher = Launcher {
     rank: "RANK",
     sizes: &["WORLD_SIZE"],
-    job: &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+    job: torchrun_job,
     first_host: |_| None,
     remedy: "or MASTER_ADDR and MASTER_PORT",
 };
@@ -53,7 +78,7 @@ const TORCHRUN: Launcher = Launcher {
 const OPEN_MPI: Launcher = Launcher {
     rank: "OMPI_COMM_WORLD_RANK",
     sizes: &["OMPI_COMM_WORLD_SIZE"],
-    job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+    job: |variables| variables.job(OPEN_MPI_JOB),
     first_host: |variables| {
         let local = variables.get("OMPI_COMM_WORLD_LOCAL_SIZE");
         (local == variables.get("OMPI_COMM_WORLD_SIZE")).then(|| "127.0.0.1".into())
@@ -64,7 +89,7 @@ const OPEN_MPI: Launcher = Launcher {
 const SLURM: Launcher = Launcher {
     rank: "SLURM_PROCID",
     sizes: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"],
-    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    job: |variables| variables.job(&["SLURM_JOB_ID", "SLURM_STEP_ID"]),
     first_host: |variables| first_in_node_list(&variables.get("SLURM_STEP_NODELIST")?),
     remedy: "or start the program with srun; RANK=0 WORLD_SIZE=1 runs it alone",
 };
@@ -73,7 +98,7 @@ const SLURM: Launcher = Launcher {
 const OTHER_PMI: Launcher = Launcher {
     rank: "PMI_RANK",
     sizes: &["PMI_SIZE"],
-    job: &["PMI_JOBID"],
+    job: |variables| variables.job(&["PMI_JOBID"]),
     first_host: |_| None,
     remedy: "or use a launcher that sets PMI_FD, such as MPICH's mpiexec",
 };
@@ -138,20 +163,14 @@ impl Launcher {
                 self.rank
             )));
         }
-        let names: Vec<_> = self
-            .job
-            .iter()
-            .filter_map(|name| variables.get(name))
-            .collect();
-        let job = (!names.is_empty()).then(|| wire::digest(names.join(" ").as_bytes()));
-        let address = self.address(variables, job)?.ok_or_else(|| {
+        let job = (self.job)(variables);
+        let address = self.address(variables, &job.name)?.ok_or_else(|| {
             invalid(format!(
                 "{size_variable} shows {size} tasks, but not where they can meet; set \
                  {RENDEZVOUS_VARIABLE} to rank 0's HOST:PORT, {}",
                 self.remedy
             ))
         })?;
-        let job = job.unwrap_or(0);
         Ok(Launch::Meet {
             rank: variables.number(self.rank)?,
             size,
@@ -159,7 +178,7 @@ impl Launcher {
         })
     }
 
-    fn address(&self, variables: &Variables<'_>, job: Option<u64>) -> Result<Option<String>> {
+    fn address(&self, variables: &Variables<'_>, job: &str) -> Result<Option<String>> {
         if let Some(address) = variables.get(RENDEZVOUS_VARIABLE) {
             return Ok(Some(address));
         }
@@ -169,8 +188,9 @@ impl Launcher {
                 u16::MAX => u16::MAX - 1,
                 port => port + 1,
             }),
-            false => job.map(|job| {
-                (DERIVED_PORTS.start + job % (DERIVED_PORTS.end - DERIVED_PORTS.start)) as u16
+            false => (!job.is_empty()).then(|| {
+                let count = DERIVED_PORTS.end - DERIVED_PORTS.start;
+                (DERIVED_PORTS.start + wire::digest(job.as_bytes()) % count) as u16
             }),
         };
         let host = (variables.get("MASTER_ADDR")).or_else(|| (self.first_host)(variables));
@@ -188,6 +208,24 @@ impl Variables<'_> {
         self.get(name).is_some()
     }
 
+    /// `NAME="value"` for each of `names` that is set.
+    fn describe(&self, names: &[&str]) -> String {
+        let pair = |name: &&str| Some(format!("{name}={:?}", self.get(name)?));
+        Vec::from_iter(names.iter().filter_map(pair)).join(" ")
+    }
+
+    /// The job that a launcher's own `ids` name, or without them the batch job that it runs in.
+    fn job(&self, ids: &[&str]) -> JobIdentity {
+        let name = self.describe(ids);
+        let allocation = ALLOCATIONS.into_iter().find(|ids| self.has(ids[0]));
+        let allocation = allocation.filter(|_| name.is_empty());
+        JobIdentity {
+            allocation: self.describe(allocation.unwrap_or_default()),
+            name,
+            ..JobIdentity::default()
+        }
+    }
+
     fn number<T: std::str::FromStr>(&self, name: &str) -> Result<T> {
         let text =
             (self.get(name)).ok_or_else(|| invalid(format!("the launcher did not set {name}")))?;
@@ -197,6 +235,29 @@ impl Variables<'_> {
             ))
         })
     }
+}
+
+/// The job of torchrun, or of anything else that sets `RANK`.
+fn torchrun_job(variables: &Variables<'_>) -> JobIdentity {
+    const RUN_ID: &str = "TORCHELASTIC_RUN_ID";
+    // "none" is the default of `--rdzv-id`, which every job shares.
+    let mut job = match variables.get(RUN_ID).is_some_and(|id| id != "none") {
+        true => variables.job(&[RUN_ID]),
+        false => variables.job(&[]),
+    };
+    if job.name.is_empty() {
+        // A launcher that gave this task another number may have started only a part of the job.
+        let rank = variables.get("RANK");
+        let step = (STEPS.into_iter()).find(|(own, _)| variables.get(own) == rank);
+        job.step = variables.describe(step.map_or(&[], |(_, ids)| ids));
+    }
+    // Each host counts only the restarts that its own failures caused.
+    let local_size = variables.get("LOCAL_WORLD_SIZE");
+    if local_size.is_none() || local_size == variables.get("WORLD_SIZE") {
+        let restarts = variables.describe(&["TORCHELASTIC_RESTART_COUNT"]);
+        job.name = format!("{} {restarts}", job.name).trim().into();
+    }
+    job
 }
 
 /// The first host of a list such as `rack[1-2]-node[07-09,12],login`.
@@ -308,6 +369,65 @@ mod tests {
             assert_eq!(error.kind(), ErrorKind::InvalidInput);
             assert!(error.to_string().contains(remedy), "{environment}: {error}");
         }
+    }
+
+    /// Whether ranks 0 and 1 are known to be of different jobs, if they have these further variables.
+    fn are_told_apart(shared: &str, own: [&str; 2]) -> bool {
+        let [first, second] = [0, 1].map(|rank| {
+            let all = format!("{} {shared} FABRIC_ASYNC_RENDEZVOUS=a:1", own[rank]);
+            match detect(&all.replace('#', &rank.to_string())).unwrap() {
+                Launch::Meet { meeting, .. } => meeting.job.digest(),
+                other => panic!("{other:?}"),
+            }
+        });
+        first.differs_from(second)
+    }
+
+    #[test]
+    fn each_launchers_id_tells_jobs_apart() {
+        let script = "RANK=# WORLD_SIZE=2";
+        let torchrun = "RANK=# WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none";
+        let srun = "SLURM_PROCID=# SLURM_NTASKS=2 SLURM_JOB_ID=7";
+        let mpirun = "OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=2";
+        for (shared, id) in [
+            (torchrun, "TORCHELASTIC_RUN_ID"),
+            (torchrun, "TORCHELASTIC_RESTART_COUNT"),
+            (torchrun, "SLURM_JOB_ID"),
+            (srun, "SLURM_JOB_ID"),
+            (srun, "SLURM_STEP_ID"),
+            (mpirun, "PMIX_NAMESPACE"),
+            (mpirun, "OMPI_MCA_ess_base_jobid"),
+            ("PMI_RANK=# PMI_SIZE=2", "PMI_JOBID"),
+            (&format!("{script} {srun}"), "SLURM_STEP_ID"),
+            (&format!("{script} PMIX_RANK=#"), "PMIX_NAMESPACE"),
+            (&format!("{script} PALS_RANKID=#"), "PALS_APID"),
+            (script, "PBS_JOBID"),
+            (script, "LSB_JOBID"),
+            (&format!("{script} LSB_JOBID=7"), "LSB_JOBINDEX"),
+            (&format!("{script} SGE_TASK_ID=undefined"), "JOB_ID"),
+        ] {
+            let [one, other] = [1, 2].map(|value| format!("{id}={value}"));
+            assert!(are_told_apart(shared, [&one, &other]), "{shared} {id}");
+            assert!(!are_told_apart(shared, [&one, &one]), "{shared} {id}");
+        }
+    }
+
+    #[test]
+    fn what_may_differ_within_a_job_does_not_split_it() {
+        for (shared, own) in [
+            (
+                "LOCAL_WORLD_SIZE=1 TORCHELASTIC_RUN_ID=x",
+                "TORCHELASTIC_RESTART_COUNT=#",
+            ),
+            ("TORCHELASTIC_RUN_ID=x", "SLURM_JOB_ID=#"),
+            ("SLURM_JOB_ID=7 SLURM_PROCID=0", "SLURM_STEP_ID=#"),
+            ("SLURM_JOB_ID_HET_GROUP_0=7", "SLURM_JOB_ID=#"),
+            ("", "JOB_ID=#"),
+        ] {
+            let shared = format!("RANK=# WORLD_SIZE=2 {shared}");
+            assert!(!are_told_apart(&shared, [own; 2]), "{shared} {own}");
+        }
+        assert!(!are_told_apart("RANK=# WORLD_SIZE=2", ["PBS_JOBID=7", ""]));
     }
 
     #[test]

@@ -3,13 +3,15 @@
 mod environment;
 #[cfg(fuzzing)]
 pub(super) mod fuzzing;
+mod identity;
 mod pmi;
+mod relay;
 mod rendezvous;
 
 use std::time::Duration;
 
 use self::environment::Launch;
-use self::pmi::Pmi;
+pub(super) use self::identity::{JobDigest, JobIdentity};
 pub(super) use self::rendezvous::Meeting;
 use super::joining::{self, Exchange};
 use super::{Group, GroupBuilder};
@@ -25,13 +27,14 @@ pub(super) async fn join(builder: &GroupBuilder) -> Result<Group> {
         Launch::Meet {
             rank,
             size,
-            meeting,
-        } => meet(builder, rank, size, meeting).await,
+            mut meeting,
+        } => {
+            meeting.job = JobIdentity::given(builder.job_id.as_deref())?.with(meeting.job);
+            meet(builder, rank, size, meeting).await
+        }
         Launch::Pmi(server) => {
-            let mut pmi = Pmi::open(server, builder.join_limit()).await?;
-            let group = joining::join(builder, pmi.rank, pmi.size, &mut pmi).await?;
-            pmi.finish(builder.join_limit()).await?;
-            Ok(group)
+            let (rank, size, mut relay) = pmi::start(server, builder.join_limit()).await?;
+            joining::join(builder, rank, size, &mut relay).await
         }
     }
 }
@@ -45,7 +48,10 @@ pub(super) async fn meet(
     joining::check_place(rank, size)?;
     match (rank, size) {
         (_, 1) => joining::join(builder, 0, 1, &mut Alone).await,
-        (0, _) => joining::join(builder, 0, size, &mut meeting.host(size).await?).await,
+        (0, _) => {
+            let mut host = meeting.host(size, builder.join_limit()).await?;
+            joining::join(builder, 0, size, &mut host).await
+        }
         _ => {
             let mut guest = meeting.visit(rank, size, builder.join_limit()).await?;
             joining::join(builder, rank, size, &mut guest).await

@@ -8,12 +8,15 @@ use std::os::unix::fs::FileTypeExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::UnixStream;
+use tokio::sync::oneshot;
 
 use super::did_not_come;
-use crate::job::joining::Exchange;
-use crate::job::wire;
+use super::relay::{self, Relay, Rounds};
+use crate::job::joining::{Exchange, GAVE_UP, ROUNDS};
+use crate::job::{card, wire};
 use crate::{Error, ErrorKind, Result, background, host_port};
 
 /// Several times what launchers send.
@@ -35,9 +38,9 @@ pub(super) enum Server {
     },
 }
 
-pub(super) struct Pmi {
-    pub(super) rank: usize,
-    pub(super) size: usize,
+struct Pmi {
+    rank: usize,
+    size: usize,
     stream: BufReader<Box<dyn Stream>>,
     /// The name of the job's key-value space.
     space: String,
@@ -54,8 +57,26 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 #[derive(Debug)]
 struct Reply(String);
 
+/// Gives this process's rank, the job's size, and the exchange.
+pub(super) async fn start(server: Server, limit: Duration) -> Result<(usize, usize, Relay)> {
+    let (relay, rounds) = relay::pair();
+    let (sender, place) = oneshot::channel();
+    background::detach(async move {
+        match Pmi::open(server, limit).await {
+            Ok(pmi) => {
+                let _ = sender.send(Ok((pmi.rank, pmi.size)));
+                pmi.serve(rounds, limit).await;
+            }
+            Err(error) => _ = sender.send(Err(error)),
+        }
+    })?;
+    let ended = |_| Error::new(ErrorKind::Other, "the PMI client has ended");
+    let (rank, size) = place.await.map_err(ended)??;
+    Ok((rank, size, relay))
+}
+
 impl Pmi {
-    pub(super) async fn open(server: Server, limit: Duration) -> Result<Self> {
+    async fn open(server: Server, limit: Duration) -> Result<Self> {
         static IS_TAKEN: AtomicBool = AtomicBool::new(false);
         if IS_TAKEN.swap(true, Ordering::Relaxed) {
             let cause = "the launcher serves a process only once; clone the first group, or make \
@@ -76,8 +97,26 @@ impl Pmi {
         background::within(limit, ANSWER, opening).await
     }
 
+    /// Takes part in every round even if the rank gives up, because the launcher would not tell the
+    /// others, and they would wait.
+    async fn serve(mut self, mut rounds: Rounds, limit: Duration) {
+        let gave_up = || card::failure(&Error::new(ErrorKind::ConnectionLost, GAVE_UP));
+        for round in 1..=ROUNDS {
+            let own = rounds.cards.recv().await.unwrap_or_else(gave_up);
+            let mut outcome = self.all_gather(own, limit).await;
+            if round == ROUNDS && outcome.is_ok() {
+                outcome = self.finish(limit).await.and(outcome);
+            }
+            let has_failed = outcome.is_err();
+            let _ = rounds.outcomes.send(outcome);
+            if has_failed {
+                return;
+            }
+        }
+    }
+
     /// Tells the launcher that it is needed no more, so that it does not take the exit for a crash.
-    pub(super) async fn finish(mut self, limit: Duration) -> Result<()> {
+    async fn finish(&mut self, limit: Duration) -> Result<()> {
         let reply = self.ask("cmd=finalize", "finalize_ack");
         background::within(limit, ANSWER, reply).await?;
         Ok(())
@@ -99,11 +138,9 @@ impl Pmi {
                 size,
             } => Ok(new(Box::new(adopt(descriptor)?), rank, size)),
             Server::Listening { address, id } => {
-                let connecting = async move {
-                    let addresses = host_port::resolve(&address).await?;
-                    Ok(TcpStream::connect(&addresses[..]).await?)
-                };
-                let stream: Result<_> = background::spawn(connecting)?.await?;
+                let connecting =
+                    async { host_port::connect(&host_port::resolve(&address).await?).await };
+                let stream = connecting.await;
                 let stream = stream.map_err(|error| wire::about("PMI_PORT", &error))?;
                 let mut pmi = new(Box::new(stream), 0, 0);
                 pmi.ask(&format!("cmd=initack pmiid={id}"), "initack")
@@ -250,23 +287,34 @@ impl Reply {
     }
 }
 
-/// Duplicates the socket that the launcher left open. The original stays open, being nobody's to close.
+/// Duplicates the socket that the launcher left open. The original stays open, being nobody's to close,
+/// but is kept from the programs that this one starts.
 #[allow(unsafe_code)]
 fn adopt(descriptor: RawFd) -> Result<UnixStream> {
+    let not_inherited = || {
+        let cause = format!(
+            "PMI_FD is {descriptor}, which is no open socket from the launcher; a wrapper between the \
+             launcher and this program must leave it open, or use `mpiexec -pmi-port`"
+        );
+        Error::new(ErrorKind::InvalidInput, cause)
+    };
     let file = std::fs::metadata(format!("/proc/self/fd/{descriptor}"));
     if !file.is_ok_and(|file| file.file_type().is_socket()) {
-        let cause = format!(
-            "PMI_FD is {descriptor}, which is no open socket; a wrapper between the launcher and \
-             this program must leave it open, or use `mpiexec -pmi-port`"
-        );
-        return Err(Error::new(ErrorKind::InvalidInput, cause));
+        return Err(not_inherited());
     }
     // SAFETY: it was open a moment ago, and the launcher opened it for this process's PMI client to
-    // use until the process ends. It is borrowed for one call, which only duplicates it.
-    let duplicate = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?;
+    // use until the process ends. It is borrowed only to be marked and duplicated.
+    let original = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    // A rank's child has the variable without the socket, and may have reused the number for its own.
+    let flags = fcntl_getfd(original).map_err(std::io::Error::from)?;
+    if flags.contains(FdFlags::CLOEXEC) {
+        return Err(not_inherited());
+    }
+    fcntl_setfd(original, FdFlags::CLOEXEC).map_err(std::io::Error::from)?;
+    let duplicate = original.try_clone_to_owned()?;
     let socket = std::os::unix::net::UnixStream::from(duplicate);
     socket.set_nonblocking(true)?;
-    Ok(background::enter(|| UnixStream::from_std(socket))??)
+    Ok(UnixStream::from_std(socket)?)
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use crate::{Error, Result};
 
 const OPENING: Opening = Opening {
     magic: *b"FAWA",
-    version: 1,
+    version: 2,
 };
 
 /// The first thing that each end of a link sends.

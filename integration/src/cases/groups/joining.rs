@@ -1,17 +1,19 @@
 //! Ranks that do not come, that disagree, or that meet a stranger.
 
 use std::net::SocketAddr;
+use std::task::Poll;
 use std::time::Duration;
 
 use fabric_async::job::Group;
 use fabric_async::{Domain, ErrorKind, Result};
-use futures::future::join_all;
+use futures::FutureExt;
+use futures::future::{join_all, poll_fn, try_join_all};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Mutex, mpsc};
 
 use super::{NEVER, assert_fails, exercise, meeting_place, shm, short_limit};
-use crate::harness::{self, BRIEF_LIMIT, Outcome, Row, cases};
+use crate::harness::{self, BRIEF_LIMIT, Child, Outcome, Row, cases, roles};
 
 cases! {
     shm => [
@@ -21,11 +23,15 @@ cases! {
         strangers_at_the_rendezvous_are_ignored,
         a_stranger_in_place_of_rank_0_is_an_error,
         a_rank_that_gives_up_while_joining_is_named,
+        a_join_that_is_dropped_leaves_no_rank_waiting_and_nothing_open,
+        a_dropped_rank_0_can_listen_again_at_once,
         a_rank_that_cannot_open_its_endpoint_fails_all,
         a_rank_that_is_slow_to_join_has_the_limit_for_joining,
         bad_settings_and_bad_all_gathers_are_refused,
     ],
 }
+
+roles![drop_joins_at_every_stage];
 
 async fn join(rank: usize, size: usize, address: SocketAddr, limit: Duration) -> Result<Group> {
     Group::builder()
@@ -35,7 +41,7 @@ async fn join(rank: usize, size: usize, address: SocketAddr, limit: Duration) ->
 }
 
 /// Connects as soon as rank 0 listens.
-async fn connect(address: SocketAddr) -> TcpStream {
+pub(super) async fn connect(address: SocketAddr) -> TcpStream {
     loop {
         match TcpStream::connect(address).await {
             Ok(stream) => return stream,
@@ -101,15 +107,15 @@ async fn strangers_at_the_rendezvous_are_ignored(_: Row) -> Outcome {
     let first = tokio::spawn(join(0, 2, address, NEVER));
     let _silent = connect(address).await;
     let another_job = [
-        &b"FARV\x01\x14\0\0\0"[..],
-        &[7; 8],
+        &b"FARV\x02\x24\0\0\0"[..],
+        &[7; 24],
         b"\x01\0\0\0\x02\0\0\0\0\0\0\0",
     ]
     .concat();
     for junk in [
         &b"GET / HTTP/1.1\r\n\r\n"[..],
-        b"FARV\x01\xff\xff\xff\xff",
-        b"FARV\x09\0\0\0\0",
+        b"FARV\x02\xff\xff\xff\xff",
+        b"FARV\x01\0\0\0\0",
         b"FA",
         &another_job,
     ] {
@@ -133,11 +139,13 @@ async fn a_stranger_in_place_of_rank_0_is_an_error(_: Row) -> Outcome {
         ErrorKind::AddrInUse,
         "FABRIC_ASYNC_RENDEZVOUS",
     );
+    // Rank 0 asked who has the port.
+    stranger.accept().await?;
     for (answer, words) in [
         (&b"HTTP/1.1 400 Bad Request\r\n"[..], "another protocol"),
-        (b"FARV\x02\0\0\0\0", "version 2"),
-        (b"FARV\x01\xff\xff\xff\xff", "4294967295 bytes"),
-        (b"FARV\x01\x02\0\0\0\0\0", "cut short"),
+        (b"FARV\x01\0\0\0\0", "version 1 of the protocol"),
+        (b"FARV\x02\xff\xff\xff\xff", "4294967295 bytes"),
+        (b"FARV\x02\x02\0\0\0\0\0", "cut short"),
     ] {
         let joining = tokio::spawn(join(1, 2, address, NEVER));
         let (mut stream, _) = stranger.accept().await?;
@@ -159,6 +167,76 @@ async fn a_rank_that_gives_up_while_joining_is_named(_: Row) -> Outcome {
     tokio::io::copy(&mut from_quitter, &mut connect(address).await).await?;
     for outcome in [join(2, 3, address, NEVER).await, first.await?] {
         assert_fails(outcome, ErrorKind::ConnectionLost, "rank 1 has died");
+    }
+    Ok(())
+}
+
+async fn a_join_that_is_dropped_leaves_no_rank_waiting_and_nothing_open(row: Row) -> Outcome {
+    Child::start(row, "drop_joins_at_every_stage")?
+        .finish()
+        .await
+}
+
+/// It has a process of its own, so that it can count descriptors.
+async fn drop_joins_at_every_stage(row: Row) -> Outcome {
+    let builder = Group::builder().domain(&row.domain()?).timeout(NEVER);
+    let open_descriptors = || std::fs::read_dir("/proc/self/fd").map(Iterator::count);
+    // This starts the library's own runtime.
+    builder.join_at(0, 1, meeting_place()).await?;
+    let before = open_descriptors()?;
+
+    let drop_after = async |quitter: usize, mut polls: usize| {
+        let (address, relay) = (meeting_place(), TcpListener::bind(meeting_place()).await?);
+        let (builder, places) = (builder.clone(), [address, relay.local_addr()?]);
+        let join = move |rank: usize| {
+            let builder = builder.clone();
+            async move { builder.join_at(rank, 2, places[rank]).await }
+        };
+        let (other, mut joining) = (tokio::spawn(join(1 - quitter)), join(quitter).boxed());
+        let contact = async {
+            let (guest, _) = relay.accept().await?;
+            guest.peek(&mut [0]).await?;
+            anyhow::Ok((guest, connect(address).await))
+        };
+        let (mut guest, mut host) = tokio::select! {
+            ends = contact => ends?,
+            outcome = &mut joining => anyhow::bail!("it did not wait: {outcome:?}"),
+        };
+        tokio::spawn(async move { tokio::io::copy_bidirectional(&mut guest, &mut host).await });
+        let cut_short = poll_fn(|cx| match polls.checked_sub(1) {
+            Some(fewer) => {
+                polls = fewer;
+                joining.poll_unpin(cx).map(Some)
+            }
+            None => Poll::Ready(None),
+        });
+        let joined = cut_short.await.transpose()?;
+        drop(joining);
+        let error = match other.await? {
+            other if joined.is_some() => return Ok(other.map(|_| true)?),
+            Ok(group) => group.failed().await,
+            Err(error) => error,
+        };
+        assert_eq!(error.kind(), ErrorKind::ConnectionLost, "{error}");
+        anyhow::Ok(false)
+    };
+    for quitter in 0..2 {
+        let cuts = (0..10).chain([usize::MAX]);
+        let has_joined = try_join_all(cuts.map(|polls| drop_after(quitter, polls))).await?;
+        assert!(!has_joined[0] && has_joined[10]);
+    }
+    // Closing goes on in the background, and nothing announces its end.
+    while open_descriptors()? > before {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    Ok(())
+}
+
+async fn a_dropped_rank_0_can_listen_again_at_once(_: Row) -> Outcome {
+    let address = meeting_place();
+    for _ in 0..20 {
+        assert!(join(0, 2, address, NEVER).now_or_never().is_none());
+        drop(std::net::TcpListener::bind(address)?);
     }
     Ok(())
 }
@@ -234,6 +312,12 @@ async fn bad_settings_and_bad_all_gathers_are_refused(_: Row) -> Outcome {
         Group::builder().join_at(1, 2, "no port").await,
         InvalidInput,
         "HOST:PORT",
+    );
+    let unnamed = Group::builder().job_id(" ");
+    assert_fails(
+        unnamed.join_at(0, 2, address).await,
+        InvalidInput,
+        "job id is empty",
     );
     // A limit of any length works.
     let endless = vec![Group::builder().timeout(Duration::MAX); 2];

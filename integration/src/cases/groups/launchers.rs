@@ -2,6 +2,7 @@
 
 use anyhow::Context;
 use fabric_async::job::Group;
+use futures::FutureExt;
 use tokio::net::TcpListener;
 use tokio::process::Command;
 
@@ -15,6 +16,9 @@ cases! {
         mpiexec_can_serve_pmi_at_a_port,
         a_rank_that_mpiexec_starts_and_that_never_joins_is_named,
         a_pmi_descriptor_that_was_closed_is_an_error,
+        a_rank_under_mpiexec_that_drops_its_join_fails_the_others_at_once,
+        a_ranks_child_does_not_inherit_the_pmi_descriptor,
+        a_task_of_another_launch_is_refused,
         with_no_launcher_there_is_one_rank,
         torchrun_may_hold_the_master_port,
         slurm_and_open_mpi_tasks_find_each_other,
@@ -22,7 +26,12 @@ cases! {
     ],
 }
 
-roles![launched_rank, impatient_rank];
+roles![
+    launched_rank,
+    impatient_rank,
+    fickle_rank,
+    rank_with_a_child
+];
 
 /// Keeps the launcher's own traffic on loopback.
 const MPIEXEC: &str = "mpiexec.mpich -launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1";
@@ -88,6 +97,46 @@ async fn a_pmi_descriptor_that_was_closed_is_an_error(row: Row) -> Outcome {
     expect(&mut task, "PMI_FD is 999, which is no open socket").await
 }
 
+async fn a_rank_under_mpiexec_that_drops_its_join_fails_the_others_at_once(row: Row) -> Outcome {
+    let mut job = launch(row, "fickle_rank", &format!("{MPIEXEC} -n 2 $0"))?;
+    expect(&mut job, "rank 1: it gave up joining [ConnectionLost]").await
+}
+
+async fn a_ranks_child_does_not_inherit_the_pmi_descriptor(row: Row) -> Outcome {
+    let mut job = launch(row, "rank_with_a_child", &format!("{MPIEXEC} -n 1 $0"))?;
+    expect(&mut job, "before: true, after: false").await?;
+    job.finish().await
+}
+
+/// The job's own rank 1 starts only when the other has been refused.
+async fn a_task_of_another_launch_is_refused(row: Row) -> Outcome {
+    let with_id = async |own: &str, other: &str| {
+        let master = meeting_place();
+        let (host, port) = (master.ip(), master.port());
+        let start = |role, rank, id| {
+            let shared = format!("MASTER_ADDR={host} MASTER_PORT={port} WORLD_SIZE=2");
+            launch(row, role, &format!("{shared} RANK={rank} {id} $0"))
+        };
+        let first = start("launched_rank", 0, own)?;
+        let mut foreign = start("fickle_rank", 1, other)?;
+        expect(&mut foreign, "another job has this port").await?;
+        expect_ranks(&mut [first, start("launched_rank", 1, own)?], 2, "shm").await
+    };
+    with_id("PBS_JOBID=1", "PBS_JOBID=2").await?;
+    with_id(
+        "TORCHELASTIC_RUN_ID=a FABRIC_ASYNC_JOB_ID=1",
+        "TORCHELASTIC_RUN_ID=a FABRIC_ASYNC_JOB_ID=2",
+    )
+    .await?;
+    // The user's id joins what the batch system divides.
+    let place = meeting_place();
+    run_tasks(row, "shm", |rank| {
+        let shared = format!("FABRIC_ASYNC_RENDEZVOUS={place} FABRIC_ASYNC_JOB_ID=1 WORLD_SIZE=3");
+        format!("{shared} RANK={rank} PBS_JOBID={rank}")
+    })
+    .await
+}
+
 async fn torchrun_may_hold_the_master_port(row: Row) -> Outcome {
     let master = meeting_place();
     let _store = TcpListener::bind(master).await?;
@@ -128,6 +177,29 @@ async fn launched_rank(_: Row) -> Outcome {
     let (rank, size, provider) = (group.rank(), group.size(), group.domain().provider().name());
     assert_eq!((group.local_rank(), group.local_size()), (rank, size));
     println!("{rank:02} of {size} on {provider}");
+    Ok(())
+}
+
+/// Under `mpiexec`, rank 1 drops its join and lives on. Any other rank tells how its own ended.
+async fn fickle_rank(_: Row) -> Outcome {
+    let builder = Group::builder().timeout(NEVER);
+    if std::env::var("PMI_RANK").is_ok_and(|rank| rank == "1") {
+        assert!(builder.join().now_or_never().is_none());
+        return std::future::pending().await;
+    }
+    println!("{:?}", builder.join().await);
+    Ok(())
+}
+
+async fn rank_with_a_child(_: Row) -> Outcome {
+    let is_inherited = async || {
+        let mut child = Command::new("sh");
+        child.args(["-c", "test -S /proc/$$/fd/$PMI_FD"]);
+        anyhow::Ok(child.status().await?.success())
+    };
+    let before = is_inherited().await?;
+    let _group = Group::builder().timeout(NEVER).join().await?;
+    println!("before: {before}, after: {}", is_inherited().await?);
     Ok(())
 }
 

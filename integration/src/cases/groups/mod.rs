@@ -1,5 +1,6 @@
 //! Groups of ranks: joining, collectives, failures and leaving.
 
+mod addresses;
 mod cancellation;
 mod collectives;
 mod failures;
@@ -10,6 +11,7 @@ mod leaving;
 mod mail;
 mod remote;
 mod traits;
+mod two_jobs;
 
 use std::fmt::Debug;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -22,6 +24,7 @@ use super::pattern;
 use crate::harness::{Case, NEVER, Outcome, Role, Row, grouped, short_limit};
 
 pub(super) const CASES: &[&[Case]] = &[
+    addresses::CASES,
     cancellation::CASES,
     collectives::CASES,
     failures::CASES,
@@ -30,8 +33,15 @@ pub(super) const CASES: &[&[Case]] = &[
     launchers::CASES,
     leaving::CASES,
     mail::CASES,
+    two_jobs::CASES,
 ];
-pub(super) const ROLES: &[&[Role]] = &[hosts::ROLES, launchers::ROLES, remote::ROLES];
+pub(super) const ROLES: &[&[Role]] = &[
+    addresses::ROLES,
+    hosts::ROLES,
+    joining::ROLES,
+    launchers::ROLES,
+    remote::ROLES,
+];
 
 /// Elements of eight bytes that go round a ring.
 const LARGE: usize = 40_000;

@@ -1,0 +1,40 @@
+//! An exchange whose rounds run on the library's runtime, so that they go on between a rank's calls.
+
+use std::time::Duration;
+
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+
+use crate::job::joining::Exchange;
+use crate::{Error, ErrorKind, Result};
+
+/// The joining rank's end. The task keeps the time limit.
+pub(super) struct Relay {
+    cards: UnboundedSender<Vec<u8>>,
+    outcomes: UnboundedReceiver<Result<Vec<Vec<u8>>>>,
+}
+
+/// The task's end.
+pub(super) struct Rounds {
+    /// The rank's card for each round. It ends when the rank gives up.
+    pub(super) cards: UnboundedReceiver<Vec<u8>>,
+    pub(super) outcomes: UnboundedSender<Result<Vec<Vec<u8>>>>,
+}
+
+pub(super) fn pair() -> (Relay, Rounds) {
+    let (card_sender, cards) = mpsc::unbounded_channel();
+    let (outcomes, outcome_receiver) = mpsc::unbounded_channel();
+    let relay = Relay {
+        cards: card_sender,
+        outcomes: outcome_receiver,
+    };
+    (relay, Rounds { cards, outcomes })
+}
+
+impl Exchange for Relay {
+    async fn all_gather(&mut self, own: Vec<u8>, _: Duration) -> Result<Vec<Vec<u8>>> {
+        // A task that has ended has left its reason.
+        let _ = self.cards.send(own);
+        let over = || Err(Error::new(ErrorKind::Closed, "the exchange is over"));
+        self.outcomes.recv().await.unwrap_or_else(over)
+    }
+}
