@@ -34,7 +34,10 @@ pub(super) async fn join(builder: &GroupBuilder) -> Result<Group> {
         }
         Launch::Pmi(server) => {
             let (rank, size, mut relay) = pmi::start(server, builder.join_limit()).await?;
-            joining::join(builder, rank, size, &mut relay).await
+            let joined = joining::join(builder, rank, size, &mut relay).await;
+            // If a rank exits in mid-conversation, the launcher kills the others before they can say why.
+            relay.close().await;
+            joined
         }
     }
 }

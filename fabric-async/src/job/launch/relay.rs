@@ -30,6 +30,14 @@ pub(super) fn pair() -> (Relay, Rounds) {
     (relay, Rounds { cards, outcomes })
 }
 
+impl Relay {
+    /// Gives up any further rounds, and waits until the task has ended.
+    pub(super) async fn close(mut self) {
+        drop(self.cards);
+        while self.outcomes.recv().await.is_some() {}
+    }
+}
+
 impl Exchange for Relay {
     async fn all_gather(&mut self, own: Vec<u8>, _: Duration) -> Result<Vec<Vec<u8>>> {
         // A task that has ended has left its reason.
