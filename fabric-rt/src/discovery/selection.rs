@@ -72,6 +72,14 @@ impl Selection {
 
     /// Everything that matches, best first.
     pub(crate) fn offers(&self) -> Result<Vec<Offer>> {
+        self.offers_ranked_by(&match self.address {
+            Some(_) => LocalAddresses::default(),
+            None => LocalAddresses::read(),
+        })
+    }
+
+    /// Like [`offers`](Self::offers), with `local` saying which of a provider's addresses are better.
+    pub(crate) fn offers_ranked_by(&self, local: &LocalAddresses) -> Result<Vec<Offer>> {
         let name = self.provider.as_deref().map(canonical_name).transpose()?;
         // Without them providers go missing, and a library that fails to load is not tried again.
         crate::descriptors::check()?;
@@ -89,7 +97,7 @@ impl Selection {
             let listed = std::env::var("FI_PROVIDER").unwrap_or_default();
             offers.retain(|offer| may_be_chosen(&offer.provider, name.as_deref(), &listed));
         }
-        self.sort(&mut offers, name.as_deref());
+        self.sort(&mut offers, name.as_deref(), local);
         let mut seen = BTreeSet::new();
         offers.retain(|offer| seen.insert(offer.provider.to_string()));
         Ok(offers)
@@ -202,11 +210,7 @@ impl Selection {
     }
 
     /// Puts the best provider first, and of each provider the address that peers are likeliest to reach.
-    fn sort(&self, offers: &mut [Offer], name: Option<&str>) {
-        let local = match self.address {
-            Some(_) => LocalAddresses::default(),
-            None => LocalAddresses::read(),
-        };
+    fn sort(&self, offers: &mut [Offer], name: Option<&str>, local: &LocalAddresses) {
         let identity = |provider: &Provider| (provider.name().to_owned(), provider.endpoint_kind());
         let listed = Vec::from_iter(offers.iter().map(|offer| identity(&offer.provider)));
         offers.sort_by_cached_key(|Offer { provider, .. }| {

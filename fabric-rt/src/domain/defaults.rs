@@ -18,8 +18,11 @@ pub fn candidates(name: Option<&str>, kind: EndpointKind, local: IpAddr) -> Resu
         kind: Some(kind),
         ..Selection::default()
     };
-    let offers = selection.offers()?.into_iter();
-    let mut providers: Vec<_> = offers.map(|offer| offer.provider).collect();
+    // Each connect comes here, and the routing table can be long, so only a wildcard reads it.
+    let addresses = local.is_unspecified().then(LocalAddresses::read);
+    let unranked = LocalAddresses::default();
+    let offers = selection.offers_ranked_by(addresses.as_ref().unwrap_or(&unranked))?;
+    let mut providers: Vec<_> = offers.into_iter().map(|offer| offer.provider).collect();
     // A device serves its own addresses only, whereas a software domain can be given any.
     let is_local = |address: IpAddr| {
         address == local || local.is_unspecified() && address.is_ipv4() == local.is_ipv4()
@@ -27,7 +30,6 @@ pub fn candidates(name: Option<&str>, kind: EndpointKind, local: IpAddr) -> Resu
     providers.retain(|provider| !provider.is_hardware() || provider.address().is_none_or(is_local));
 
     // A wildcard prefers its own family, but not at the price of an address that fewer peers reach.
-    let addresses = local.is_unspecified().then(LocalAddresses::read);
     let misfit = |provider: &Provider| match (provider.address(), &addresses) {
         (Some(own), Some(all)) => (Some(all.scope_of(own)), own.is_ipv4() != local.is_ipv4()),
         (own, _) => (None, own != Some(local)),

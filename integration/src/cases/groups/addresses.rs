@@ -7,6 +7,7 @@ use fabric_async::job::Group;
 use fabric_async::net::{FabricListener, FabricStream};
 use fabric_async::{Connection, Domain, Endpoint, Listener};
 use futures::future::try_join_all;
+use tokio::net::TcpStream;
 
 use super::{NEVER, exercise, shm};
 use crate::harness::network::{Host, with_hosts};
@@ -182,7 +183,17 @@ async fn dual_stack(row: Row) -> Outcome {
     // The name is of one family on its own host, and of the other elsewhere.
     hosts[0].run("echo 127.0.1.1 first >>/etc/hosts").await?;
     hosts[1].run("echo fd00::1 first >>/etc/hosts").await?;
-    check_rendezvous(&mut hosts, "first:7471", ipv6).await
+    check_rendezvous(&mut hosts, "first:7471", ipv6).await?;
+
+    // A second job's rank 0 could have the port on its own host, while its ranks go to the first.
+    let orders = ["rank_0 first:7472", "second_rank_0 first:7472"];
+    for error in ask_both(&mut hosts, orders).await? {
+        assert!(
+            error.contains("two processes take themselves for rank 0"),
+            "{error}"
+        );
+    }
+    Ok(())
 }
 
 async fn a_name_may_be_loopback_on_its_own_host(row: Row) -> Outcome {
@@ -264,6 +275,10 @@ async fn resident(_: Row) -> Outcome {
                 let answer = format!("{} {}", ip_of(&ranks[0]), ip_of(&ranks[1]));
                 groups.extend(ranks);
                 answer
+            }
+            [order @ ("rank_0" | "second_rank_0"), place] => {
+                while order == "second_rank_0" && TcpStream::connect(place).await.is_err() {}
+                format!("{:?}", builder.join_at(0, 2, place).await)
             }
             ["join_with", rank] => {
                 let all_gather = async |own: Vec<u8>| {

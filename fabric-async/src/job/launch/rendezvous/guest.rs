@@ -88,7 +88,11 @@ impl Guest {
         };
         // If rank 0 has hung up, it may have said why first.
         let _ = self.stream.write_all(&entry.encode()).await;
-        let answer = read_frame(&mut self.stream, self.size * LONGEST_ENTRY).await?;
+        let answer = read_frame(&mut self.stream, self.size * LONGEST_ENTRY).await;
+        let answer = answer.map_err(|error| match error.kind() {
+            ErrorKind::ConnectionLost => error.with_hint("it has died, or has stopped joining"),
+            _ => error,
+        })?;
         decode_answer(&answer, self.size)
     }
 }

@@ -33,7 +33,7 @@ const MOST_STRANGERS: usize = 64;
 /// full set. The pauses are counted one by one, so that a stall cannot use them all up.
 const OPEN_PAUSES: u32 = 3;
 /// How long a second rank 0 waits for the first one's answer.
-const RIVAL_LIMIT: Duration = Duration::from_secs(1);
+const RIVAL_LIMIT: Duration = Duration::from_secs(2);
 
 pub(in crate::job::launch) struct Host {
     relay: Relay,
