@@ -10,7 +10,7 @@ use futures::FutureExt;
 use futures::future::{join_all, poll_fn, try_join_all};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Barrier, Mutex, mpsc};
 
 use super::{NEVER, assert_fails, exercise, meeting_place, shm, short_limit};
 use crate::harness::{self, BRIEF_LIMIT, Child, Outcome, Row, cases, roles};
@@ -24,6 +24,7 @@ cases! {
         a_stranger_in_place_of_rank_0_is_an_error,
         a_rank_that_gives_up_while_joining_is_named,
         a_join_that_is_dropped_leaves_no_rank_waiting_and_nothing_open,
+        a_join_that_is_dropped_in_its_last_stage_is_not_taken_for_leaving,
         a_dropped_rank_0_can_listen_again_at_once,
         a_rank_that_cannot_open_its_endpoint_fails_all,
         a_rank_that_is_slow_to_join_has_the_limit_for_joining,
@@ -230,6 +231,45 @@ async fn drop_joins_at_every_stage(row: Row) -> Outcome {
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
     Ok(())
+}
+
+/// Rank 2 stalls after the last all-gather, which holds the others in the last stage. Nothing shows when
+/// they have linked their watches, so each attempt gives them longer.
+async fn a_join_that_is_dropped_in_its_last_stage_is_not_taken_for_leaving(row: Row) -> Outcome {
+    let builder = Group::builder().domain(&row.domain()?).timeout(NEVER);
+    for pause in (0..10).map(|doublings| Duration::from_millis(50 << doublings)) {
+        let (cards, barrier) = (&Mutex::new(vec![Vec::new(); 3]), &Barrier::new(3));
+        let join = |rank: usize| {
+            let mut round = 0;
+            builder.join_with(rank, 3, move |own| {
+                round += 1;
+                async move {
+                    cards.lock().await[rank] = own;
+                    barrier.wait().await;
+                    let all = cards.lock().await.clone();
+                    barrier.wait().await;
+                    if (rank, round) == (2, 2) {
+                        std::future::pending::<()>().await;
+                    }
+                    anyhow::Ok(all)
+                }
+            })
+        };
+        let quitter = async {
+            assert!(tokio::time::timeout(pause, join(0)).await.is_err());
+            tokio::time::sleep(pause).await;
+        };
+        tokio::select! {
+            outcome = join(1) => {
+                let words = "rank 0 aborted: it gave up joining";
+                assert_fails(outcome, ErrorKind::ConnectionLost, words);
+                return Ok(());
+            }
+            outcome = join(2) => anyhow::bail!("it did not stall: {outcome:?}"),
+            () = quitter => {}
+        }
+    }
+    anyhow::bail!("rank 1 was never told")
 }
 
 async fn a_dropped_rank_0_can_listen_again_at_once(_: Row) -> Outcome {
