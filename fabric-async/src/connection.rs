@@ -124,14 +124,14 @@ impl Connection {
 
     /// Takes the next message, which may be empty, or `None` once the stream has ended.
     ///
-    /// As with TCP, a peer that is killed between messages looks like one that closed, and one that is
-    /// cut off looks like one that is silent. Use a time-out where that matters.
+    /// As with TCP, a peer that is killed between messages looks like one that closed.
     ///
     /// # Errors
     ///
     /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) in place of a message that exceeded the
     /// [message size](crate::Receives). After the last message that arrived,
-    /// [`ConnectionLost`](ErrorKind::ConnectionLost) if the link broke during a transfer, and
+    /// [`ConnectionLost`](ErrorKind::ConnectionLost) if the link broke during a transfer,
+    /// [`TimedOut`](ErrorKind::TimedOut) if the peer is [cut off](ConnectionBuilder::keep_alive), and
     /// [`Closed`](ErrorKind::Closed) if the domain was shut down.
     ///
     /// # Cancel safety
@@ -277,6 +277,16 @@ impl ConnectionBuilder {
     /// Sets how long to wait for the listener's answer, at each address that is tried: 10 s by default.
     pub fn connect_timeout(mut self, limit: Duration) -> Self {
         self.setup.settings.handshake_limit = limit;
+        self
+    }
+
+    /// Sets the time within which a peer whose host is down or cut off fails the connection: 15 s by default,
+    /// and from 3 s to a day. The peer's kernel or card answers the probes, so its program may be busy.
+    ///
+    /// On verbs, the card's own retries come on top. On tcp, it can take up to four minutes if the peer had
+    /// long stopped reading, because TCP then probes seldom.
+    pub fn keep_alive(mut self, limit: Duration) -> Self {
+        self.setup.settings.keep_alive = limit;
         self
     }
 

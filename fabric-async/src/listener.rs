@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use fabric_rt::driver::{self, Annotate, PassivePort};
 use fabric_rt::{Domain, EndpointKind, ErrorKind, Result};
@@ -175,6 +176,13 @@ impl ListenerBuilder {
     /// Sets how many clients may wait to be accepted, 1024 by default. Further ones are refused.
     pub fn backlog(mut self, clients: usize) -> Self {
         self.backlog = clients.max(1);
+        self
+    }
+
+    /// Sets the time within which a client whose host is down or cut off fails its connection: 15 s by
+    /// default, and from 3 s to a day. See [`ConnectionBuilder::keep_alive`](crate::ConnectionBuilder::keep_alive).
+    pub fn keep_alive(mut self, limit: Duration) -> Self {
+        self.setup.settings.keep_alive = limit;
         self
     }
 

@@ -86,7 +86,7 @@ impl Place {
             Self::Anywhere => None,
         };
         let providers =
-            blocking::unblock(move || driver::candidates(name.as_deref(), kind, local)).await?;
+            driver::unblock(move || driver::candidates(name.as_deref(), kind, local)).await??;
         Ok(providers
             .into_iter()
             .map(Box::new)
@@ -100,7 +100,7 @@ impl Candidate {
         match self {
             Self::Given(domain) => Ok(domain),
             Self::Shared(provider) => {
-                blocking::unblock(move || driver::default_domain(&provider)).await
+                driver::unblock(move || driver::default_domain(&provider)).await?
             }
         }
     }
@@ -133,8 +133,18 @@ macro_rules! setup_methods {
             self
         }
 
+        /// Sets the largest untagged message that peers can receive. A larger send fails with
+        /// [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge), since the peer would lose it.
+        ///
+        /// By default, peers are taken to receive what this side's own [`receives`](Self::receives) do, and
+        /// at least 64 KiB. With the caller's own buffers there is then no limit.
+        pub fn max_send_size(mut self, bytes: usize) -> Self {
+            self.setup.settings.max_send_size = Some(bytes);
+            self
+        }
+
         /// Sets the time limit, 30 s by default, of reads, writes, atomics, sends without a connection,
-        /// and an orderly close.
+        /// and an orderly close, which the end of the process waits for.
         pub fn timeout(mut self, limit: std::time::Duration) -> Self {
             self.setup.settings.time_limit = limit;
             self

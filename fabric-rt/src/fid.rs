@@ -66,6 +66,11 @@ impl<T> Fid<T> {
     }
 
     fn close_in_place(&mut self) -> bool {
+        // The object's sockets and files are still the parent's.
+        if crate::fork::is_forked_child() {
+            keep_for_ever(self.0);
+            return true;
+        }
         // SAFETY: the lock; both callers give the object up.
         let closed = check("fi_close", unsafe { sys::fi_close(self.fid()) });
         if let Err(error) = &closed {

@@ -44,7 +44,9 @@ mod error;
 mod executor;
 mod fid;
 mod foreign;
+mod fork;
 mod immediate;
+mod interpose;
 mod library;
 mod memory;
 mod message;
@@ -57,6 +59,7 @@ mod reactor;
 mod receive;
 #[cfg(feature = "serde")]
 mod serde;
+mod tcp;
 mod transfer;
 
 pub use address::Address;

@@ -75,8 +75,18 @@ pub(crate) struct Quirks {
     pub(crate) repeats_failures: bool,
     /// It refuses a post to a peer that it has no link to, and connects anew; see `reactor::backoff`.
     pub(crate) connects_on_retry: bool,
-    /// Once a region is closed, no peer touches it. Without this, the proof is the closing of every
-    /// endpoint that was open at the time.
+    /// It moves everything over TCP sockets, which `tcp` can follow.
+    pub(crate) uses_tcp: bool,
+    /// It never closes the socket of a client that had yet to send its request when the listener closed.
+    pub(crate) forgets_silent_clients: bool,
+    /// Its connectionless endpoints say in each request for a link which port they listen at.
+    pub(crate) names_port_in_request: bool,
+    /// One sender's untagged messages complete in the order in which they were sent.
+    pub(crate) completes_in_order: bool,
+    /// A write of no bytes needs no region, and fails if the peer's card does not answer.
+    pub(crate) probes_with_writes: bool,
+    /// Once a region is closed, no peer touches it. Without this, the proof is what `tcp` sees on the
+    /// sockets, or else the closing of every endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
     /// A peer's transfer that is under way goes on reading the object of a region that has been closed.
     pub(crate) follows_closed_regions: bool,
@@ -174,6 +184,11 @@ impl Quirks {
         follows_ended_links: false,
         repeats_failures: false,
         connects_on_retry: false,
+        uses_tcp: false,
+        forgets_silent_clients: false,
+        names_port_in_request: false,
+        completes_in_order: false,
+        probes_with_writes: false,
         region_close_lets_go: false,
         follows_closed_regions: false,
         exposes_devices: true,
@@ -195,6 +210,11 @@ impl Quirks {
         let mut quirks = Self::UNKNOWN;
         match core {
             "tcp" | "net" => {
+                quirks.uses_tcp = true;
+                // In the other versions its record of them may outlive the listener's event queue.
+                quirks.forgets_silent_clients = core == "tcp"
+                    && (connected || !layer.is_empty())
+                    && (library < version(1, 18) || !before_2);
                 quirks.injects = Injects::FlushedByEmptyWrite;
                 quirks.delivers_sends_early = layer == "ofi_rxm";
                 // Remote counters miss the writes that carry no immediate data.
@@ -209,6 +229,8 @@ impl Quirks {
                 quirks.walks_endpoints = core == "tcp" && connected && library < version(1, 18);
                 if !connected && layer.is_empty() {
                     quirks.connects_on_retry = true;
+                    quirks.names_port_in_request = core == "tcp";
+                    quirks.completes_in_order = true;
                     quirks.directs_untagged = false;
                     quirks.poses_as_multi_receive = core == "tcp";
                 }
@@ -264,6 +286,7 @@ impl Quirks {
                 if layer.is_empty() {
                     quirks.queue_capacity = Some(16 * 1024);
                     if connected {
+                        quirks.probes_with_writes = true;
                         quirks.truncation = Truncation::DropsLink;
                         // `IBV_WC_LOC_LEN_ERR`, and the `IBV_WC_LOC_QP_OP_ERR` that Soft-RoCE gives instead.
                         quirks.truncation_codes = &[1, 2];

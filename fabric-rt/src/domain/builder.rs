@@ -32,7 +32,9 @@ pub enum Policy {
 /// Configures a [`Domain`].
 ///
 /// With nothing chosen it takes RDMA hardware if there is any, and else tcp. `FI_PROVIDER` narrows
-/// the choice. Names may be in any letter case, with spaces around them.
+/// the choice. Providers that are untested or can hang, such as sockets, match only when they are named.
+/// Of a provider's addresses it takes the one that other hosts are likeliest to reach. Names may be in any
+/// letter case, with spaces around them.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct DomainBuilder {
@@ -154,9 +156,8 @@ impl DomainBuilder {
         self
     }
 
-    /// Caps the dropped regions that are held back because a peer could still be writing to them,
-    /// 1 TiB by default. Above it, exposing more memory fails. Regions that the library allocated
-    /// cost only address space meanwhile.
+    /// Caps the dropped regions that are held back because a peer could still be using them,
+    /// 1 TiB by default. Above it, exposing more memory fails.
     pub fn held_back_limit(mut self, bytes: usize) -> Self {
         self.held_back_limit = bytes;
         self
@@ -168,11 +169,7 @@ impl DomainBuilder {
     ///
     /// Fails if libfabric cannot be loaded, or a setting is malformed.
     pub fn providers(&self) -> Result<Vec<Provider>> {
-        let offers = self.selection.offers().during("list providers")?;
-        let granted = offers
-            .iter()
-            .filter_map(|offer| self.selection.negotiate(&offer.provider).ok());
-        Ok(granted.map(|offer| offer.provider).collect())
+        self.selection.providers()
     }
 
     /// Opens the domain and starts its thread.

@@ -13,6 +13,7 @@ use fabric_sys as sys;
 
 pub use self::builder::{DomainBuilder, Policy};
 pub use self::defaults::{candidates, default_domain};
+pub use self::exit::before_exit;
 pub(crate) use self::shared::{Locked, Shared};
 use crate::counter::Counter;
 use crate::discovery::Provider;

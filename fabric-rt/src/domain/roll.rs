@@ -1,33 +1,66 @@
-//! The list of this process's domains.
+//! The list of this process's domains, which are all locked while the process forks.
 
-use std::process;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::cell::RefCell;
+use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
+use std::time::Duration;
 
-use super::Shared;
+use super::{Locked, Shared};
+use crate::fork::is_forked_child;
 
-/// Each domain, with the process that opened it: a forked child must leave its parent's alone.
-type Entry = (u32, Weak<Shared>);
+static DOMAINS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
 
-static DOMAINS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
-
-pub(super) fn enter(shared: &Arc<Shared>) {
-    let mut domains = DOMAINS.lock().unwrap_or_else(PoisonError::into_inner);
-    domains.retain(|(_, shared)| shared.strong_count() > 0);
-    domains.push((process::id(), Arc::downgrade(shared)));
+thread_local! {
+    /// Each lock is declared before the domain that it borrows, so that it is dropped first.
+    static HELD: RefCell<Vec<(Locked<'static>, Arc<Shared>)>> = const { RefCell::new(Vec::new()) };
 }
 
+pub(super) fn enter(shared: &Arc<Shared>) {
+    static REGISTER: Once = Once::new();
+    // SAFETY: the handlers are plain functions that do not unwind.
+    REGISTER.call_once(|| unsafe {
+        libc::pthread_atfork(Some(lock_all), Some(unlock_all), Some(unlock_all));
+    });
+    let mut domains = DOMAINS.lock().unwrap_or_else(PoisonError::into_inner);
+    domains.retain(|shared| shared.strong_count() > 0);
+    domains.push(Arc::downgrade(shared));
+}
+
+/// A forked child has none of its own.
 pub(crate) fn all() -> Vec<Arc<Shared>> {
-    ours(&DOMAINS.lock().unwrap_or_else(PoisonError::into_inner))
+    match is_forked_child() {
+        true => Vec::new(),
+        false => alive(&DOMAINS.lock().unwrap_or_else(PoisonError::into_inner)),
+    }
 }
 
 /// For the end of the process, when the lock's holder may never run again.
 pub(super) fn try_all() -> Option<Vec<Arc<Shared>>> {
-    DOMAINS.try_lock().ok().map(|domains| ours(&domains))
+    DOMAINS.try_lock().ok().map(|domains| alive(&domains))
 }
 
-fn ours(domains: &[Entry]) -> Vec<Arc<Shared>> {
-    let ours = domains
-        .iter()
-        .filter(|(opener, _)| *opener == process::id());
-    ours.filter_map(|(_, shared)| shared.upgrade()).collect()
+fn alive(domains: &[Weak<Shared>]) -> Vec<Arc<Shared>> {
+    domains.iter().filter_map(Weak::upgrade).collect()
+}
+
+/// A lock that another thread holds during a fork would stay held in the child for ever.
+extern "C" fn lock_all() {
+    /// It runs out only if the forking thread itself holds the lock, as a log's subscriber might.
+    const LIMIT: Duration = Duration::from_secs(5);
+    let lock = |shared: Arc<Shared>| {
+        // SAFETY: the lock is kept beside the `Arc`, and dropped before it.
+        let borrowed: &'static Shared = unsafe { &*Arc::as_ptr(&shared) };
+        Some((borrowed.lock_within(LIMIT)?, shared))
+    };
+    let _ = HELD.try_with(|held| held.replace(all().into_iter().filter_map(lock).collect()));
+}
+
+extern "C" fn unlock_all() {
+    let held = HELD.try_with(RefCell::take).unwrap_or_default();
+    for (lock, shared) in held {
+        drop(lock);
+        // Only the calls of a signal handler are allowed here in the child, so it frees no domain.
+        if is_forked_child() {
+            std::mem::forget(shared);
+        }
+    }
 }

@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 use super::Policy;
 use crate::discovery::{Info, Provider};
 use crate::executor::Tasks;
+use crate::fork::is_forked_child;
 use crate::memory::Pool;
 use crate::platform::{AtomicBool, AtomicUsize, Mutex, MutexGuard};
 use crate::reactor::{Deferred, Reactor};
+use crate::tcp::Tracker;
 
 pub(crate) struct Shared {
     /// Unique within the process.
@@ -47,7 +49,11 @@ pub(crate) struct Locked<'a> {
 impl Shared {
     #[inline]
     pub(crate) fn lock(&self) -> Locked<'_> {
-        self.try_lock().unwrap_or_else(|| self.lock_contended())
+        let mut reactor = self.try_lock().unwrap_or_else(|| self.lock_contended());
+        if is_forked_child() {
+            reactor.disown();
+        }
+        reactor
     }
 
     #[inline]
@@ -57,10 +63,7 @@ impl Shared {
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => return None,
         };
-        Some(Locked {
-            shared: self,
-            guard: Some(guard),
-        })
+        Some(Locked::new(self, guard))
     }
 
     #[cold]
@@ -68,13 +71,10 @@ impl Shared {
         self.signals.contenders.fetch_add(1, Ordering::Relaxed);
         let guard = self.reactor.lock().unwrap_or_else(PoisonError::into_inner);
         self.signals.contenders.fetch_sub(1, Ordering::Relaxed);
-        Locked {
-            shared: self,
-            guard: Some(guard),
-        }
+        Locked::new(self, guard)
     }
 
-    /// For the end of the process, when the lock's holder may never run again.
+    /// For a fork and for the end of the process, when the lock's holder may never run again.
     pub(super) fn lock_within(&self, limit: Duration) -> Option<Locked<'_>> {
         let start = Instant::now();
         self.signals.contenders.fetch_add(1, Ordering::Relaxed);
@@ -106,7 +106,17 @@ impl Shared {
     }
 }
 
-impl Locked<'_> {
+impl<'a> Locked<'a> {
+    #[inline]
+    fn new(shared: &'a Shared, guard: MutexGuard<'a, Reactor>) -> Self {
+        // SAFETY: dropping this value leaves before it unlocks, and it is never forgotten.
+        unsafe { guard.tcp.enter() };
+        Self {
+            shared,
+            guard: Some(guard),
+        }
+    }
+
     #[inline(never)]
     fn unlock_and_follow_up(&self, mut reactor: MutexGuard<'_, Reactor>) {
         thread_local! {
@@ -128,6 +138,7 @@ impl Locked<'_> {
 impl Drop for Locked<'_> {
     #[inline(always)]
     fn drop(&mut self) {
+        Tracker::leave();
         if let Some(reactor) = self.guard.take()
             && (reactor.lease.must_rouse || !reactor.waiters.deferred.is_empty())
         {

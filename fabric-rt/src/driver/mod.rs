@@ -15,11 +15,17 @@ pub use self::restriction::Restriction;
 pub use self::route::Route;
 pub use self::scope::CancelScope;
 pub use crate::discovery::{LocalAddress, LocalAddresses, Scope, is_in_subnet};
-pub use crate::domain::{candidates, default_domain};
+pub use crate::domain::{before_exit, candidates, default_domain};
 pub use crate::error::Annotate;
 pub use crate::executor::own_runtime;
+pub use crate::fork::{is_forked_child, unblock};
 pub use crate::immediate::{assign_own_immediate, glance_at};
 pub use crate::reactor::{AtomicForm, AtomicKind};
+
+/// Whether a dropped region is freed once no peer is using it, though the endpoints stay open.
+pub fn releases_dropped_regions(domain: &crate::Domain) -> bool {
+    domain.provider().quirks.region_close_lets_go || domain.shared().lock().tcp.complete().is_some()
+}
 
 /// The number of bytes that a transfer of `source` would move.
 #[inline]

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -18,6 +19,9 @@ use crate::reactor::{EndpointId, EndpointSetup, Opening, Receives};
 
 /// How many of shm's names are tried.
 const NAME_ATTEMPTS: usize = 256;
+/// TCP probes at most once a second, and two probes must go unanswered.
+const KEEP_ALIVES: RangeInclusive<Duration> =
+    Duration::from_secs(3)..=Duration::from_secs(24 * 3600);
 
 /// An active endpoint. Dropping the last clone closes it in good order, in the background.
 #[derive(Clone)]
@@ -31,6 +35,7 @@ struct Handle {
     id: EndpointId,
     time_limit: Duration,
     receives: Receives,
+    max_send_size: usize,
     /// For a restricted handle: what it may do, and the handle that owns the endpoint.
     restricted: Option<(Restriction, Port)>,
 }
@@ -44,6 +49,10 @@ pub struct PortSettings {
     pub time_limit: Duration,
     /// The limit for a connection's handshake.
     pub handshake_limit: Duration,
+    /// How long a connection's peer may be cut off.
+    pub keep_alive: Duration,
+    /// The largest untagged message that peers take, if that does not follow from `receives`.
+    pub max_send_size: Option<usize>,
     /// Counters, with what each counts.
     pub counters: Vec<(Counter, CounterEvents)>,
 }
@@ -54,6 +63,8 @@ impl Default for PortSettings {
             receives: Receives::default(),
             time_limit: Duration::from_secs(30),
             handshake_limit: Duration::from_secs(10),
+            keep_alive: Duration::from_secs(15),
+            max_send_size: None,
             counters: Vec::new(),
         }
     }
@@ -63,6 +74,13 @@ impl PortSettings {
     /// Checks the settings against the domain, without allocating.
     pub(super) fn check(&self, domain: &Domain) -> Result<Vec<(usize, u64)>> {
         self.receives.buffer_size(domain.provider())?;
+        if !KEEP_ALIVES.contains(&self.keep_alive) {
+            let cause = format!(
+                "a keep-alive of {:?} is not from 3 s to a day",
+                self.keep_alive
+            );
+            return Err(Error::invalid(cause));
+        }
         let counted = self
             .counters
             .iter()
@@ -92,7 +110,15 @@ impl PortSettings {
                 .map(|_| Pool::take_unlimited(domain.shared(), size))
                 .collect::<Result<_>>()?,
             linger: self.time_limit,
+            keep_alive: self.keep_alive,
         })
+    }
+
+    /// Nothing on the wire tells what a peer takes. So it is assumed to take what this side does, and no
+    /// less than the default.
+    fn max_send_size(&self) -> usize {
+        let size = |receives: Receives| receives.message_size().unwrap_or(usize::MAX);
+        (self.max_send_size).unwrap_or(size(self.receives).max(size(Receives::default())))
     }
 }
 
@@ -271,6 +297,25 @@ impl Port {
         region.is_exposed_at(self)
     }
 
+    /// Keeps the end of the process from waiting long for this endpoint, whose protocol sees to that itself.
+    pub fn skip_delivery_at_exit(&self) {
+        self.shared().lock().skip_delivery_at_exit(self.id());
+    }
+
+    /// Refuses an untagged message that the peer would probably lose.
+    #[inline]
+    pub(crate) fn check_send_size(&self, len: usize) -> Result<()> {
+        let most = self.0.max_send_size;
+        if len > most {
+            let cause = format!(
+                "{len} bytes exceed the {most} that the peer is taken to receive; give both sides \
+                 larger `receives`, set `max_send_size`, or use a `net::Channel`"
+            );
+            return Err(Error::new(ErrorKind::MessageTooLarge, cause));
+        }
+        Ok(())
+    }
+
     /// Closes the endpoint in good order, and waits for that.
     pub async fn shutdown(&self) -> Result<()> {
         if self.restriction().is_some() {
@@ -294,6 +339,7 @@ impl Port {
             restricted: None,
             time_limit: settings.time_limit,
             receives: settings.receives,
+            max_send_size: settings.max_send_size(),
         }))
     }
 

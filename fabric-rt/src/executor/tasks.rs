@@ -189,7 +189,7 @@ impl Tasks {
         );
         let waker = runnable.waker();
         inner.alive[key] = Some(waker.clone());
-        let is_closed = inner.is_closed;
+        let is_closed = inner.is_closed || crate::fork::is_forked_child();
         drop(inner);
         match is_closed {
             true => drop(runnable),

@@ -37,7 +37,7 @@ pub(crate) fn start_thread(shared: &Arc<Shared>, settings: &ThreadSettings) -> R
         {
             callers
         }
-        _ => own_runtime()?,
+        _ => runtime_for_tasks()?,
     };
 
     let (shared, entered) = (Arc::clone(shared), tokio.clone());
@@ -94,17 +94,32 @@ fn only_cpu(cpu: usize) -> Result<CpuSet> {
     Ok(set)
 }
 
-/// A Tokio runtime with one worker, for domains that have no other and for the library's own sockets
-/// and deadlines. It is asleep unless those use it.
+/// A Tokio runtime with one worker, for the library's own sockets and deadlines. No user's task runs on
+/// it, so none can block it. It is asleep unless it is used.
+///
+/// # Errors
+///
+/// Fails if its thread cannot be started, and in a forked child.
 pub fn own_runtime() -> Result<Handle> {
     static RUNTIME: Mutex<Option<Runtime>> = Mutex::new(None);
-    let mut runtime = RUNTIME.lock().unwrap_or_else(PoisonError::into_inner);
+    started(&RUNTIME, "fabric-tokio")
+}
+
+/// The same for the tasks of domains that have no other runtime.
+fn runtime_for_tasks() -> Result<Handle> {
+    static RUNTIME: Mutex<Option<Runtime>> = Mutex::new(None);
+    started(&RUNTIME, "fabric-tasks")
+}
+
+fn started(runtime: &Mutex<Option<Runtime>>, name: &str) -> Result<Handle> {
+    crate::fork::check()?;
+    let mut runtime = runtime.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(runtime) = &*runtime {
         return Ok(runtime.handle().clone());
     }
     let built = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
-        .thread_name("fabric-tokio")
+        .thread_name(name)
         .enable_all()
         .build()
         .map_err(|error| Error::from_io("starting Tokio", error))?;

@@ -16,9 +16,13 @@ use crate::error::{Error, ErrorKind, Result};
 /// The first call blocks.
 pub(crate) fn load() -> Result<&'static Library> {
     static PREPARED: Once = Once::new();
+    crate::fork::check()?;
     let library =
         sys::load().map_err(|error| Error::new(ErrorKind::NoLibrary, error.to_string()))?;
-    PREPARED.call_once(|| log::route_to_tracing(library));
+    PREPARED.call_once(|| {
+        crate::interpose::install(library);
+        log::route_to_tracing(library);
+    });
     Ok(library)
 }
 

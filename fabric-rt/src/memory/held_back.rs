@@ -18,6 +18,8 @@ pub(crate) enum Backing {
 pub(crate) struct HeldBack {
     /// Oldest first, each with the serial of the first endpoint that was opened after it.
     entries: VecDeque<(u64, Backing)>,
+    /// The same for those that a peer was seen to be using, each with its key.
+    in_use: Vec<(u64, u64, Backing)>,
     bytes: usize,
     limit: usize,
 }
@@ -26,6 +28,7 @@ impl HeldBack {
     pub(crate) fn new(limit: usize) -> Self {
         Self {
             entries: VecDeque::new(),
+            in_use: Vec::new(),
             bytes: 0,
             limit,
         }
@@ -45,6 +48,16 @@ impl HeldBack {
             .extend(apart.map(|backing| (next_serial, backing)));
     }
 
+    /// Like [`keep`](Self::keep), but no longer than `key` is in use.
+    pub(crate) fn keep_in_use(&mut self, key: u64, backing: Backing, next_serial: u64) {
+        self.bytes += backing.len();
+        self.in_use.push((next_serial, key, backing));
+    }
+
+    pub(crate) fn has_in_use(&self) -> bool {
+        !self.in_use.is_empty()
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }
@@ -54,16 +67,20 @@ impl HeldBack {
         self.bytes = self.bytes.saturating_add(bytes);
     }
 
-    /// Takes out what no open endpoint is old enough to touch.
-    pub(crate) fn release(&mut self, oldest_open_serial: u64) -> Vec<(u64, Backing)> {
-        let count = self
-            .entries
-            .partition_point(|(serial, _)| *serial <= oldest_open_serial);
-        let released: Vec<_> = self.entries.drain(..count).collect();
-        self.bytes -= released
-            .iter()
-            .map(|(_, backing)| backing.len())
-            .sum::<usize>();
+    /// Takes out what no open endpoint is old enough to touch, and what has a key that nobody `may_use`.
+    pub(crate) fn release(
+        &mut self,
+        oldest_open_serial: u64,
+        may_use: impl Fn(u64) -> bool,
+    ) -> Vec<Backing> {
+        let is_closed = |serial: &u64| *serial <= oldest_open_serial;
+        let count = (self.entries).partition_point(|(serial, _)| is_closed(serial));
+        let unused =
+            (self.in_use).extract_if(.., |(serial, key, _)| is_closed(serial) || !may_use(*key));
+        let released: Vec<_> = (self.entries.drain(..count).map(|(_, backing)| backing))
+            .chain(unused.map(|(.., backing)| backing))
+            .collect();
+        self.bytes -= released.iter().map(Backing::len).sum::<usize>();
         released
     }
 
@@ -93,5 +110,6 @@ impl Drop for HeldBack {
     /// Whatever is left belongs to an endpoint that refused to close.
     fn drop(&mut self) {
         self.entries.drain(..).for_each(keep_for_ever);
+        self.in_use.drain(..).for_each(keep_for_ever);
     }
 }

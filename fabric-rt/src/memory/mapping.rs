@@ -1,10 +1,12 @@
 //! Anonymous mappings, whose pages can be given back while their addresses stay reserved.
 
+use std::fs;
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -97,6 +99,8 @@ pub(crate) fn fault_in(start: *mut u8, len: usize, writable: bool) {
 /// never read, and costs only address space until it is written.
 pub(crate) fn overflow_area() -> Option<&'static Mapping> {
     const LARGEST: usize = 16 << 30;
+    /// Under a limit, it takes one part in this many.
+    const SHARE: usize = 64;
     static AREA: OnceLock<Option<Mapping>> = OnceLock::new();
     let reserve = |len| {
         // Mapped without access first, so that `mlockall` does not fill it.
@@ -111,8 +115,17 @@ pub(crate) fn overflow_area() -> Option<&'static Mapping> {
         }
         Some(area)
     };
-    AREA.get_or_init(|| (0..14).find_map(|halvings| reserve(LARGEST >> halvings)))
-        .as_ref()
+    let choose = || {
+        // Where address space is limited or charged in full, the program needs it more than we do.
+        let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
+        let is_strict = fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode == b"2\n");
+        let limit = (limits.into_iter().flatten())
+            .chain(is_strict.then_some(LARGEST as u64))
+            .min();
+        let len = limit.map_or(LARGEST, |limit| LARGEST.min(limit as usize / SHARE));
+        (0..8).find_map(|halvings| reserve(len >> halvings))
+    };
+    AREA.get_or_init(choose).as_ref()
 }
 
 /// From libc, because rustix's way of finding it crashes under Valgrind.

@@ -21,9 +21,8 @@ use crate::error::{Annotate, Error, ErrorKind, Result};
 /// copy, so several ranges of one region can be in flight at once.
 ///
 /// Access ends when the last of them is dropped, or on [`revoke`](Self::revoke). That is safe while
-/// a peer is still writing: the addresses are not reused until it no longer can be. The library's own
-/// pages go back at once, though, so on software providers a read that has begun may get zeros for the
-/// rest. [Memory that you gave](RegionMemory) stays allocated meanwhile.
+/// a peer is still reading or writing: the memory is not reused until the peer has finished. On tcp and
+/// verbs it is then freed. Other providers do not show when that is; see [`RegionMemory`].
 ///
 /// ```
 /// # use fabric_rt as fabric_async;
@@ -346,7 +345,11 @@ impl Drop for Whole {
         let at_risk = !self.remote.access().is_empty()
             && !*self.is_released.get_mut()
             && !self.shared.provider.quirks.region_close_lets_go;
-        if let Some(backing) = self.backing.take().filter(|_| at_risk) {
+        let backing = self.backing.take().filter(|_| at_risk);
+        let key = self.remote.key();
+        if let Some(backing) =
+            backing.and_then(|all| self.shared.lock().hold_while_in_use(key, all))
+        {
             if let Backing::Ours(mapping) = &backing {
                 // SAFETY: every reference borrowed from a `Region`, and the last one is gone.
                 unsafe { mapping.discard_pages() };

@@ -19,8 +19,10 @@ pub struct ForeignMemory {
 /// Where a new region's memory comes from. It converts from a length, a `Vec<u8>`, `Bytes` and
 /// [`ForeignMemory`]. Only `Bytes` that is shared is copied.
 ///
-/// Except on verbs, a dropped region that peers had access to keeps all the memory that it was given
-/// until every endpoint that is open has closed. So reuse it, or give a length: those pages go back at once.
+/// On tcp and verbs, a dropped region's memory is freed as soon as no peer is in the midst of a transfer with
+/// it. Other providers do not show when that is, so there it stays allocated until every endpoint that is open
+/// has closed. A region that was made from a length then gives its pages back at once, and keeps only its
+/// addresses, so a read that has begun may get zeros for the rest.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum RegionMemory {

@@ -68,12 +68,12 @@ impl Registration {
     pub(super) async fn off_thread_if_slow<T: Send + 'static>(
         provider: &Provider,
         len: usize,
-        work: impl FnOnce() -> T + Send + 'static,
-    ) -> T {
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         /// Faulting in and pinning this much takes about as long as changing threads twice.
         const QUICK_LIMIT: usize = 256 * 1024;
         match len > QUICK_LIMIT && provider.demands(fabric_sys::FI_MR_ALLOCATED) {
-            true => blocking::unblock(work).await,
+            true => crate::fork::unblock(work).await?,
             false => work(),
         }
     }

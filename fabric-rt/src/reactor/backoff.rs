@@ -30,6 +30,10 @@ impl Backoff {
         is_due
     }
 
+    pub(super) fn began_by(&self, moment: Instant) -> bool {
+        (self.0.as_ref()).is_some_and(|run| run.since <= moment)
+    }
+
     pub(super) fn has_lasted(&self, limit: Duration) -> bool {
         (self.0.as_ref()).is_some_and(|run| run.next - run.since > limit)
     }

@@ -16,10 +16,11 @@ use super::queues::QueueId;
 use super::{Deadline, EndpointId, Reactor, Ticket, domain_stopped};
 use crate::error::{Error, ErrorKind, Result};
 use crate::foreign::log;
-use crate::memory::Backing;
+use crate::memory::{Backing, keep_for_ever};
+use crate::tcp::Tracker;
 
 /// How many batches one turn reads in the hope of emptying the queues.
-const DRAIN_LIMIT: usize = 64;
+pub(super) const DRAIN_LIMIT: usize = 64;
 
 impl Reactor {
     /// Refuses new transfers, and closes the endpoint once the old ones have been delivered.
@@ -134,7 +135,7 @@ impl Reactor {
     }
 
     pub(super) fn sweep_endpoints(&mut self, now: Instant) {
-        let mut expired = Vec::new();
+        let (mut expired, mut overdue) = (Vec::new(), Vec::new());
         for (id, endpoint) in &mut self.endpoints {
             if let Some(limit) = endpoint.deadline.expire(now) {
                 let too_late = |what| {
@@ -149,14 +150,37 @@ impl Reactor {
                 expired.extend(error.map(|error| (EndpointId(id), error)));
             }
             self.sweep_wanted |= endpoint.deadline.is_running();
-            let is_connection = endpoint.is_connection();
+            let order_limit = endpoint.order_limit(&self.provider);
             if let Some(inbox) = &mut endpoint.inbox {
-                self.sweep_wanted |= inbox.sweep(now, is_connection, &mut self.waiters);
+                self.sweep_wanted |= inbox.sweep(&mut self.waiters);
+                if let Some(limit) = order_limit.filter(|_| inbox.order.is_waiting()) {
+                    self.sweep_wanted = true;
+                    overdue.extend(inbox.order.is_due(now, limit).then_some(EndpointId(id)));
+                }
             }
         }
+        overdue
+            .into_iter()
+            .for_each(|id| self.pass_slow_senders(id));
         expired
             .into_iter()
             .for_each(|(id, error)| self.end_link(id, Some(error)));
+    }
+
+    /// Keeps memory that was exposed under `key` for as long as a peer is using it (rule 2). It gives the
+    /// memory back if that cannot be told.
+    pub(crate) fn hold_while_in_use(&mut self, key: u64, backing: Backing) -> Option<Backing> {
+        let Some(sockets) = self.tcp.complete() else {
+            return Some(backing);
+        };
+        if sockets.may_use(key) {
+            self.held_back.keep_in_use(key, backing, self.next_serial);
+            self.sweep_wanted = true;
+            self.lease.replan();
+        } else {
+            self.waiters.discard(backing);
+        }
+        None
     }
 
     /// Keeps memory that was exposed until the endpoints that are open now have closed (rule 2).
@@ -208,6 +232,55 @@ impl Reactor {
         self.waiters.wake_all(&mut self.stop_watchers);
     }
 
+    /// Stops the copy of a domain that a forked child has inherited, with no call to libfabric.
+    #[cold]
+    pub(crate) fn disown(&mut self) {
+        if self.roots.is_none() {
+            return;
+        }
+        (self.stopping, self.roots) = (true, None);
+        self.queues.disown();
+        Tracker::leave();
+        self.tcp = Tracker::default();
+        for (_, listener) in &mut self.listeners {
+            listener.passive = None;
+        }
+        for id in self.endpoint_ids() {
+            let endpoint = &mut self.endpoints[id.0];
+            if endpoint.status < Status::Ended {
+                (endpoint.fid, endpoint.status) = (None, Status::Closed);
+                endpoint.failure = Some(crate::fork::error());
+                self.fail_queued_transfers(id);
+                self.end_endpoint(id);
+            }
+        }
+        self.stop();
+        // These are the parent's tasks, and its users' memory.
+        keep_for_ever(std::mem::take(&mut self.waiters.deferred));
+    }
+
+    /// At the end of the process, stops waiting for whatever was never reported as sent.
+    pub(crate) fn drop_unpromised(&mut self) {
+        let unpromised = self.transfers.iter();
+        let unpromised = unpromised.filter(|(_, one)| one.is_counted && !one.is_promised);
+        let mut lanes = Vec::new();
+        for id in unpromised.map(|(id, _)| id).collect::<Vec<_>>() {
+            lanes.push((self.transfers[id].endpoint, self.transfers[id].lane));
+            self.give_up(id, domain_stopped());
+        }
+        (lanes.into_iter()).for_each(|(endpoint, lane)| self.pump(endpoint, lane));
+        for id in self.endpoint_ids() {
+            let endpoint = &self.endpoints[id.0];
+            if !endpoint.delivers_at_exit || endpoint.unfinished == 0 {
+                self.end_link(id, Some(domain_stopped()));
+            }
+        }
+    }
+
+    pub(crate) fn skip_delivery_at_exit(&mut self, id: EndpointId) {
+        self.endpoints[id.0].delivers_at_exit = false;
+    }
+
     pub(crate) fn check_stopped(&mut self, ticket: Option<Ticket>) -> Option<()> {
         match self.roots {
             Some(_) => self.waiters.enlist(&mut self.stop_watchers, ticket),
@@ -215,7 +288,7 @@ impl Reactor {
         }
     }
 
-    fn endpoint_ids(&self) -> Vec<EndpointId> {
+    pub(super) fn endpoint_ids(&self) -> Vec<EndpointId> {
         self.endpoints
             .iter()
             .map(|(id, _)| EndpointId(id))
@@ -272,7 +345,11 @@ impl Reactor {
                 }
                 _ => self.rxm.close(fid),
             };
+            if !endpoint.is_connection() && !endpoint.never_closed {
+                self.hang_up_on_silent_clients();
+            }
         }
+        let endpoint = &mut self.endpoints[id.0];
         endpoint.status = Status::Closed;
         endpoint.deadline = Deadline::Never;
         self.fail_queued_transfers(id);
@@ -301,7 +378,8 @@ impl Reactor {
                         .iter_mut()
                         .for_each(|inbox| inbox.leak_slot(slot));
                 }
-                Purpose::Inject { .. } | Purpose::Probe { .. } if never_closed => {}
+                Purpose::Inject { .. } | Purpose::Probe { .. } | Purpose::Removal { .. }
+                    if never_closed => {}
                 _ => {
                     self.complete(context, id, purpose, &Completion::VANISHED);
                     continue;
@@ -343,9 +421,12 @@ impl Reactor {
         self.waiters.discard(endpoint.inbox);
     }
 
-    fn release_held_back(&mut self) {
+    pub(super) fn release_held_back(&mut self) {
         let oldest = self.open_serials.first().copied().unwrap_or(u64::MAX);
-        let released = self.held_back.release(oldest);
+        let sockets = self.tcp.complete();
+        let may_use = |key| sockets.is_none_or(|sockets| sockets.may_use(key));
+        let released = self.held_back.release(oldest, may_use);
+        self.sweep_wanted |= self.held_back.has_in_use() && sockets.is_some();
         if !released.is_empty() {
             self.waiters.discard(released);
         }

@@ -132,7 +132,7 @@ impl Reactor {
         self.queues.note_read(id, is_empty);
         match usize::try_from(returned) {
             Ok(count) => {
-                self.dispatch_batch(count.min(BATCH));
+                self.dispatch_batch(id, count.min(BATCH));
                 count
             }
             Err(_) if is_empty => 0,
@@ -154,7 +154,7 @@ impl Reactor {
     }
 
     #[inline(never)]
-    fn dispatch_batch(&mut self, count: usize) {
+    fn dispatch_batch(&mut self, queue: QueueId, count: usize) {
         let is_tagged = is_tagged(&self.provider);
         for position in 0..count {
             let entries = &self.batch.entries;
@@ -182,8 +182,23 @@ impl Reactor {
                 code: 0,
                 provider_code: 0,
             };
+            if let Some(links) = &self.queues[queue].rxm
+                && self.takes_message(entry.op_context, &completion)
+            {
+                links.note_received(Some(completion.source));
+            }
             self.dispatch(entry.op_context, &completion);
         }
+    }
+
+    /// Whether this is the completion of a receive, and not of a peek.
+    #[inline]
+    fn takes_message(&self, context: *mut c_void, completion: &Completion) -> bool {
+        let is_peek = || match self.contexts.find(context) {
+            Some((_, _, Purpose::Receive { receive })) => self.receives[receive].span.is_none(),
+            _ => false,
+        };
+        completion.has(sys::FI_RECV) && !(completion.has(sys::FI_TAGGED) && is_peek())
     }
 
     #[cold]
@@ -212,6 +227,11 @@ impl Reactor {
             code: entry.err.saturating_abs().max(1),
             provider_code: entry.prov_errno,
         };
+        if let Some(links) = &self.queues[id].rxm
+            && completion.code == sys::FI_ETRUNC as i32
+        {
+            links.note_received(None);
+        }
         let context = self.forestall_repeats(entry.op_context, &completion);
         self.dispatch(
             context.map_or(entry.op_context, Context::as_ptr),
@@ -287,6 +307,10 @@ impl Reactor {
             Purpose::Probe { turn } => {
                 self.release_context(endpoint, context);
                 self.probe_completed(endpoint, turn, completion.code);
+            }
+            Purpose::Removal { lane, requests } => {
+                self.release_context(endpoint, context);
+                self.removal_peek_completed((endpoint, lane), requests, completion.code);
             }
             Purpose::Stranded => {}
         }

@@ -13,7 +13,7 @@ use super::matching::Matching;
 use super::peers::Peers;
 use super::queues::QueueId;
 use super::turnstile::Turnstile;
-use super::{Deadline, Reactor, Receives, Ticket, WaitList};
+use super::{Deadline, Reactor, Receives, Ticket, WaitList, rxm};
 use crate::address::{Address, MAX_ADDRESS_LEN};
 use crate::discovery::Info;
 use crate::error::{Error, ErrorKind, Result, check};
@@ -35,6 +35,8 @@ pub(crate) struct EndpointSetup {
     pub(crate) counters: Vec<(usize, u64)>,
     /// How long an orderly close may take.
     pub(crate) linger: Duration,
+    /// How long a connection's peer may be cut off.
+    pub(crate) keep_alive: Duration,
 }
 
 pub(crate) enum Opening<'a> {
@@ -71,6 +73,7 @@ pub(super) struct Endpoint {
     pub(super) window: u32,
     pub(super) inbox: Option<Inbox>,
     pub(super) matching: Matching,
+    pub(super) rxm: Option<rxm::Links>,
 
     pub(super) status: Status,
     /// It came from a listener, so its user did not wait for the handshake.
@@ -87,6 +90,9 @@ pub(super) struct Endpoint {
     pub(super) never_closed: bool,
     pub(super) deadline: Deadline,
     pub(super) linger: Duration,
+    pub(super) keep_alive: Duration,
+    /// The end of the process waits for its orderly close.
+    pub(super) delivers_at_exit: bool,
     /// Those who wait for the status to change.
     pub(super) watchers: WaitList,
 
@@ -234,7 +240,8 @@ impl Reactor {
         if provider.quirks.spins_on_peers {
             self.queues[queue].turnstile = opened.as_ref().and_then(Turnstile::open);
         }
-        self.rxm.adopt(&fid);
+        let rxm = self.rxm.adopt(&fid);
+        self.queues[queue].rxm.clone_from(&rxm);
         let fid_address = fid.fid().addr();
         let id = EndpointId(self.endpoints.insert(Endpoint {
             fid: Some(fid),
@@ -243,6 +250,7 @@ impl Reactor {
             window: window as u32,
             inbox: Inbox::new(setup.receives, std::mem::take(&mut setup.buffers), provider),
             matching: Matching::default(),
+            rxm,
             status,
             is_accepted: matches!(opening, Opening::Accept { .. }),
             closing: false,
@@ -252,6 +260,8 @@ impl Reactor {
             never_closed: false,
             deadline,
             linger: setup.linger,
+            keep_alive: setup.keep_alive,
+            delivers_at_exit: true,
             watchers: WaitList::default(),
             opened: opened.map(|address| (Some(address), Vec::new())),
             posted: 0,

@@ -160,6 +160,7 @@ impl Reactor {
             endpoint.deadline = Deadline::Unstarted(endpoint.linger);
             self.mark_unsettled(id);
         }
+        self.start_keep_alive(id);
         self.feed(id);
         self.pump(id, 0);
     }

@@ -1,28 +1,28 @@
 //! An endpoint's own pool of receives, and the messages that wait for a reader (rule 3).
 
-use std::collections::{BTreeMap, VecDeque};
-
-use std::time::{Duration, Instant};
+use std::collections::VecDeque;
+use std::time::Duration;
 
 use fabric_sys as sys;
 
+use super::close::DRAIN_LIMIT;
 use super::completions::Completion;
 use super::contexts::{Context, Purpose};
-use super::endpoint::Status;
+use super::endpoint::{Endpoint, Status};
+use super::order::Order;
 use super::post::{Answer, Wire};
 use super::waiters::Line;
-use super::{Deadline, EndpointId, Reactor, Receives, Ticket, Waiters};
+use super::{EndpointId, Reactor, Receives, Ticket, Waiters};
 use crate::discovery::Provider;
 use crate::error::{Error, Result};
 
 use crate::memory::{Buffer, Span, keep_for_ever};
-use crate::message::{Body, Envelope, Filter, INLINE_CAPACITY, Message};
+use crate::message::{Body, Envelope, Filter, INLINE_CAPACITY, Message, PeerId};
 
 /// How many messages may wait, copied out, before their buffers are no longer posted again.
 const BACKLOG: usize = 256;
-/// How long later messages wait for one that is still arriving, on a connectionless endpoint. Its
-/// sender may be dead, and must not hold up the others for good.
-const STRAGGLER_LIMIT: Duration = Duration::from_secs(1);
+/// How long later messages wait for one that is still arriving, before those of other senders pass it.
+const ORDER_LIMIT: Duration = Duration::from_secs(1);
 
 /// What a reader takes from the inbox.
 pub(crate) enum Delivery {
@@ -48,12 +48,7 @@ pub(super) struct Inbox {
     pub(super) readers: Line,
     /// At the last sweep, messages and readers were both waiting, and none has been taken since.
     is_neglected: bool,
-
-    // Receives match in the order of posting, but a large message can complete after a later one.
-    next_to_post: u64,
-    next_to_deliver: u64,
-    early: BTreeMap<u64, Option<Delivery>>,
-    straggler: Deadline,
+    pub(super) order: Order,
     /// A message was dropped while closing, so all later ones are too.
     overflowed: bool,
     /// A receive stayed empty after the peer's shutdown, so no more are posted.
@@ -64,6 +59,26 @@ struct Slot {
     /// `None` while a reader has it.
     buffer: Option<Buffer>,
     turn: u64,
+}
+
+impl Delivery {
+    pub(super) fn source(&self) -> Option<PeerId> {
+        match self {
+            Self::Copied(Message { envelope, .. }) | Self::InPlace { envelope, .. } => {
+                envelope.source
+            }
+            Self::Failed(_) => None,
+        }
+    }
+}
+
+impl Endpoint {
+    /// How long its messages wait for an earlier one, before [some pass it](Reactor::pass_slow_senders).
+    pub(super) fn order_limit(&self, provider: &Provider) -> Option<Duration> {
+        // Where the slow sender is unknown, its own messages pass too. By then its send has timed out.
+        let is_brief = self.rxm.is_some() || provider.quirks.local_only;
+        (!self.is_connection()).then_some(if is_brief { ORDER_LIMIT } else { self.linger })
+    }
 }
 
 impl Inbox {
@@ -81,15 +96,14 @@ impl Inbox {
             slots: slots.collect(),
             posted: 0,
             takes_many: receives.shared_size.is_some(),
-            keeps_order: receives.keeps_order && receives.shared_size.is_none(),
+            keeps_order: receives.keeps_order
+                && receives.shared_size.is_none()
+                && !provider.quirks.completes_in_order,
             prefix: provider.prefix_size,
             ready: VecDeque::new(),
             readers: Line::default(),
             is_neglected: false,
-            next_to_post: 0,
-            next_to_deliver: 0,
-            early: BTreeMap::new(),
-            straggler: Deadline::Never,
+            order: Order::default(),
             overflowed: false,
             is_exhausted: false,
         })
@@ -111,7 +125,7 @@ impl Inbox {
 
     #[inline]
     fn is_backlogged(&self) -> bool {
-        self.ready.len() + self.early.len() >= BACKLOG
+        self.ready.len() + self.order.early() >= BACKLOG
     }
 
     /// The slot that is to be posted next, if any is.
@@ -126,8 +140,7 @@ impl Inbox {
     #[inline]
     fn note_posted(&mut self, slot: usize) {
         self.spare.pop_front();
-        self.slots[slot].turn = self.next_to_post;
-        self.next_to_post += 1;
+        self.slots[slot].turn = self.order.take_turn();
         self.posted += 1;
     }
 
@@ -141,59 +154,21 @@ impl Inbox {
         if !self.keeps_order {
             return self.ready.extend(delivery);
         }
-        let turn = self.slots[slot].turn;
-        if turn > self.next_to_deliver {
-            self.early.insert(turn, delivery);
-            return;
-        }
-        if let Some(delivery) = delivery {
-            self.ready.push_back(delivery);
-        }
-        if turn == self.next_to_deliver {
-            self.resume_from(turn + 1);
-        }
+        (self.order).accept(self.slots[slot].turn, delivery, &mut self.ready);
     }
 
-    #[inline]
-    fn resume_from(&mut self, turn: u64) {
-        self.next_to_deliver = turn;
-        while !self.early.is_empty()
-            && let Some(delivery) = self.early.remove(&self.next_to_deliver)
-        {
-            self.ready.extend(delivery);
-            self.next_to_deliver += 1;
-            self.straggler = Deadline::Never;
-        }
-    }
-
-    /// Stops waiting for a straggler once it has had its time, and offers what nobody has come for to all
-    /// readers. It says whether to sweep again.
-    pub(super) fn sweep(
-        &mut self,
-        now: Instant,
-        is_connection: bool,
-        waiters: &mut Waiters,
-    ) -> bool {
-        if let Some((&first, _)) = self.early.first_key_value().filter(|_| !is_connection) {
-            if !self.straggler.is_running() {
-                self.straggler = Deadline::Unstarted(STRAGGLER_LIMIT);
-            }
-            if self.straggler.expire(now).is_some() {
-                self.resume_from(first);
-                self.readers.wake_all(waiters);
-            }
-        }
+    /// Offers what nobody has come for to all readers. It says whether to sweep again.
+    pub(super) fn sweep(&mut self, waiters: &mut Waiters) -> bool {
         let is_waiting = !self.ready.is_empty() && !self.readers.is_empty();
         if std::mem::replace(&mut self.is_neglected, is_waiting) && is_waiting {
             self.readers.wake_all(waiters);
         }
-        is_waiting || !is_connection && !self.early.is_empty()
+        is_waiting
     }
 
     /// Gives up the buffers of an endpoint that has ended. The messages stay.
     pub(super) fn empty_slots(&mut self) -> Vec<Buffer> {
-        let early = std::mem::take(&mut self.early);
-        self.ready.extend(early.into_values().flatten());
+        self.order.pass(Vec::new(), &mut self.ready);
         self.spare.clear();
         self.slots
             .iter_mut()
@@ -273,6 +248,28 @@ impl Reactor {
         let inbox = self.endpoints[id.0].inbox.as_mut()?;
         inbox.is_neglected = false;
         inbox.ready.pop_front()
+    }
+
+    /// Delivers the messages that wait behind another sender's.
+    #[cold]
+    pub(super) fn pass_slow_senders(&mut self, id: EndpointId) {
+        // A message that has been fetched must be out of the queue before its sender counts as done.
+        if !(0..DRAIN_LIMIT).any(|_| self.read_completions() == 0) {
+            return;
+        }
+        let endpoint = &mut self.endpoints[id.0];
+        let slow = endpoint
+            .rxm
+            .iter()
+            .flat_map(|links| links.sources_being_fetched());
+        let slow = slow.map(|source| endpoint.peer_at(source)).collect();
+        if let Some(inbox) = &mut endpoint.inbox {
+            let waiting_before = inbox.ready.len();
+            inbox.order.pass(slow, &mut inbox.ready);
+            if inbox.ready.len() > waiting_before {
+                inbox.readers.wake_all(&mut self.waiters);
+            }
+        }
     }
 
     /// A reader has left, perhaps after it was woken for a message.
@@ -388,8 +385,7 @@ impl Reactor {
             && !completion.has(sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA)
             && completion.len <= INLINE_CAPACITY.min(buffer.capacity())
             && !(inbox.takes_many || inbox.prefix > 0 || endpoint.closing);
-        let is_next = *turn == inbox.next_to_deliver && inbox.early.is_empty();
-        if !is_plain || inbox.keeps_order && !is_next {
+        if !is_plain || inbox.keeps_order && !inbox.order.try_deliver(*turn) {
             return false;
         }
         let message = || Message {
@@ -402,7 +398,6 @@ impl Reactor {
         };
         // A push would build it on the stack first, and then copy it.
         (inbox.ready).extend(std::iter::once_with(|| Delivery::Copied(message())));
-        inbox.next_to_deliver += 1;
         inbox.posted -= 1;
         inbox.spare.push_back(slot);
         self.sweep_wanted |= inbox.readers.serve(&mut self.waiters);
@@ -458,7 +453,7 @@ impl Reactor {
         }
         let waiting_before = inbox.ready.len();
         inbox.accept(slot, completion, arrived);
-        self.sweep_wanted |= !is_connection && !inbox.early.is_empty();
+        self.sweep_wanted |= !is_connection && inbox.order.is_waiting();
         inbox.is_exhausted |= was_withdrawn;
         if inbox.is_exhausted {
             inbox.readers.wake_all(&mut self.waiters);

@@ -14,10 +14,11 @@ use super::post::{Answer, Wire};
 use super::turnstile::Turnstile;
 use super::{EndpointId, Reactor, Step, Ticket, Verb, WaitList};
 use crate::discovery::Injects;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
 use crate::message::PeerId;
 use crate::platform;
+use crate::tcp::{Refusal, Sockets};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Destination {
@@ -45,6 +46,8 @@ pub(super) struct Lane {
     /// Something was sent since the last flush.
     pub(super) unflushed: bool,
     pub(super) is_blocked: bool,
+    pub(super) has_failed_post: bool,
+    pub(super) is_listed_as_removed: bool,
     backoff: Backoff,
     /// Those who wait for room in the window.
     pub(super) waiting: WaitList,
@@ -79,6 +82,8 @@ impl Lane {
             users: 0,
             unflushed: false,
             is_blocked: false,
+            has_failed_post: false,
+            is_listed_as_removed: false,
             backoff: Backoff::default(),
             waiting: WaitList::default(),
         }
@@ -139,7 +144,11 @@ impl Reactor {
         // SAFETY: passed on from the caller.
         let answer = unsafe { self.inject(to.endpoint, to.peer.lane, step, span) };
         self.lease.touch();
-        Ok(answer.inspect_err(|_| self.figures.errors += 1)? == Answer::Accepted)
+        let answer = answer.inspect_err(|_| {
+            self.figures.errors += 1;
+            self.endpoints[to.endpoint.0].lanes[to.peer.lane].has_failed_post = true;
+        });
+        Ok(answer? == Answer::Accepted)
     }
 
     /// Posts from the head of the lane's queue for as long as it can.
@@ -155,7 +164,10 @@ impl Reactor {
                 Ok(None) => {}
                 Ok(Some(Halt::UntilCompletion)) => return,
                 Ok(Some(Halt::UntilRetry)) => return self.block(endpoint, lane),
-                Err(error) => _ = self.transfers[id].failure.get_or_insert(error),
+                Err(error) => {
+                    self.endpoints[endpoint.0].lanes[lane].has_failed_post = true;
+                    self.transfers[id].failure.get_or_insert(error);
+                }
             }
             self.dequeue(id);
             self.conclude(id);
@@ -166,8 +178,12 @@ impl Reactor {
         // Those that are refused again join the end of the list.
         let count = self.blocked.len();
         let now = self.provider.quirks.connects_on_retry.then(platform::now);
+        let refusals = self.tcp.get().map(Sockets::take_refusals);
         for position in 0..count {
             let (endpoint, lane) = self.blocked[position];
+            for refusal in refusals.iter().flatten() {
+                self.fail_if_refused((endpoint, lane), refusal);
+            }
             let Some(state) = self.endpoints[endpoint.0].lanes.get_mut(lane) else {
                 continue;
             };
@@ -181,6 +197,19 @@ impl Reactor {
             self.pump(endpoint, lane);
         }
         self.blocked.drain(..count);
+    }
+
+    /// Fails what waits for a peer at whose port nobody listens, lest it go to the port's next owner.
+    #[cold]
+    fn fail_if_refused(&mut self, (id, lane): (EndpointId, usize), refusal: &Refusal) {
+        let endpoint = &self.endpoints[id.0];
+        let is_its_port =
+            (endpoint.socket_addr_of(lane)).is_some_and(|peer| refusal.leads_to(peer));
+        // An older attempt may be from before the peer came back.
+        if is_its_port && endpoint.lanes[lane].backoff.began_by(refusal.begun) {
+            let cause = format!("nobody listens at {}, so the peer is gone", refusal.peer);
+            self.fail_lane(id, lane, &Error::new(ErrorKind::ConnectionLost, cause));
+        }
     }
 
     pub(super) fn inject_completed(

@@ -187,13 +187,26 @@ impl Reactor {
 
     pub(crate) fn release_listener(&mut self, id: usize) {
         self.listeners.remove(id).close();
+        self.hang_up_on_silent_clients();
         self.lease.replan();
     }
 
     pub(super) fn close_listeners(&mut self) {
+        if self.listeners.iter().all(|(_, one)| one.passive.is_none()) {
+            return;
+        }
         for (_, listener) in &mut self.listeners {
             listener.close();
             self.waiters.wake_all(&mut listener.waiting);
+        }
+        self.hang_up_on_silent_clients();
+    }
+
+    /// Follows the closing of a listener or of a connectionless endpoint.
+    pub(super) fn hang_up_on_silent_clients(&self) {
+        if let Some(sockets) = self.tcp.complete() {
+            // SAFETY: each has an event queue of its own, which has been closed with it.
+            unsafe { sockets.hang_up_on_orphans(self.provider.quirks.forgets_silent_clients) };
         }
     }
 

@@ -18,16 +18,19 @@ mod events;
 mod holds;
 mod inbox;
 mod introductions;
+mod keep_alive;
 mod lane;
 mod leftovers;
 mod listen;
 mod matching;
+mod order;
 mod orphans;
 mod peers;
 mod post;
 mod queues;
 mod receives;
 mod registrations;
+mod removal;
 mod rest;
 mod rxm;
 mod scopes;
@@ -80,6 +83,7 @@ use crate::library::without_registration_cache;
 use crate::memory::HeldBack;
 use crate::metrics::Figures;
 use crate::platform;
+use crate::tcp::Tracker;
 
 /// How often the event queues are read while the reactor is being turned without a pause.
 const CHORES_PERIOD: Duration = Duration::from_millis(1);
@@ -102,6 +106,7 @@ pub(crate) struct Reactor {
     /// `None` once the domain is closed.
     roots: Option<Roots>,
     rxm: rxm::Guard,
+    pub(crate) tcp: Tracker,
 
     batch: Box<Batch>,
     contexts: Contexts,
@@ -127,6 +132,7 @@ pub(crate) struct Reactor {
     sweep_wanted: bool,
     next_sweep: Instant,
     next_chores: Instant,
+    next_keep_alive: Option<Instant>,
     stopping: bool,
     stop_watchers: WaitList,
 }
@@ -146,6 +152,12 @@ impl Reactor {
         if let Some(variable) = provider.quirks.variable {
             sys::set_default_variable(variable);
         }
+        // Discovery may have loaded more providers since this was last done.
+        let sees_all = crate::interpose::install(info.library());
+        let tcp = match provider.quirks.uses_tcp {
+            true => Tracker::new(sees_all),
+            false => Tracker::default(),
+        };
         // SAFETY: `info` came from the library, and both calls write an object that we then own.
         let (fabric, domain) = unsafe {
             let attributes = info.general().fabric_attr;
@@ -187,6 +199,7 @@ impl Reactor {
                 fabric,
             }),
             rxm,
+            tcp,
             batch: Box::default(),
             contexts: Contexts::default(),
             transfers: Slab::new(),
@@ -204,6 +217,7 @@ impl Reactor {
             sweep_wanted: false,
             next_sweep: platform::now(),
             next_chores: platform::now(),
+            next_keep_alive: None,
             stopping: false,
             stop_watchers: WaitList::default(),
             provider,
@@ -243,6 +257,9 @@ impl Reactor {
         if self.provider.quirks.spins_on_peers {
             self.check_turnstiles(now);
         }
+        if self.is_keep_alive_due(now) {
+            self.keep_alive();
+        }
         if self.sweep_wanted && now >= self.next_sweep {
             // The caller's may be from long before it got the lock, and so before a limit began.
             let now = platform::now();
@@ -250,6 +267,7 @@ impl Reactor {
             self.sweep_wanted = self.alarms.sweep(now, &mut self.waiters);
             self.sweep_transfers(now);
             self.sweep_endpoints(now);
+            self.release_held_back();
             if self.provider.quirks.endpoints_are_files {
                 self.sweep_departed();
             }

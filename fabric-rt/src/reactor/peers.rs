@@ -1,6 +1,7 @@
 //! The peers of a connectionless endpoint, and its address vector.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::net::SocketAddr;
 use std::num::NonZeroU64;
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -25,6 +26,8 @@ pub(super) struct Peers {
     addresses_by_lane: HashMap<usize, Address>,
     /// Indexed by `fi_addr_t`, which in a table counts up from zero.
     lanes_by_position: Vec<Option<usize>>,
+    /// The lanes of removed peers that still have their entries; see `removal`.
+    pub(super) removed: VecDeque<usize>,
 }
 
 impl Peers {
@@ -44,6 +47,7 @@ impl Peers {
             lanes_by_address: HashMap::new(),
             addresses_by_lane: HashMap::new(),
             lanes_by_position: Vec::new(),
+            removed: VecDeque::new(),
         })
     }
 
@@ -83,6 +87,10 @@ impl Endpoint {
         lane.ok_or_else(no_such_peer)
     }
 
+    pub(super) fn socket_addr_of(&self, lane: usize) -> Option<SocketAddr> {
+        (self.peers.as_ref()?.addresses_by_lane.get(&lane)?).socket_addr()
+    }
+
     /// The peer that a completion names as its source.
     #[inline]
     pub(super) fn peer_at(&self, position: sys::fi_addr_t) -> Option<PeerId> {
@@ -99,8 +107,9 @@ impl Reactor {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         let serial = NonZeroU64::MIN.saturating_add(SERIALS.fetch_add(1, Ordering::Relaxed));
 
+        self.endpoints[id.0].takes_transfers()?;
+        self.forget_removed_peers(id);
         let endpoint = &mut self.endpoints[id.0];
-        endpoint.takes_transfers()?;
         let (Some(peers), Some((Some(own), _))) = (&mut endpoint.peers, &endpoint.opened) else {
             return Err(Error::invalid("a connection has only one peer"));
         };
@@ -127,6 +136,9 @@ impl Reactor {
             super::shm::introduce(own, address)?;
         }
         let position = peers.insert_into_vector(address)?;
+        if let Some(links) = &endpoint.rxm {
+            links.note_inserted(position);
+        }
         let mut lane = Lane::new(position, serial);
         if self.provider.quirks.endpoints_are_files {
             lane.process = Process::of_shm_peer(address);
@@ -193,13 +205,13 @@ impl Reactor {
         let state = &mut self.endpoints[id.0].lanes[lane];
         state.users -= 1;
         // Where it must stay, inserting the address again revives the lane.
-        if state.users == 0 && state.serial.is_none() && self.provider.quirks.removes_addresses {
-            self.forget_peer(id, lane);
+        if state.users == 0 && state.serial.is_none() {
+            self.release_peer(id, lane);
         }
     }
 
     #[cold]
-    fn forget_peer(&mut self, id: EndpointId, lane: usize) {
+    pub(super) fn forget_peer(&mut self, id: EndpointId, lane: usize) {
         let endpoint = &mut self.endpoints[id.0];
         let mut position = endpoint.lanes.remove(lane).address;
         let Some(peers) = &mut endpoint.peers else {

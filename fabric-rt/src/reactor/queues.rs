@@ -49,6 +49,8 @@ pub(super) struct Queue {
     pub(super) broken: bool,
     /// That of its only endpoint, for as long as that is open.
     pub(super) turnstile: Option<Turnstile>,
+    /// Those of its only endpoint, on rxm.
+    pub(super) rxm: Option<super::rxm::Links>,
     endpoints: usize,
     /// The count of stirs when it was last found empty behind its turnstile.
     settled_at: Option<u64>,
@@ -95,6 +97,7 @@ impl Queues {
             fd,
             broken: false,
             turnstile: None,
+            rxm: None,
             endpoints: 1,
             settled_at: None,
             used_at: Some(self.reads),
@@ -114,6 +117,15 @@ impl Queues {
         if self.all.len() <= 1 && self.shelf.take().is_some() {
             let last = self.all.iter().next().map(|(last, _)| QueueId(last));
             last.into_iter().for_each(|last| self.activate(last));
+        }
+    }
+
+    /// In a forked child, keeps every queue from being read, and the parent's epoll set from changing.
+    pub(super) fn disown(&mut self) {
+        self.active.clear();
+        self.shelf = None;
+        for (_, queue) in &mut self.all {
+            queue.used_at = Some(0);
         }
     }
 

@@ -55,7 +55,7 @@ impl Receives {
     }
 
     /// Gives each message as soon as it is whole, for protocols that number their own. Otherwise a
-    /// message waits for those that began to arrive before it, for up to a second if their sender has died.
+    /// message waits for those of its sender that began to arrive before it, and for a while for those of others.
     #[must_use]
     pub fn unordered(mut self) -> Self {
         self.keeps_order = false;

@@ -7,6 +7,7 @@ use fabric_sys as sys;
 
 use super::Reactor;
 use super::endpoint::Status;
+use crate::tcp::Sockets;
 
 /// What the domain's thread must watch while it sleeps.
 #[derive(Default)]
@@ -26,7 +27,8 @@ impl Reactor {
         rest.fds.clear();
         rest.completion_fds = 0;
         rest.is_refused = false;
-        rest.until = self.sweep_wanted.then_some(self.next_sweep);
+        let sweep = self.sweep_wanted.then_some(self.next_sweep);
+        rest.until = sweep.into_iter().chain(self.next_keep_alive).min();
         // While stopping, the thread has its own reason to look again.
         rest.must_poll = self.stopping
             || !self.blocked.is_empty()
@@ -72,12 +74,13 @@ impl Reactor {
 
     /// Whether a message could be stuck for want of a receive, which keeps tcp's descriptor firing.
     pub(crate) fn has_deaf_endpoint(&self) -> bool {
-        self.endpoints.iter().any(|(_, endpoint)| {
-            let is_listening = endpoint
-                .inbox
-                .as_ref()
-                .is_some_and(|inbox| inbox.posted() > 0);
-            endpoint.status == Status::Open && !is_listening
-        })
+        self.tcp.get().is_some_and(Sockets::has_paused)
+            || self.endpoints.iter().any(|(_, endpoint)| {
+                let is_listening = endpoint
+                    .inbox
+                    .as_ref()
+                    .is_some_and(|inbox| inbox.posted() > 0);
+                endpoint.status == Status::Open && !is_listening
+            })
     }
 }

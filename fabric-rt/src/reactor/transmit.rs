@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::completions::Completion;
 use super::endpoint::Status;
+use super::keep_alive::cut_off_error;
 use super::{Deadline, Destination, EndpointId, Hold, Plan, Reactor, Step, Ticket, Verb, WaitList};
 use crate::discovery::Injects;
 use crate::error::{Error, ErrorKind, Result};
@@ -19,6 +20,8 @@ pub(super) struct Transfer {
     is_queued: bool,
     /// An orderly close is waiting for it.
     pub(super) is_counted: bool,
+    /// It stands for something that was reported as sent, so the end of the process waits for it too.
+    pub(super) is_promised: bool,
     /// The provider may hold its memory for a long time yet, so its future should not wait.
     stuck: Option<Stuck>,
     pub(super) failure: Option<Error>,
@@ -131,11 +134,16 @@ impl Reactor {
             self.conclude(id);
             self.pump(endpoint, lane);
         }
-        self.detach_transfer(id, memory);
+        self.take_over(id, memory);
     }
 
     /// Lets the transfer run to its end with nobody waiting.
     pub(crate) fn detach_transfer(&mut self, id: usize, memory: Box<dyn Send>) {
+        self.transfers[id].is_promised = true;
+        self.take_over(id, memory);
+    }
+
+    fn take_over(&mut self, id: usize, memory: Box<dyn Send>) {
         let transfer = &mut self.transfers[id];
         if transfer.stuck == Some(Stuck::ForEver) {
             self.leak_transfer(id, memory);
@@ -152,10 +160,14 @@ impl Reactor {
         let state = &mut self.endpoints[endpoint.0].lanes[lane];
         let needed = std::mem::take(&mut state.unflushed) || !state.queue.is_empty();
         if needed && self.provider.quirks.injects == Injects::FlushedByEmptyWrite {
-            let mut plan = Plan::default();
-            plan.steps.push(Step::FLUSH);
-            self.enqueue(endpoint, lane, plan, None, Owner::Reactor(Box::new(())));
+            self.send_empty_write(endpoint, lane);
         }
+    }
+
+    pub(super) fn send_empty_write(&mut self, endpoint: EndpointId, lane: usize) {
+        let mut plan = Plan::default();
+        plan.steps.push(Step::FLUSH);
+        self.enqueue(endpoint, lane, plan, None, Owner::Reactor(Box::new(())));
     }
 
     #[inline]
@@ -205,14 +217,18 @@ impl Reactor {
 
     /// Fails what is still queued on an endpoint that can send no more.
     pub(super) fn fail_queued_transfers(&mut self, id: EndpointId) {
-        let mut queued = Vec::new();
-        for (_, lane) in &mut self.endpoints[id.0].lanes {
-            queued.extend(lane.queue.drain(..));
-            self.waiters.wake_all(&mut lane.waiting);
+        let endpoint = &self.endpoints[id.0];
+        let reason = endpoint.reason_for_loss();
+        for lane in Vec::from_iter(endpoint.lanes.iter().map(|(lane, _)| lane)) {
+            self.fail_lane(id, lane, &reason);
         }
-        for transfer in queued {
-            let reason = self.endpoints[id.0].reason_for_loss();
-            self.transfers[transfer].failure.get_or_insert(reason);
+    }
+
+    pub(super) fn fail_lane(&mut self, id: EndpointId, lane: usize, reason: &Error) {
+        let lane = &mut self.endpoints[id.0].lanes[lane];
+        self.waiters.wake_all(&mut lane.waiting);
+        for transfer in std::mem::take(&mut lane.queue) {
+            (self.transfers[transfer].failure).get_or_insert_with(|| reason.clone());
             self.transfers[transfer].is_queued = false;
             self.conclude(transfer);
         }
@@ -272,6 +288,7 @@ impl Reactor {
             in_flight: 0,
             is_queued: true,
             is_counted: true,
+            is_promised: matches!(owner, Owner::Reactor(_)),
             stuck: None,
             failure: None,
             deadline: limit.map_or(Deadline::Never, Deadline::Unstarted),
@@ -369,6 +386,15 @@ impl Reactor {
         let endpoint = &mut self.endpoints[id.0];
         if endpoint.status >= Status::Closed && (endpoint.closing || endpoint.failure.is_some()) {
             return endpoint.reason_for_loss();
+        }
+        // A probe is cancelled when the link ends in any other way.
+        if matches!(verb, Verb::Flush)
+            && self.provider.quirks.probes_with_writes
+            && completion.code != libc::ECANCELED
+            && endpoint.status == Status::Open
+        {
+            self.end_link(id, Some(cut_off_error()));
+            return cut_off_error();
         }
         let error = completion.error();
         let error = match (verb, error.kind()) {

@@ -191,6 +191,9 @@ impl<'a> Planner<'a> {
             );
             return Err(Error::new(ErrorKind::MessageTooLarge, cause));
         }
+        if self.options.tag.is_none() {
+            self.port.check_send_size(len)?;
+        }
         self.begin_step(Verb::Send {
             tag: self.options.tag,
         });

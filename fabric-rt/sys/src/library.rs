@@ -113,6 +113,8 @@ impl Library {
                 // which deadlocks the ranks of a job. It reads this once, at the first `fi_getinfo`.
                 if library.version() >= version(1, 18) {
                     crate::set_default_variable(c"FI_TCP_MAX_SAVED=4096");
+                    // A larger one waits at its sender. Otherwise those could be of any size.
+                    crate::set_default_variable(c"FI_TCP_MAX_SAVED_SIZE=66000");
                 }
                 Ok(library)
             }

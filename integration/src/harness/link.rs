@@ -37,6 +37,8 @@ macro_rules! configure {
         let builder = $builder
             .domain(&$link.domain)
             .receives($link.receives)
+            // The two ends are often given different receives.
+            .max_send_size(usize::MAX)
             .timeout($link.timeout);
         ($link.counters.iter()).fold(builder, |builder, (events, counter)| {
             builder.count(*events, counter)

@@ -30,6 +30,7 @@ struct Peer {
 }
 
 /// The header of a message on the wire.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Packet {
     _version: u8,
@@ -37,8 +38,12 @@ pub(super) struct Packet {
     _segment: [u8; 6],
     /// Its lower half is the sender's `Peer::index`.
     link_id: u64,
-    _control: [u64; 2],
-    _operation: [u8; 4],
+    message_id: u64,
+    /// For a segment, its lowest bits say which part of the message that is.
+    control: u64,
+    _versions: [u8; 2],
+    operation: u8,
+    _operation_data: u8,
     flags: u32,
     size: u64,
     data: u64,
@@ -46,8 +51,15 @@ pub(super) struct Packet {
 
 /// The packet holds the whole message.
 const EAGER: u8 = 0;
+/// The packet holds a part of it. Only peers that do not use this library send these.
+const SEGMENT: u8 = 1;
 /// The packet says where the receiver is to fetch the message.
 const RENDEZVOUS: u8 = 2;
+const ATOMIC_REQUEST: u8 = 4;
+const ATOMIC_RESPONSE: u8 = 5;
+
+const FIRST_SEGMENT: u64 = 1;
+const TAGGED: u8 = 1;
 
 /// One of rxm's receive buffers: its own words, one of which may point to a record, and then a packet.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -59,7 +71,7 @@ pub(super) struct Landing {
 /// The immediate data of the empty message that stands for one that can no longer be fetched.
 static LOST: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
 
-/// Whether this is a large message whose sender left before it had a receive.
+/// Whether this is a large message whose sender left before it was fetched.
 #[inline]
 pub(in super::super) fn is_lost(completion: &Completion) -> bool {
     completion.has(sys::FI_REMOTE_CQ_DATA) && completion.data == *LOST
@@ -123,6 +135,17 @@ impl Record {
         unsafe { (*link).context.cast() }
     }
 
+    /// The id that its packets carry, and its peer's position in the address vector.
+    ///
+    /// # Safety
+    ///
+    /// The record is still rxm's.
+    #[inline]
+    pub(super) unsafe fn id_and_source(&self) -> (usize, sys::fi_addr_t) {
+        // SAFETY: the caller's promise; a record keeps its peer alive.
+        unsafe { ((*self.peer).index as usize, (*self.peer).position) }
+    }
+
     /// Whether the handshake has begun.
     pub(super) fn has_started(&self) -> bool {
         self.state != 0
@@ -148,13 +171,47 @@ impl Landing {
 }
 
 impl Packet {
+    /// The packet in the receive buffer that has this context.
+    #[inline]
+    pub(super) fn at(context: *mut c_void, offset: usize) -> *mut Self {
+        context.wrapping_byte_add(offset).cast()
+    }
+
+    #[inline]
+    pub(super) fn link_id(&self) -> usize {
+        self.link_id as u32 as usize
+    }
+
+    /// Whether a receive will complete for it.
+    #[inline]
+    pub(super) fn begins_message(&self) -> bool {
+        matches!(self.protocol, EAGER | RENDEZVOUS)
+            || self.protocol == SEGMENT && self.control & 3 == FIRST_SEGMENT
+    }
+
+    pub(super) fn is_tagged(&self) -> bool {
+        self.operation == TAGGED
+    }
+
+    /// The id of the atomic that it asks for.
+    #[inline]
+    pub(super) fn requests_atomic(&self) -> Option<u64> {
+        (self.protocol == ATOMIC_REQUEST).then_some(self.message_id)
+    }
+
+    /// The id of the atomic that it answers.
+    #[inline]
+    pub(super) fn answers_atomic(&self) -> Option<u64> {
+        (self.protocol == ATOMIC_RESPONSE).then_some(self.message_id)
+    }
+
     /// Whether the receiver has to fetch the message.
     pub(super) fn is_offer(&self) -> bool {
         self.protocol == RENDEZVOUS
     }
 
     /// rxm has no way to fail a waiting message that does not leak its receive.
-    fn mark_as_lost(&mut self) {
+    pub(super) fn mark_as_lost(&mut self) {
         (self.protocol, self.size, self.data) = (EAGER, 0, *LOST);
         self.flags |= sys::FI_REMOTE_CQ_DATA as u32;
     }

@@ -8,16 +8,18 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
+use std::os::fd::RawFd;
 use std::rc::Rc;
 
 use fabric_sys as sys;
 use fnv::FnvBuildHasher;
 
-use super::Watch;
-use super::ending::Ending;
 use super::graves::{Landing, Record};
 use super::hook::Hook;
 use super::offers::Offer;
+use super::queue::{self, Ending};
+use super::{SharedLedger, Watch};
+use crate::tcp::Sockets;
 
 /// Every buffer that was ever posted to a link, or to the receive context that links share.
 pub(super) type Landings = Rc<RefCell<HashSet<Landing, FnvBuildHasher>>>;
@@ -25,11 +27,11 @@ pub(super) type Landings = Rc<RefCell<HashSet<Landing, FnvBuildHasher>>>;
 type DomainHook = Hook<sys::fi_ops_domain, Rc<Watch>>;
 type TrafficHook = Hook<sys::fi_ops_msg, Traffic>;
 type LinkHook = Hook<sys::fi_ops, Link>;
-/// On a domain or a shared receive context, only to take the other hook off.
-type CloseHook = Hook<sys::fi_ops, ()>;
+type FetchHook = Hook<sys::fi_ops_rma, ()>;
+/// On a domain, a queue or a shared receive context, only to take the other hook off.
+pub(super) type CloseHook = Hook<sys::fi_ops, ()>;
 
 struct Link {
-    watch: Rc<Watch>,
     queue: Cell<Option<*mut sys::fid_cq>>,
     /// Its own, and those of the shared context.
     landings: RefCell<Vec<Landings>>,
@@ -38,7 +40,24 @@ struct Link {
 struct Traffic {
     watch: Rc<Watch>,
     landings: Landings,
+    /// It is empty on a shared receive context, which has no id either.
+    ledger: SharedLedger,
+    id: usize,
+    /// Set once rxm has closed the link, and may have freed its record.
+    last_source: Cell<Option<sys::fi_addr_t>>,
+    pause: RefCell<Option<Pause>>,
 }
+
+/// How a link's sender is being held back.
+enum Pause {
+    /// On tcp, links share their receives, so this one is not read.
+    Socket(RawFd),
+    /// Elsewhere the link's own receives are not posted, and run out.
+    Receives(Vec<Receive>),
+}
+
+/// The arguments of `fi_recv`.
+struct Receive(*mut c_void, usize, *mut c_void, sys::fi_addr_t, *mut c_void);
 
 const NOT_THERE: c_int = -(sys::FI_ENOSYS as c_int);
 
@@ -81,7 +100,7 @@ unsafe extern "C" fn open_shared(
         let open = hook.original().srx_ctx;
         let returned = open.map_or(NOT_THERE, |open| open(domain, attributes, out, context));
         if returned == 0 {
-            note_traffic(*out, &hook.state);
+            note_traffic(*out, &hook.state, SharedLedger::default(), 0);
             CloseHook::install(&raw mut (**out).fid.ops, (), |table| {
                 table.close = Some(close_shared);
             });
@@ -105,15 +124,23 @@ unsafe extern "C" fn open_link(
     out: *mut *mut sys::fid_ep,
     record: *mut c_void,
 ) -> c_int {
-    // SAFETY: the module's rule; `close_link` removes both hooks.
+    // SAFETY: the module's rule; `close_link` and `close_now` remove the hooks.
     unsafe {
         let hook = DomainHook::of((*domain).ops);
         let open = hook.original().endpoint;
         let returned = open.map_or(NOT_THERE, |open| open(domain, info, out, record));
         if returned == 0 {
-            let own = note_traffic(*out, &hook.state);
+            let record = &*record.cast::<Record>();
+            let (ledger, (id, _)) = (
+                hook.state.ledger_of(record.endpoint),
+                record.id_and_source(),
+            );
+            let own = note_traffic(*out, &hook.state, Rc::clone(&ledger), id);
+            FetchHook::install(&raw mut (**out).rma, (), |table| table.readv = Some(fetch));
+            if let Some(ledger) = &mut *ledger.borrow_mut() {
+                ledger.add_link(id, *out);
+            }
             let link = Link {
-                watch: Rc::clone(&hook.state),
                 queue: Cell::new(None),
                 landings: RefCell::new(vec![own]),
             };
@@ -131,10 +158,12 @@ unsafe extern "C" fn bind_link(fid: *mut sys::fid, other: *mut sys::fid, flags: 
     unsafe {
         let hook = LinkHook::of((*fid).ops);
         if (*other).fclass == sys::FI_CLASS_CQ as usize {
+            let Traffic { watch, ledger, .. } = traffic_of(fid.cast());
+            queue::hook(other.cast(), watch, ledger);
             hook.state.queue.set(Some(other.cast()));
         } else if (*other).fclass == sys::FI_CLASS_SRX_CTX as usize {
-            let shared = TrafficHook::of((*other.cast::<sys::fid_ep>()).msg);
-            (hook.state.landings.borrow_mut()).push(Rc::clone(&shared.state.landings));
+            let shared = traffic_of(other.cast());
+            (hook.state.landings.borrow_mut()).push(Rc::clone(&shared.landings));
         }
         (hook.original().bind).map_or(NOT_THERE, |bind| bind(fid, other, flags))
     }
@@ -145,11 +174,20 @@ unsafe extern "C" fn bind_link(fid: *mut sys::fid, other: *mut sys::fid, flags: 
 /// # Safety
 ///
 /// `endpoint` is open, and the hook is removed before it closes.
-unsafe fn note_traffic(endpoint: *mut sys::fid_ep, watch: &Rc<Watch>) -> Landings {
+unsafe fn note_traffic(
+    endpoint: *mut sys::fid_ep,
+    watch: &Rc<Watch>,
+    ledger: SharedLedger,
+    id: usize,
+) -> Landings {
     let landings = Landings::default();
     let traffic = Traffic {
         watch: Rc::clone(watch),
         landings: Rc::clone(&landings),
+        ledger,
+        id,
+        last_source: Cell::new(None),
+        pause: RefCell::new(None),
     };
     // SAFETY: the caller's promise.
     unsafe {
@@ -160,6 +198,67 @@ unsafe fn note_traffic(endpoint: *mut sys::fid_ep, watch: &Rc<Watch>) -> Landing
         });
     }
     landings
+}
+
+/// # Safety
+///
+/// `endpoint` has its hook on traffic, for as long as the result is used.
+#[inline]
+unsafe fn traffic_of<'a>(endpoint: *mut sys::fid_ep) -> &'a Traffic {
+    // SAFETY: the caller's promise.
+    unsafe { &TrafficHook::of((*endpoint).msg).state }
+}
+
+/// The position of the link's peer in the address vector.
+///
+/// # Safety
+///
+/// `link` has its hook on traffic.
+#[inline]
+pub(super) unsafe fn source_of(link: *mut sys::fid_ep) -> sys::fi_addr_t {
+    // SAFETY: the caller's promise, and rxm keeps the record until it has closed the link.
+    unsafe {
+        let last = traffic_of(link).last_source.get();
+        last.unwrap_or_else(|| (*Record::of(link.cast())).id_and_source().1)
+    }
+}
+
+/// Holds the link's sender back, and says whether that is new.
+///
+/// # Safety
+///
+/// `link` has its hook on traffic.
+pub(super) unsafe fn pause(link: *mut sys::fid_ep) -> bool {
+    // SAFETY: the caller's promise.
+    let traffic = unsafe { traffic_of(link) };
+    let mut pause = traffic.pause.borrow_mut();
+    if pause.is_some() || traffic.last_source.get().is_some() {
+        return false;
+    }
+    let socket = Sockets::with_current(|sockets| {
+        // SAFETY: the lock, and the link is open.
+        unsafe { sockets.of_connection(link) }.inspect(|&fd| sockets.set_paused(fd, true))
+    });
+    *pause = Some((socket.flatten()).map_or(Pause::Receives(Vec::new()), Pause::Socket));
+    true
+}
+
+/// # Safety
+///
+/// `link` has its hook on traffic.
+pub(super) unsafe fn resume(link: *mut sys::fid_ep) {
+    // SAFETY: the caller's promise. rxm takes each of these receives to be posted already.
+    unsafe {
+        match traffic_of(link).pause.take() {
+            Some(Pause::Socket(fd)) => _ = Sockets::with_current(|all| all.set_paused(fd, false)),
+            Some(Pause::Receives(withheld)) => {
+                for Receive(packet, len, descriptor, source, context) in withheld {
+                    receive(link, packet, len, descriptor, source, context);
+                }
+            }
+            None => {}
+        }
+    }
 }
 
 unsafe extern "C" fn receive(
@@ -179,6 +278,11 @@ unsafe extern "C" fn receive(
         };
         landing.clear();
         hook.state.landings.borrow_mut().insert(landing);
+        (hook.state.watch.packet_offset).set(packet.addr() - context.addr());
+        if let Some(Pause::Receives(withheld)) = &mut *hook.state.pause.borrow_mut() {
+            withheld.push(Receive(packet, len, descriptor, source, context));
+            return 0;
+        }
         (hook.original().recv).map_or(NOT_THERE as isize, |receive| {
             receive(receiver, packet, len, descriptor, source, context)
         })
@@ -195,7 +299,7 @@ unsafe extern "C" fn send(
 ) -> isize {
     // SAFETY: the module's rule.
     unsafe {
-        note_offer(link, packet, |table| {
+        note_send(link, packet, context, |table| {
             Some(table.send?(link, packet, len, descriptor, peer, context))
         })
     }
@@ -209,7 +313,7 @@ unsafe extern "C" fn inject(
 ) -> isize {
     // SAFETY: the module's rule.
     unsafe {
-        note_offer(link, packet, |table| {
+        note_send(link, packet, std::ptr::null_mut(), |table| {
             Some(table.inject?(link, packet, len, peer))
         })
     }
@@ -219,30 +323,69 @@ unsafe extern "C" fn inject(
 ///
 /// rxm is sending `packet` on `link`, and `post` passes it on to the core.
 #[inline(always)]
-unsafe fn note_offer(
+unsafe fn note_send(
     link: *mut sys::fid_ep,
     packet: *const c_void,
+    context: *mut c_void,
     post: impl FnOnce(&sys::fi_ops_msg) -> Option<isize>,
 ) -> isize {
-    // SAFETY: the caller's promise; rxm sends only on a link whose record it has.
+    // SAFETY: the caller's promise. The core calls no hook from within a send.
     unsafe {
         let hook = TrafficHook::of((*link).msg);
+        let post = || post(hook.original()).unwrap_or(NOT_THERE as isize);
+        let Some(ledger) = &mut *hook.state.ledger.borrow_mut() else {
+            return post();
+        };
         let offer = Offer::around(packet);
-        let returned = post(hook.original()).unwrap_or(NOT_THERE as isize);
+        let returned = ledger.fetches.send(context, post);
         if let Some(offer) = offer {
-            let endpoint = (*Record::of(link.cast())).endpoint.addr();
-            if let Some(ledger) = hook.state.watch.ledgers.borrow_mut().get_mut(&endpoint) {
-                (ledger.offers).note(offer, (returned == 0).then_some(link.cast()));
-            }
+            (ledger.offers).note(offer, (returned == 0).then_some(link.cast()));
         }
         returned
+    }
+}
+
+/// rxm makes this call only to fetch a large message.
+unsafe extern "C" fn fetch(
+    link: *mut sys::fid_ep,
+    ranges: *const sys::iovec,
+    descriptors: *mut *mut c_void,
+    count: usize,
+    peer: sys::fi_addr_t,
+    address: u64,
+    key: u64,
+    context: *mut c_void,
+) -> isize {
+    // SAFETY: the module's rule. The context is the receive buffer that holds the offer.
+    unsafe {
+        let read = FetchHook::of((*link).rma).original().readv;
+        let returned = read.map_or(NOT_THERE as isize, |read| {
+            read(
+                link,
+                ranges,
+                descriptors,
+                count,
+                peer,
+                address,
+                key,
+                context,
+            )
+        });
+        let Traffic { watch, ledger, .. } = traffic_of(link);
+        ledger.borrow_mut().as_mut().map_or(returned, |ledger| {
+            let buffer = (context, watch.packet_offset.get());
+            (ledger.fetches).note_read((link, source_of(link)), buffer, returned)
+        })
     }
 }
 
 unsafe extern "C" fn close_link(fid: *mut sys::fid) -> c_int {
     // SAFETY: the module's rule. rxm reads the queue after it closes a link that has started.
     unsafe {
-        let record = Record::of(fid);
+        let (record, traffic) = (Record::of(fid), traffic_of(fid.cast()));
+        traffic.last_source.set(Some(source_of(fid.cast())));
+        // Receives that were withheld go back to rxm as the core cancels them.
+        resume(fid.cast());
         let link = LinkHook::remove(&raw mut (*fid).ops);
         // One that failed to start has nothing in the queue, and rxm will not read it.
         let has_started = (*record).has_started() && (*record).link == fid.cast();
@@ -250,22 +393,28 @@ unsafe extern "C" fn close_link(fid: *mut sys::fid) -> c_int {
             return close_now(fid);
         };
         // Or it could complete more between the last read and the closing.
-        if link.watch.is_hardware {
+        if traffic.watch.is_hardware {
             sys::fi_shutdown(fid.cast(), 0);
         }
         let landings = link.landings.into_inner();
-        Ending { fid, landings }.begin(queue, &link.watch);
+        Ending { fid, landings }.begin(queue);
         0
     }
 }
 
 /// # Safety
 ///
-/// `link` has only its hook on traffic left.
+/// `link` has only its hooks on traffic and on fetches left.
 pub(super) unsafe fn close_now(link: *mut sys::fid) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        TrafficHook::remove(&raw mut (*link.cast::<sys::fid_ep>()).msg);
+        let endpoint = link.cast::<sys::fid_ep>();
+        let traffic = traffic_of(endpoint);
+        if let Some(ledger) = &mut *traffic.ledger.borrow_mut() {
+            ledger.remove_link(traffic.id, endpoint);
+        }
+        TrafficHook::remove(&raw mut (*endpoint).msg);
+        FetchHook::remove(&raw mut (*endpoint).rma);
         sys::fi_close(link)
     }
 }

@@ -1,35 +1,40 @@
-//! Keeps rxm from following pointers to a link that has ended.
+//! Keeps rxm from following pointers to a link that has ended, and bounds its memory.
 //!
 //! rxm reaches each peer over a connection of its core provider. It closes that *link* when the peer
-//! leaves, dies or is removed, and makes three mistakes:
+//! leaves, dies or is removed, and makes four mistakes:
 //!
 //! - It closes the link first and handles its last completions afterwards, which posts to freed
-//!   memory. [`ending`] puts the closing off until they are handled.
+//!   memory. [`queue`] puts the closing off until they are handled.
 //! - Messages that wait for a receive go on pointing to the link's record, which the next link reuses.
 //!   They would get the wrong source, and a large one would be fetched from nobody or from the wrong
 //!   peer. [`graves`] gives them a record of their own.
-//! - A large send that the peer has yet to fetch never ends, and so keeps its buffer and its place in
-//!   the endpoint. [`offers`] has it fail.
+//! - A large send that the peer has yet to fetch never ends, nor does an atomic that it has yet to answer.
+//!   Each keeps its buffer and its place in the endpoint. [`offers`] has them fail.
+//! - A large message that is cut off keeps its place among the receives. [`fetches`] gives that back.
+//!
+//! rxm also keeps any number of messages that have no receive. [`ledger`] holds their sender back.
 //!
 //! All work by standing between rxm and the core, in the operation tables of the core's objects.
 //! rxm calls those only from within our own calls, so *the lock* covers everything here.
 
-mod ending;
+mod fetches;
 mod graves;
 mod hook;
+mod ledger;
 mod link;
 mod offers;
+mod queue;
+mod unexpected;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::ffi::c_void;
 use std::rc::Rc;
 
 use fabric_sys as sys;
 
-use self::graves::Graves;
 pub(super) use self::graves::is_lost;
-use self::offers::Offers;
+use self::ledger::Ledger;
 use crate::discovery::{Info, Provider};
 use crate::fid::Fid;
 use crate::memory::keep_for_ever;
@@ -38,23 +43,64 @@ use crate::memory::keep_for_ever;
 #[derive(Default)]
 pub(super) struct Guard(Option<Rc<Watch>>);
 
+/// The reactor's view of one guarded endpoint's links. Once the endpoint is closed, it knows of none.
+#[derive(Clone)]
+pub(super) struct Links(SharedLedger);
+
 /// What the hooks of one domain share.
 struct Watch {
     is_hardware: bool,
     rxm_registers: bool,
     /// By the address of their endpoint. One that was made through the raw handles has none.
-    ledgers: RefCell<HashMap<usize, Ledger>>,
+    ledgers: RefCell<HashMap<usize, SharedLedger>>,
     hooked_queues: RefCell<HashSet<*mut sys::fid_cq>>,
+    /// From the context of a receive to its buffer, as rxm posts them.
+    packet_offset: Cell<usize>,
 }
 
-/// What is kept for one open endpoint.
-struct Ledger {
-    graves: Graves,
-    offers: Offers,
-}
+/// It is emptied as its endpoint begins to close.
+type SharedLedger = Rc<RefCell<Option<Ledger>>>;
 
 // SAFETY: every other owner of the `Rc` is a hook of this domain, which runs only under the lock.
 unsafe impl Send for Guard {}
+// SAFETY: as above, and the reactor keeps every clone.
+unsafe impl Send for Links {}
+
+impl Watch {
+    fn ledger_of(&self, endpoint: *mut sys::fid_ep) -> SharedLedger {
+        (self.ledgers.borrow().get(&endpoint.addr()).cloned()).unwrap_or_default()
+    }
+}
+
+impl Links {
+    /// A receive has completed with a message, whose source may be unknown.
+    #[inline]
+    pub(super) fn note_received(&self, source: Option<sys::fi_addr_t>) {
+        self.with(|ledger| {
+            ledger.unexpected.remove(source);
+            ledger.resume();
+        });
+    }
+
+    pub(super) fn note_inserted(&self, position: sys::fi_addr_t) {
+        self.with(|ledger| ledger.unexpected.note_inserted(position));
+    }
+
+    /// See [`Ledger::names`].
+    pub(super) fn name(&self, position: sys::fi_addr_t) -> bool {
+        self.with(|ledger| ledger.names(position))
+    }
+
+    /// See [`Ledger::sources_being_fetched`].
+    pub(super) fn sources_being_fetched(&self) -> Vec<sys::fi_addr_t> {
+        self.with(|ledger| ledger.sources_being_fetched())
+    }
+
+    #[inline]
+    fn with<T: Default>(&self, work: impl FnOnce(&mut Ledger) -> T) -> T {
+        self.0.borrow_mut().as_mut().map(work).unwrap_or_default()
+    }
+}
 
 impl Guard {
     /// The context to open a domain with. rxm passes it on, and so marks the core's domain.
@@ -88,6 +134,7 @@ impl Guard {
             rxm_registers: !provider.demands(sys::FI_MR_LOCAL),
             ledgers: RefCell::default(),
             hooked_queues: RefCell::default(),
+            packet_offset: Cell::new(0),
         });
         // SAFETY: the core's domain is as new as rxm's.
         unsafe { link::hook_domain(core, &watch) };
@@ -95,22 +142,18 @@ impl Guard {
     }
 
     /// Comes before the endpoint makes any progress.
-    pub(super) fn adopt(&self, endpoint: &Fid<sys::fid_ep>) {
-        if let Some(watch) = &self.0 {
-            let address = endpoint.fid().addr();
-            let ledger = Ledger {
-                graves: Graves::default(),
-                offers: Offers::new(watch.rxm_registers),
-            };
-            watch.ledgers.borrow_mut().insert(address, ledger);
-        }
+    pub(super) fn adopt(&self, endpoint: &Fid<sys::fid_ep>) -> Option<Links> {
+        let watch = self.0.as_ref()?;
+        let ledger = Rc::new(RefCell::new(Some(Ledger::new(watch.rxm_registers))));
+        (watch.ledgers.borrow_mut()).insert(endpoint.fid().addr(), Rc::clone(&ledger));
+        Some(Links(ledger))
     }
 
     /// Closes the endpoint, and says whether the provider agreed to.
     pub(super) fn close(&self, endpoint: Fid<sys::fid_ep>) -> bool {
         let address = endpoint.fid().addr();
         let ledger =
-            (self.0.as_ref()).and_then(|watch| watch.ledgers.borrow_mut().remove(&address));
+            (self.0.as_ref()).and_then(|watch| watch.ledgers.borrow_mut().remove(&address)?.take());
         if let Some(ledger) = &ledger {
             // SAFETY: it closes next.
             unsafe { ledger.offers.unregister_all() };

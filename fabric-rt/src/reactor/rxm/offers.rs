@@ -1,4 +1,4 @@
-//! Large sends that wait for their peer to fetch them, which rxm forgets when their link ends.
+//! Large sends and atomics that wait for their peer's answer, which rxm forgets when their link ends.
 //!
 //! The structure here is rxm's own, which is the same from 1.17 to 2.6.
 
@@ -28,6 +28,8 @@ pub(super) struct Offer {
 const SENDING: c_int = 6;
 /// Only the peer's answer is missing.
 const WAITING: c_int = 7;
+/// The same for an atomic. It stays when the buffer is freed, so it only shows that the layout is right.
+const WAITING_FOR_ATOMIC: c_int = 19;
 
 /// The offers of one endpoint. rxm does not say when one is answered, so each stays until its buffer
 /// makes another, and its state tells whether it still waits.
@@ -36,24 +38,30 @@ pub(super) struct Offers {
     rxm_registers: bool,
     links: HashMap<*mut Offer, *mut sys::fid, FnvBuildHasher>,
     orphans: HashSet<*mut Offer, FnvBuildHasher>,
+    /// Those that are unanswered, by their id on the wire, each with its link.
+    atomics: HashMap<u64, (*mut Offer, *mut sys::fid), FnvBuildHasher>,
+    orphaned_atomics: Vec<u64>,
 }
 
 impl Offer {
-    /// The offer around a packet that rxm is sending, if it is one. A debug build of libfabric has
-    /// another layout, in which no state is found.
+    /// The buffer around a packet that rxm is sending, if it is an offer or an atomic. A debug build of
+    /// libfabric has another layout, in which no state is found.
     ///
     /// # Safety
     ///
     /// `packet` is being sent.
     #[inline]
     pub(super) unsafe fn around(packet: *const c_void) -> Option<*mut Self> {
-        // SAFETY: whatever rxm sends begins with a header, and it makes offers only in transmit buffers.
+        // SAFETY: whatever rxm sends begins with a header, and it makes these only in transmit buffers.
         unsafe {
-            if !(*packet.cast::<Packet>()).is_offer() {
-                return None;
-            }
+            let header = &*packet.cast::<Packet>();
+            let states: &[c_int] = match header.requests_atomic() {
+                Some(_) => &[WAITING_FOR_ATOMIC],
+                None if header.is_offer() => &[SENDING, WAITING],
+                None => return None,
+            };
             let offer = packet.byte_sub(offset_of!(Self, packet)).cast::<Self>();
-            matches!((*offer).state, SENDING | WAITING).then_some(offer.cast_mut())
+            states.contains(&(*offer).state).then_some(offer.cast_mut())
         }
     }
 
@@ -85,11 +93,22 @@ impl Offers {
             rxm_registers,
             links: HashMap::default(),
             orphans: HashSet::default(),
+            atomics: HashMap::default(),
+            orphaned_atomics: Vec::new(),
         }
     }
 
     /// `link` is `None` if the core refused the offer, which rxm then frees without changing its state.
-    pub(super) fn note(&mut self, offer: *mut Offer, link: Option<*mut sys::fid>) {
+    ///
+    /// # Safety
+    ///
+    /// rxm has yet to hear the core's answer, and so still has the buffer.
+    pub(super) unsafe fn note(&mut self, offer: *mut Offer, link: Option<*mut sys::fid>) {
+        // SAFETY: the caller's promise.
+        if let Some(id) = unsafe { (*offer).packet.requests_atomic() } {
+            self.orphaned_atomics.retain(|&other| other != id);
+            return self.atomics.extend(link.map(|link| (id, (offer, link))));
+        }
         self.orphans.remove(&offer);
         match link {
             Some(link) => self.links.insert(offer, link),
@@ -97,10 +116,22 @@ impl Offers {
         };
     }
 
+    #[inline]
+    pub(super) fn note_answer(&mut self, atomic: u64) {
+        self.atomics.remove(&atomic);
+    }
+
+    /// The core has failed an operation with this context, which rxm then ends by itself.
+    pub(super) fn note_failure(&mut self, context: *mut Offer) {
+        self.atomics.retain(|_, (offer, _)| *offer != context);
+    }
+
     /// `link` has been closed.
     pub(super) fn orphan(&mut self, link: *mut sys::fid) {
         let made_on_it = self.links.extract_if(|_, own| *own == link);
         self.orphans.extend(made_on_it.map(|(offer, _)| offer));
+        let atomics = self.atomics.iter().filter(|(_, (_, own))| *own == link);
+        self.orphaned_atomics.extend(atomics.map(|(id, _)| id));
     }
 
     /// Readies one orphan that still waits to be reported to rxm as a send that failed.
@@ -109,6 +140,11 @@ impl Offers {
     ///
     /// The endpoint is open, and the core has nothing more to say of the links that were closed.
     pub(super) unsafe fn withdraw(&mut self) -> Option<*mut Offer> {
+        while let Some(id) = self.orphaned_atomics.pop() {
+            if let Some((offer, _)) = self.atomics.remove(&id) {
+                return Some(offer);
+            }
+        }
         for offer in self.orphans.extract_if(|_| true) {
             // SAFETY: rxm keeps its buffers until the endpoint closes. It uses one that waits only on an
             // answer, and a guarded peer answers no offer of a link that has ended.

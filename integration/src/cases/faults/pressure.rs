@@ -83,8 +83,13 @@ async fn a_read_follows_unread_messages_as_the_book_says(row: Row) -> Outcome {
 }
 
 async fn a_stalled_receiver_holds_its_sender_back_as_the_book_says(row: Row) -> Outcome {
-    /// Twice what the largest socket buffers hold by default.
-    const TOTAL: usize = 20 * MIB;
+    // Twice what the largest socket buffers hold by default, and on rxm 4,096 messages more.
+    let total = 20 * MIB
+        + if row.provider.contains("rxm") {
+            64 * MIB
+        } else {
+            0
+        };
     // shm completes no larger send without a receive, and sockets is slow with many messages.
     let len = match row.provider {
         "shm" => 4 * KIB,
@@ -96,7 +101,7 @@ async fn a_stalled_receiver_holds_its_sender_back_as_the_book_says(row: Row) -> 
     a.peer.send(message(0)).await?;
     let is_held_back = row.says_yes(TABLE, "Holds a sender back");
     let (mut sent, mut waiting) = (1, None);
-    while sent * len < TOTAL && waiting.is_none() {
+    while sent * len < total && waiting.is_none() {
         let mut send = a.peer.send(message(sent)).start();
         match tokio::time::timeout(if is_held_back { STALL } else { PATIENT }, &mut send).await {
             Ok(outcome) => drop(outcome?),

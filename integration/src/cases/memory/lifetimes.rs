@@ -108,8 +108,9 @@ async fn dropped_regions_are_held_back_up_to_the_limit(row: Row) -> Outcome {
     slice.revoke();
     assert!(watch.is_kept());
     drop(slice);
-    assert_eq!(watch.is_kept(), row.says_yes(TABLE, "Holds back"));
-    if !row.says_yes(TABLE, "Holds back") {
+    let is_held_back = row.cell(TABLE, "Holds back") == "yes";
+    assert_eq!(watch.is_kept(), is_held_back);
+    if !is_held_back {
         b.register(1, Access::WRITE).await?;
         return Ok(());
     }

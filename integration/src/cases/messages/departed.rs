@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use fabric_async::{
     Capabilities, CompletionLevel, CounterEvents, Endpoint, ErrorKind, Filter, Peer, Receives,
+    TransferError,
 };
 use futures::FutureExt;
 
@@ -81,7 +82,10 @@ async fn meet_sender(row: Row, mut link: Link) -> anyhow::Result<(End, Child)> {
 /// Returns once the provider has ended the link, and refuses to make another.
 async fn until_link_has_ended(dead: &Peer) {
     let probe = || dead.send("").tag(0).timeout(Duration::from_millis(100));
-    while !matches!(probe().await, Err(error) if error.kind() == ErrorKind::TimedOut) {}
+    let has_no_link = |error: TransferError<_>| {
+        error.kind() == ErrorKind::TimedOut || error.to_string().contains("nobody listens")
+    };
+    while !probe().await.is_err_and(has_no_link) {}
 }
 
 /// A peer whose link takes the place of the dead one's.

@@ -79,7 +79,7 @@ async fn reads_writes_and_regions_are_counted(row: Row) -> Outcome {
     drop(region);
     assert_eq!(registered(), before);
     if row.provider == "tcp" {
-        assert_eq!(b.domain().metrics().held_back_bytes(), LEN as u64);
+        assert_eq!(b.domain().metrics().held_back_bytes(), 0);
     }
     Ok(())
 }

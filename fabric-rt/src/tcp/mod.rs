@@ -1,0 +1,321 @@
+//! The TCP sockets of a domain on the tcp provider, as `interpose` reports them.
+//!
+//! The provider makes every call on them from within one of ours, so *the lock* covers everything here.
+
+mod framing;
+mod keep_alive;
+
+use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::ptr;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use fabric_sys as sys;
+use fnv::{FnvHashMap, FnvHashSet};
+
+pub(crate) use self::framing::Direction;
+use self::framing::Framing;
+
+thread_local! {
+    /// Those of the domain whose lock this thread holds, or null.
+    static CURRENT: Cell<*const Sockets> = const { Cell::new(ptr::null()) };
+}
+
+/// A domain's hold on its sockets. It is empty on other providers.
+#[derive(Default)]
+pub(crate) struct Tracker(Option<Rc<Sockets>>);
+
+// SAFETY: this is the only owner, and `CURRENT` points to the sockets only under the domain's lock.
+unsafe impl Send for Tracker {}
+
+#[derive(Default)]
+pub(crate) struct Sockets {
+    /// Those that were accepted or connected.
+    all: RefCell<FnvHashMap<RawFd, Box<Socket>>>,
+    paused: RefCell<FnvHashSet<RawFd>>,
+    refusals: RefCell<Vec<Refusal>>,
+    last_named: Cell<Option<RawFd>>,
+    /// Counts the links that peers have asked for.
+    requests: Cell<u64>,
+    /// The provider has opened a socket through our hook, which shows that the hooks reach it.
+    is_hooked: Cell<bool>,
+    has_lost_track: Cell<bool>,
+}
+
+struct Socket {
+    origin: Origin,
+    framing: Framing,
+    is_probed: bool,
+    /// The address of its connection's `fid`, and how long the peer may be silent.
+    watch: Option<(usize, Duration)>,
+}
+
+enum Origin {
+    /// The listener is `None` once it has been closed.
+    Accepted {
+        listener: Option<RawFd>,
+    },
+    Connected {
+        attempt: Option<Refusal>,
+    },
+}
+
+/// An attempt to connect that found nobody listening.
+#[derive(Clone, Copy)]
+pub(crate) struct Refusal {
+    pub(crate) peer: SocketAddr,
+    pub(crate) begun: Instant,
+}
+
+impl Tracker {
+    /// `sees_all` says that every call on a socket is reported.
+    pub(crate) fn new(sees_all: bool) -> Self {
+        let sockets = Sockets::default();
+        // With this setting, the provider moves its bytes through io_uring.
+        let is_bypassed = std::env::var_os("FI_TCP_IO_URING").is_some();
+        sockets.has_lost_track.set(!sees_all || is_bypassed);
+        Self(Some(Rc::new(sockets)))
+    }
+
+    /// Has this thread's calls reported here, until [`leave`](Self::leave).
+    ///
+    /// # Safety
+    ///
+    /// The thread must hold the domain's lock until then.
+    #[inline]
+    pub(crate) unsafe fn enter(&self) {
+        CURRENT.set(self.0.as_ref().map_or(ptr::null(), Rc::as_ptr));
+    }
+
+    #[inline]
+    pub(crate) fn leave() {
+        CURRENT.set(ptr::null());
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> Option<&Sockets> {
+        self.0.as_deref()
+    }
+
+    /// The sockets, if all that has ever happened on them is known.
+    pub(crate) fn complete(&self) -> Option<&Sockets> {
+        (self.get()).filter(|sockets| sockets.is_hooked.get() && !sockets.has_lost_track.get())
+    }
+}
+
+/// What `interpose` calls.
+impl Sockets {
+    #[inline]
+    pub(crate) fn with_current<T>(work: impl FnOnce(&Self) -> T) -> Option<T> {
+        // SAFETY: it is set only while this thread holds the lock of a domain, which owns the sockets.
+        unsafe { CURRENT.get().as_ref() }.map(work)
+    }
+
+    pub(crate) fn opened(&self) {
+        self.is_hooked.set(true);
+    }
+
+    pub(crate) fn lose_track(&self) {
+        self.has_lost_track.set(true);
+    }
+
+    pub(crate) fn accepted(&self, fd: RawFd, listener: RawFd) {
+        let listener = Some(listener);
+        self.add(fd, Origin::Accepted { listener });
+        keep_alive::probe_seldom(borrow(&fd));
+    }
+
+    pub(crate) fn connecting(&self, fd: RawFd, peer: Option<SocketAddr>) {
+        let begun = Instant::now();
+        let attempt = peer.map(|peer| Refusal { peer, begun });
+        self.add(fd, Origin::Connected { attempt });
+    }
+
+    pub(crate) fn refused(&self, fd: RawFd) {
+        /// They are taken only while a transfer waits, and then at once.
+        const MOST_KEPT: usize = 1024;
+        let mut refusals = self.refusals.borrow_mut();
+        if refusals.len() == MOST_KEPT {
+            refusals.clear();
+        }
+        if let Some(Origin::Connected { attempt }) =
+            self.all.borrow().get(&fd).map(|one| &one.origin)
+        {
+            refusals.extend(*attempt);
+        }
+    }
+
+    pub(crate) fn named(&self, fd: RawFd) {
+        self.last_named.set(Some(fd));
+    }
+
+    /// See [`Framing::feed`].
+    #[inline]
+    pub(crate) fn moved(
+        &self,
+        fd: RawFd,
+        direction: Direction,
+        len: usize,
+        copy: impl Fn(usize, &mut [u8]),
+    ) {
+        let mut all = self.all.borrow_mut();
+        let Some(socket) = all.get_mut(&fd) else {
+            return;
+        };
+        if !socket.is_probed {
+            self.requests
+                .set(self.requests.get() + u64::from(socket.framing.is_silent()));
+            // Not sooner, because libfabric 2 turns the probes off at the end of its handshake.
+            if socket.framing.is_established() {
+                socket.is_probed = true;
+                keep_alive::probe_seldom(borrow(&fd));
+            }
+        }
+        socket.framing.feed(direction, len, copy);
+    }
+
+    #[inline]
+    pub(crate) fn is_paused(&self, fd: RawFd) -> bool {
+        let paused = self.paused.borrow();
+        !paused.is_empty() && paused.contains(&fd)
+    }
+
+    pub(crate) fn closing(&self, fd: RawFd) {
+        self.paused.borrow_mut().remove(&fd);
+        let mut all = self.all.borrow_mut();
+        if all.remove(&fd).is_none()
+            && rustix::net::sockopt::socket_acceptconn(borrow(&fd)) == Ok(true)
+        {
+            for socket in all.values_mut() {
+                if let Origin::Accepted { listener } = &mut socket.origin {
+                    listener.take_if(|listener| *listener == fd);
+                }
+            }
+        }
+    }
+
+    fn add(&self, fd: RawFd, origin: Origin) {
+        let socket = Socket {
+            origin,
+            framing: Framing::default(),
+            is_probed: false,
+            watch: None,
+        };
+        self.all.borrow_mut().insert(fd, Box::new(socket));
+    }
+}
+
+/// What the reactor asks.
+impl Sockets {
+    /// Whether some peer's read or write with this key may be under way.
+    pub(crate) fn may_use(&self, key: u64) -> bool {
+        (self.all.borrow().values()).any(|socket| socket.framing.may_use(key))
+    }
+
+    /// The socket of one of the provider's connections, which shows when it is asked for its address.
+    ///
+    /// # Safety
+    ///
+    /// The lock, and the connection must be open.
+    pub(crate) unsafe fn of_connection(&self, connection: *mut sys::fid_ep) -> Option<RawFd> {
+        let mut address = [0_u64; 16];
+        let mut len = size_of_val(&address);
+        self.last_named.set(None);
+        // SAFETY: the caller's promise, and `len` is the buffer's size.
+        unsafe { sys::fi_getname(connection.cast(), address.as_mut_ptr().cast(), &raw mut len) };
+        (self.last_named.take()).filter(|fd| self.all.borrow().contains_key(fd))
+    }
+
+    /// Keeps the provider from reading the socket, so that TCP holds the sender back; or lets it again.
+    pub(crate) fn set_paused(&self, fd: RawFd, is_paused: bool) {
+        let mut paused = self.paused.borrow_mut();
+        match is_paused {
+            true => paused.insert(fd),
+            false => paused.remove(&fd),
+        };
+    }
+
+    pub(crate) fn has_paused(&self) -> bool {
+        !self.paused.borrow().is_empty()
+    }
+
+    pub(crate) fn take_refusals(&self) -> Vec<Refusal> {
+        self.refusals.take()
+    }
+
+    /// Whether there may be a link with the connectionless endpoint at `peer`.
+    pub(crate) fn may_link_to(&self, peer: SocketAddr) -> bool {
+        // The peer's own end of a link may have another of its host's IP addresses.
+        self.all
+            .borrow()
+            .values()
+            .any(|socket| match socket.origin {
+                Origin::Accepted { .. } => socket.framing.listening_port() == Some(peer.port()),
+                Origin::Connected { attempt } => attempt.is_none_or(|one| one.leads_to(peer)),
+            })
+    }
+
+    pub(crate) fn requests(&self) -> u64 {
+        self.requests.get()
+    }
+
+    /// Has [`cut_off`](Self::cut_off) name `connection` once its peer has been silent for `limit`.
+    pub(crate) fn watch(&self, fd: RawFd, connection: usize, limit: Duration) {
+        if let Some(socket) = self.all.borrow_mut().get_mut(&fd) {
+            (socket.is_probed, socket.watch) = (true, Some((connection, limit)));
+            keep_alive::probe_within(borrow(&fd), limit);
+        }
+    }
+
+    /// The watched connections whose peers are cut off, each only once, and how soon to ask again.
+    pub(crate) fn cut_off(&self) -> (Vec<usize>, Option<Duration>) {
+        let (mut connections, mut soonest) = (Vec::new(), None::<Duration>);
+        for (fd, socket) in self.all.borrow_mut().iter_mut() {
+            let Some((connection, limit)) = socket.watch else {
+                continue;
+            };
+            match keep_alive::time_left(borrow(fd), limit) {
+                Some(left) => soonest = Some(soonest.map_or(left, |soonest| soonest.min(left))),
+                None => {
+                    socket.watch = None;
+                    connections.push(connection);
+                }
+            }
+        }
+        (connections, soonest)
+    }
+
+    /// Hangs up on the clients that had yet to send their request when their listener was closed.
+    ///
+    /// # Safety
+    ///
+    /// `are_forgotten` may be true only if the event queue of each such listener has been closed. The
+    /// provider kept its only record of those sockets there, and so will never close them itself.
+    pub(crate) unsafe fn hang_up_on_orphans(&self, are_forgotten: bool) {
+        self.all.borrow_mut().retain(|fd, socket| {
+            let is_orphan = matches!(socket.origin, Origin::Accepted { listener: None })
+                && socket.framing.is_silent();
+            if is_orphan {
+                let _ = rustix::net::shutdown(borrow(fd), rustix::net::Shutdown::Both);
+            }
+            if is_orphan && are_forgotten {
+                // SAFETY: the caller's promise.
+                unsafe { rustix::io::close(*fd) };
+            }
+            !(is_orphan && are_forgotten)
+        });
+    }
+}
+
+impl Refusal {
+    pub(crate) fn leads_to(&self, peer: SocketAddr) -> bool {
+        (self.peer.ip(), self.peer.port()) == (peer.ip(), peer.port())
+    }
+}
+
+fn borrow(fd: &RawFd) -> BorrowedFd<'_> {
+    // SAFETY: a descriptor is given here only while the provider has it open, and is never -1.
+    unsafe { BorrowedFd::borrow_raw(*fd) }
+}
