@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
 use std::time::Duration;
 
-use fabric_rt::driver::LocalAddresses;
+use fabric_rt::driver::{LocalAddresses, unblock};
 use fabric_rt::{Error, ErrorKind, Result};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -97,7 +97,7 @@ pub(crate) async fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
         return Err(Error::new(ErrorKind::InvalidInput, cause));
     };
     let unknown = |reason: String| Error::new(ErrorKind::AddrNotAvailable, reason);
-    let found = blocking::unblock(move || {
+    let found = unblock(move || {
         let mut addresses = Vec::from_iter((host, port).to_socket_addrs()?);
         if addresses.len() > 1 {
             let local = LocalAddresses::read();
@@ -105,7 +105,7 @@ pub(crate) async fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
         }
         std::io::Result::Ok(addresses)
     });
-    let addresses = found.await.map_err(|error| unknown(error.to_string()))?;
+    let addresses = found.await?.map_err(|error| unknown(error.to_string()))?;
     match addresses.is_empty() {
         true => Err(unknown("the host has no address".into())),
         false => Ok(addresses),

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_rt::driver::unblock;
 use tracing::Instrument;
 
 use super::card::{self, Contact, Introduction};
@@ -79,7 +80,7 @@ async fn form(
         host: placement::host_identity(),
         nonce: getrandom::u64().map_err(no_randomness)?,
         limit: builder.limit.min(NO_LIMIT),
-        network: blocking::unblock(move || Network::read(route)).await,
+        network: unblock(move || Network::read(route)).await?,
     };
     let cards = exchange.all_gather(own.encode(), join_limit).await?;
     let everybody = read_cards(&cards, size, Introduction::decode)?;
@@ -137,7 +138,7 @@ async fn open(
     limit: Duration,
 ) -> Result<(Endpoint, tokio::net::TcpListener, Contact)> {
     let wishes = builder.wishes.clone();
-    let (domain, ip) = blocking::unblock(move || wishes.place(situation)).await?;
+    let (domain, ip) = unblock(move || wishes.place(situation)).await??;
     let endpoint = Endpoint::builder().domain(&domain).timeout(limit);
     let endpoint = endpoint.open().await?;
     let listener = watch::listen(ip)?;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
 
-use fabric_rt::driver::LocalAddresses;
+use fabric_rt::driver::{LocalAddresses, unblock};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
@@ -113,7 +113,7 @@ impl Meeting {
         ];
         // Listening on every interface would succeed even if the name is another host's.
         if is_name
-            && !leads_here(addresses.clone()).await
+            && !leads_here(&addresses).await?
             && let Some(hint) = ask_holder().await
         {
             return Err(Error::new(ErrorKind::AddrInUse, hint));
@@ -287,12 +287,12 @@ impl Listener {
     }
 }
 
-async fn leads_here(addresses: Vec<SocketAddr>) -> bool {
-    let own = blocking::unblock(LocalAddresses::read).await;
+async fn leads_here(addresses: &[SocketAddr]) -> Result<bool> {
+    let own = unblock(LocalAddresses::read).await?;
     let is_own = |address: &SocketAddr| {
         address.ip().is_loopback() || own.iter().any(|own| own.ip == address.ip())
     };
-    addresses.iter().any(is_own)
+    Ok(addresses.iter().any(is_own))
 }
 
 /// Takes the first of `addresses` that this host has. A port that is taken is not tried elsewhere,
