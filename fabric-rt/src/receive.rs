@@ -3,7 +3,7 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use futures_core::Stream;
 
@@ -403,6 +403,14 @@ impl<B: Target> Receive<B> {
             true => ready!(self.poll_landing(cx)),
             false => ready!(self.pending.poll(cx)),
         };
+        Poll::Ready(self.conclude(outcome))
+    }
+
+    #[inline]
+    fn conclude(
+        &mut self,
+        outcome: Outcome<Match>,
+    ) -> std::result::Result<Cancelled<B>, TransferError<B>> {
         let result = match outcome {
             Outcome::Finished(result) => result,
             Outcome::Stuck(error) => {
@@ -420,7 +428,7 @@ impl<B: Target> Receive<B> {
             }
         }
         drop(staging);
-        Poll::Ready(match (result, buffer) {
+        match (result, buffer) {
             (Ok(Match::Message(envelope)), Some(buffer)) => {
                 Ok(Cancelled::TooLate(Received { buffer, envelope }))
             }
@@ -430,7 +438,7 @@ impl<B: Target> Receive<B> {
                 self.pending.port.explain(error, "receive"),
                 buffer,
             )),
-        })
+        }
     }
 
     /// The message stays in the reactor until it is on the device, so that dropping loses nothing (rule 3).
@@ -461,17 +469,38 @@ impl<B: Target> Receive<B> {
     }
 }
 
+impl Receive<Vec<u8>> {
+    /// Polls it without spinning; see [`Wait::check_or_enlist`].
+    pub(crate) fn poll_passive(&mut self, waker: &Waker) -> Poll<<Self as Future>::Output> {
+        let Pending { port, state, wait } = &mut self.pending;
+        let Ok(id) = *state else {
+            return Pin::new(self).poll(&mut Context::from_waker(waker));
+        };
+        let check = |reactor: &mut Reactor, ticket| reactor.check_receive(id, ticket);
+        let outcome = ready!(wait.check_or_enlist(port.shared(), waker, check));
+        if let Outcome::Finished(_) = outcome {
+            *state = Err(None);
+        }
+        Poll::Ready(self.conclude(outcome).map(Cancelled::received))
+    }
+}
+
+impl<B> Cancelled<B> {
+    #[inline]
+    fn received(self) -> Option<Received<B>> {
+        match self {
+            Self::TooLate(received) => Some(received),
+            Self::Unused(_) => None,
+        }
+    }
+}
+
 impl<B: Target> Future for Receive<B> {
     type Output = std::result::Result<Option<Received<B>>, TransferError<B>>;
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.get_mut()
-            .poll_outcome(cx)
-            .map_ok(|outcome| match outcome {
-                Cancelled::TooLate(received) => Some(received),
-                Cancelled::Unused(_) => None,
-            })
+        self.get_mut().poll_outcome(cx).map_ok(Cancelled::received)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The one way in which every future waits.
 
 use std::future::poll_fn;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use super::budget;
 use super::spin::{Spin, Spinner, Spun};
@@ -81,6 +81,26 @@ impl Wait {
                 .is_some()
         };
         drop(self.poll_locked(shared, cx, pace, is_ready));
+        value.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Like [`poll`](Self::poll), but only looks and leaves the waker. It takes no turn, lease or budget, so
+    /// a waker may call it.
+    #[inline]
+    pub(crate) fn check_or_enlist<T>(
+        &mut self,
+        shared: &Shared,
+        waker: &Waker,
+        check: impl FnOnce(&mut Reactor, Option<Ticket>) -> Option<T>,
+    ) -> Poll<T> {
+        let reactor = &mut *shared.lock();
+        let id = *self.id.get_or_insert_with(|| reactor.waiters.insert());
+        reactor.waiters.revoke_tickets(id);
+        let ticket = reactor.waiters.ticket(id, waker);
+        let value = check(reactor, Some(ticket));
+        if value.is_some() {
+            self.leave(reactor);
+        }
         value.map_or(Poll::Pending, Poll::Ready)
     }
 

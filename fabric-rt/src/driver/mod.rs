@@ -57,3 +57,19 @@ pub unsafe fn own_immediate<B: Send>(
 pub fn without_key(region: crate::device::DeviceRegion) -> crate::device::DeviceRegion {
     region.without_key()
 }
+
+/// Polls a receive without reading any queue or yielding, so that a waker may do it.
+pub fn poll_receive_passively(
+    receive: &mut crate::Receive<Vec<u8>>,
+    waker: &std::task::Waker,
+) -> std::task::Poll<<crate::Receive<Vec<u8>> as Future>::Output> {
+    receive.poll_passive(waker)
+}
+
+/// The same for a transfer.
+pub fn poll_transfer_passively<B: Send>(
+    transfer: &mut crate::Transfer<B>,
+    waker: &std::task::Waker,
+) -> std::task::Poll<crate::TransferResult<B>> {
+    transfer.poll_passive(waker)
+}

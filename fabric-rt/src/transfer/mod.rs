@@ -7,7 +7,7 @@ mod plan;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Mutex;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 pub(crate) use self::options::Action;
@@ -231,6 +231,18 @@ impl<B: Send + 'static> Transfer<B> {
             self.settle(outcome);
         }
         Some(self.take_result())
+    }
+
+    /// Polls it without spinning; see [`Wait::check_or_enlist`].
+    pub(crate) fn poll_passive(&mut self, waker: &Waker) -> Poll<TransferResult<B>> {
+        self.ensure_started();
+        if let State::InFlight(id) = self.state {
+            let check =
+                |reactor: &mut crate::reactor::Reactor, ticket| reactor.check_transfer(id, ticket);
+            let outcome = ready!(self.wait.check_or_enlist(self.route.shared(), waker, check));
+            self.settle(outcome);
+        }
+        Poll::Ready(self.take_result())
     }
 
     #[inline]
