@@ -202,6 +202,10 @@ impl Endpoint {
         self.port.domain()
     }
 
+    pub(crate) fn port(&self) -> &Port {
+        &self.port
+    }
+
     /// Like [`peer`](Self::peer), for an id that is known to be good.
     pub(crate) fn known_peer(&self, id: PeerId) -> Peer {
         Peer::new(self.port.known_route(id))

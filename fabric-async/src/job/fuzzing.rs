@@ -4,18 +4,19 @@ use std::fmt::Debug;
 
 use super::card::{self, Contact, Introduction};
 pub use super::launch::fuzzing::launch;
-use super::{collective, epoch, launch, pairing, watch};
+use super::{collective, epoch, launch, mail, pairing, watch};
 use crate::fuzzing::{Input, assert_printable};
 use crate::{ErrorKind, Result};
 
 /// Each kind of message is refused, or survives being written again.
 pub fn job_messages(bytes: &[u8]) {
-    let checks: [fn(&[u8]); 7] = [
+    let checks: [fn(&[u8]); 8] = [
         introduction,
         contact,
         collective::fuzzing::call,
         epoch::fuzzing::messages,
         launch::fuzzing::answer,
+        mail::fuzzing::frames,
         pairing::fuzzing::notice,
         watch::fuzzing::notices,
     ];

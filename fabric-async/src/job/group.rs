@@ -7,11 +7,13 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
 
-use fabric_rt::driver::Annotate;
+use fabric_rt::driver::{Annotate, is_forked_child};
 
 use super::builder::GroupBuilder;
 use super::collective::Collectives;
 use super::health::{Alarm, Awaited, Health, is_missed};
+use super::mail::Mail;
+use super::membership::{Membership, Session};
 use super::tags::Protocol;
 use super::watch::Watch;
 use super::{tags, wire};
@@ -32,7 +34,8 @@ const LAST_MESSAGES: Duration = Duration::from_secs(1);
 /// is alive for as long as it likes.
 ///
 /// Clones are the same rank. Dropping the last one leaves the group in good order, without waiting as
-/// [`leave`](Self::leave) does. A process that ends with neither, or drops it in a panic, has died.
+/// [`leave`](Self::leave) does: its messages and collectives finish in the background, and the process
+/// waits for those when it exits. A process that ends with neither, or drops it in a panic, has died.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -46,10 +49,6 @@ const LAST_MESSAGES: Duration = Duration::from_secs(1);
 /// ```
 #[derive(Clone)]
 pub struct Group(Arc<Membership>);
-
-/// Leaves when it is dropped, whatever goes on in the background.
-/// The endpoint is the user's handle, which the library itself never uses.
-struct Membership(Arc<Shared>, Endpoint);
 
 pub(super) struct Shared {
     pub(super) rank: usize,
@@ -125,7 +124,7 @@ impl Group {
     /// A second after the group has [failed](Self::failed), its receives and transfers fail with the same
     /// error, and so do waits for arrivals on the group's [`domain`](Self::domain).
     pub fn endpoint(&self) -> &Endpoint {
-        &self.0.1
+        &self.0.endpoint
     }
 
     /// The link to a rank, which may be this one. It is inserted at the first call.
@@ -138,7 +137,7 @@ impl Group {
         Ok(self.endpoint().known_peer(self.shared().peer(rank)?.id()))
     }
 
-    /// Says whether the group has failed, at the cost of one load.
+    /// Says whether the group has failed, at the cost of two loads.
     ///
     /// # Errors
     ///
@@ -194,7 +193,7 @@ impl Group {
     }
 
     /// Leaves in good order, and waits until every other rank has left too. Until then they can still
-    /// reach this rank's memory, and what it sent is still delivered.
+    /// reach this rank's memory, what it sent is still delivered, and its unfinished collectives go on.
     ///
     /// # Errors
     ///
@@ -205,20 +204,30 @@ impl Group {
     /// Once polled, the rank has left. Another call waits again.
     pub async fn leave(&self) -> Result<()> {
         let shared = self.shared();
-        shared.watch.leave(shared.collectives.close());
-        let left = shared.health.until_departed(self.size()).await;
+        shared.collectives.close(shared);
+        let left = tokio::select! {
+            biased;
+            left = shared.health.until_departed(self.size()) => left,
+            failure = shared.collectives.until_stalled(shared) => Err(failure),
+        };
         left.during("leave the group")
     }
 
     pub(super) fn new(shared: Shared) -> Self {
         let shared = Arc::new(shared);
         let endpoint = shared.endpoint_for_user();
-        Self(Arc::new(Membership(shared, endpoint)))
+        let session = Session::start(shared);
+        Self(Arc::new(Membership { session, endpoint }))
     }
 
     #[inline]
     pub(super) fn shared(&self) -> &Arc<Shared> {
-        &self.0.0
+        &self.0.session.shared
+    }
+
+    #[inline]
+    pub(super) fn mail(&self) -> &Mail {
+        &self.0.session.mail
     }
 }
 
@@ -276,7 +285,10 @@ impl Shared {
 
     /// Fails the group on every rank. It gives the failure, which may be an earlier one.
     pub(super) fn fail(&self, error: Error) -> Error {
-        self.watch.fail(error.clone());
+        // A child shares the watch's sockets with the rank that it was forked from.
+        if !is_forked_child() {
+            self.watch.fail(error.clone());
+        }
         self.health.fail(error)
     }
 
@@ -320,19 +332,6 @@ impl Member {
             address,
             peer: OnceLock::new(),
         }
-    }
-}
-
-impl Drop for Membership {
-    fn drop(&mut self) {
-        let shared = &self.0;
-        if std::thread::panicking() {
-            let cause = format!("rank {} panicked", shared.rank);
-            shared.fail(Error::new(ErrorKind::ConnectionLost, cause));
-        }
-        shared.watch.leave(shared.collectives.close());
-        // This ends the collectives that were left to the background.
-        (shared.health).fail(Error::new(ErrorKind::Closed, "the group was dropped"));
     }
 }
 

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use event_listener::{Event, EventListener};
+use fabric_rt::driver::is_forked_child;
 use tokio::time::Sleep;
 
 use crate::{Error, ErrorKind, Result, background};
@@ -62,6 +63,9 @@ impl Health {
 
     #[inline]
     pub(super) fn check(&self) -> Result<()> {
+        if is_forked_child() {
+            return Err(inherited());
+        }
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
@@ -103,7 +107,13 @@ impl Health {
         }
     }
 
-    async fn until(&self, holds: impl Fn() -> bool) -> Result<()> {
+    /// Has every [`until`](Self::until) look again.
+    pub(super) fn notify(&self) {
+        self.changed.notify(usize::MAX);
+    }
+
+    /// Waits until `holds` does, or the group fails. It looks after each departure and each `notify`.
+    pub(super) async fn until(&self, holds: impl Fn() -> bool) -> Result<()> {
         loop {
             let changed = self.changed.listen();
             self.check()?;
@@ -163,4 +173,10 @@ impl Alarm {
 pub(super) fn is_missed(rank: usize) -> Error {
     let cause = format!("rank {rank} has left the group, and was still needed");
     Error::new(ErrorKind::ConnectionLost, cause)
+}
+
+#[cold]
+fn inherited() -> Error {
+    let cause = "this process was forked from a rank, and cannot use its group";
+    Error::new(ErrorKind::Unsupported, cause)
 }

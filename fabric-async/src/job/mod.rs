@@ -26,6 +26,7 @@ mod joining;
 mod launch;
 mod lend;
 mod mail;
+mod membership;
 mod pairing;
 mod placement;
 mod rail;

@@ -15,10 +15,10 @@ pub(super) const PROTOCOL_BITS: u32 = 44;
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Protocol {
     Collective = 0,
-    Setup = 1,
+    Mail = 1,
     Pairing = 2,
     Epoch = 3,
-    Mail = 4,
+    Rendezvous = 4,
 }
 
 impl Protocol {

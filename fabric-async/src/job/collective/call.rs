@@ -2,11 +2,15 @@
 
 use std::fmt;
 
+use bytes::BufMut;
+
+use super::element::Element;
 use super::reduction::{Number, Reduction};
 use crate::Result;
 use crate::job::wire::{self, Reader};
 
-pub(super) const HEADER_LEN: usize = 16;
+/// The longest header, which is that of a call with an [`Element`].
+pub(super) const HEADER_LIMIT: usize = 16 + Element::LEN;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Call {
@@ -20,8 +24,16 @@ pub(super) enum Kind {
     Barrier,
     Broadcast {
         root: usize,
+        element: Element,
     },
-    AllGather,
+    /// A broadcast from a rank that does not exist. It is refused at once, and moves no data, but the
+    /// ranks still compare it.
+    BadBroadcast {
+        root: usize,
+    },
+    AllGather {
+        element: Element,
+    },
     AllReduce {
         reduction: Reduction,
         class: u8,
@@ -41,30 +53,41 @@ impl Kind {
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Barrier => "barrier",
-            Self::Broadcast { .. } => "broadcast",
-            Self::AllGather => "all_gather",
+            Self::Broadcast { .. } | Self::BadBroadcast { .. } => "broadcast",
+            Self::AllGather { .. } => "all_gather",
             Self::AllReduce { .. } => "all_reduce",
         }
     }
 }
 
 impl Call {
-    pub(super) fn header(self) -> [u8; HEADER_LEN] {
-        let (codes, root) = match self.kind {
-            Kind::Barrier => ([0; 4], 0),
-            Kind::Broadcast { root } => ([1, 0, 0, 0], root as u32),
-            Kind::AllGather => ([2, 0, 0, 0], 0),
+    pub(super) fn put_header(self, message: &mut impl BufMut) {
+        let (codes, root, element) = match self.kind {
+            Kind::Barrier => ([0; 4], 0, None),
+            Kind::Broadcast { root, element } => ([1, 0, 0, 0], root, Some(element)),
+            Kind::AllGather { element } => ([2, 0, 0, 0], 0, Some(element)),
             Kind::AllReduce {
                 reduction,
                 class,
                 width,
-            } => ([3, reduction as u8, class, width], 0),
+            } => ([3, reduction as u8, class, width], 0, None),
+            Kind::BadBroadcast { root } => ([4, 0, 0, 0], root, None),
         };
-        let mut header = [0; HEADER_LEN];
-        header[..4].copy_from_slice(&codes);
-        header[4..8].copy_from_slice(&root.to_le_bytes());
-        header[8..].copy_from_slice(&(self.len as u64).to_le_bytes());
-        header
+        message.put_slice(&codes);
+        message.put_u32_le(u32::try_from(root).unwrap_or(u32::MAX));
+        message.put_u64_le(self.len as u64);
+        if let Some(element) = element {
+            message.put_slice(&element.encode());
+        }
+    }
+
+    /// The length of this call's header, if `message` starts with it.
+    pub(super) fn match_header(self, message: &[u8]) -> Option<usize> {
+        let mut header = [0; HEADER_LIMIT];
+        let mut room = &mut header[..];
+        self.put_header(&mut room);
+        let len = HEADER_LIMIT - room.len();
+        message.starts_with(&header[..len]).then_some(len)
     }
 
     pub(super) fn decode(message: &[u8]) -> Result<Self> {
@@ -73,13 +96,19 @@ impl Call {
         let (root, len) = (reader.u32()?, reader.u64()? as usize);
         let kind = match (code, Reduction::ALL.get(usize::from(reduction))) {
             (0, _) => Kind::Barrier,
-            (1, _) => Kind::Broadcast { root },
-            (2, _) => Kind::AllGather,
+            (1, _) => Kind::Broadcast {
+                root,
+                element: Element::decode(&mut reader)?,
+            },
+            (2, _) => Kind::AllGather {
+                element: Element::decode(&mut reader)?,
+            },
             (3, Some(&reduction)) if width > 0 => Kind::AllReduce {
                 reduction,
                 class,
                 width,
             },
+            (4, _) => Kind::BadBroadcast { root },
             _ => return Err(wire::malformed("its message is of no collective")),
         };
         Ok(Self { kind, len })
@@ -92,8 +121,11 @@ impl fmt::Display for Call {
         f.write_str(self.kind.name())?;
         match self.kind {
             Kind::Barrier => Ok(()),
-            Kind::Broadcast { root } => write!(f, " of {len} bytes from rank {root}"),
-            Kind::AllGather => write!(f, " of {len} bytes"),
+            Kind::Broadcast { root, element } => {
+                write!(f, " of {len} bytes of {element} from rank {root}")
+            }
+            Kind::BadBroadcast { root } => write!(f, " from rank {root}, which does not exist"),
+            Kind::AllGather { element } => write!(f, " of {len} bytes of {element}"),
             Kind::AllReduce {
                 reduction,
                 class,

@@ -6,7 +6,9 @@ use crate::fuzzing::round_trip;
 
 pub(in crate::job) fn call(bytes: &[u8]) {
     if let Some(call) = round_trip(bytes, ErrorKind::InvalidData, Call::decode, |call| {
-        call.header()
+        let mut header = Vec::new();
+        call.put_header(&mut header);
+        header
     }) {
         assert!(!call.to_string().contains(char::is_control));
     }

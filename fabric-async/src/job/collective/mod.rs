@@ -1,58 +1,49 @@
 //! Barrier, broadcast, all-gather and all-reduce.
 
 mod call;
+mod element;
 #[cfg(fuzzing)]
 pub(super) mod fuzzing;
+mod operation;
+mod progress;
+mod queue;
 mod reduction;
 mod run;
 mod schedule;
 
 use std::future::poll_fn;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::task::{Context, Poll, ready};
+use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use bytemuck::Pod;
+use bytemuck::allocation::{BoxBytes, from_box_bytes, try_zeroed_slice_box};
 use fabric_rt::driver::Annotate;
-use tokio::sync::Semaphore;
 
-use self::call::{Call, HEADER_LEN, Kind};
+use self::call::{Call, Kind};
+use self::element::Element;
+use self::operation::Operation;
+pub(super) use self::queue::Collectives;
 use self::reduction::Combine;
 pub use self::reduction::{Number, Reduction};
-use self::run::Run;
-use self::schedule::SMALL;
 use super::Group;
 use super::group::Shared;
-use crate::raw::sys;
-use crate::{Error, ErrorKind, Provider, Result, background};
+use crate::{Error, ErrorKind, Result};
 
-/// How many collectives run at a time. Each can leave a message unread at a rank that is behind, and
-/// tcp reads nothing past a limit of those, which is 64 if libfabric was in use before it was raised.
-const MOST_RUNNING: usize = 16;
-/// How many may be unfinished in the background, each with a copy of its data.
-const MOST_ABANDONED: usize = 1024;
-/// Set in the count of collectives once the rank has left.
-const CLOSED: u64 = 1 << 63;
+/// The most data that is always copied at the call. Copying more would slow a large all-reduce down by
+/// a third, so that works in place unless other collectives are unfinished.
+const COPY_LIMIT: usize = 256 * 1024;
 
-/// What a rank's collectives have in common.
-pub(super) struct Collectives {
-    entered: AtomicU64,
-    turns: Arc<Semaphore>,
-    abandoned: Arc<Semaphore>,
-    spares: Mutex<Spares>,
-    /// The most data that goes with an opening exchange.
-    small: usize,
-}
-
-/// Buffers to use again: one to send from, and one to receive into.
-#[derive(Default)]
-struct Spares([Vec<u8>; 2]);
-
-/// A run on the caller's data. If it is dropped unfinished, the run goes on with a copy.
-struct Attended<'a> {
-    run: Option<Run>,
+/// The caller's hold on a collective that has its place. Dropping it leaves that to the background.
+struct Started<'g, 'a> {
+    shared: &'g Shared,
+    /// `None` once it is over.
+    operation: Option<Arc<Operation>>,
+    /// An earlier collective that works in place, and may be what the other ranks are waiting for.
+    earlier: Option<Arc<Operation>>,
+    /// Where the result goes, unless it is returned.
     data: &'a mut [u8],
-    shared: &'a Shared,
+    /// The size of its data.
+    len: usize,
 }
 
 impl Group {
@@ -66,55 +57,83 @@ impl Group {
     ///
     /// # Cancel safety
     ///
-    /// A collective takes its place in the order at its first poll. If it is dropped after that, it
-    /// finishes in the background, and the other ranks notice nothing. Another call is a new collective.
-    /// One that is kept and no longer polled holds up the same collective on the other ranks.
-    pub async fn barrier(&self) -> Result<()> {
-        self.collective(Kind::Barrier, 0, &mut [], keep).await
+    /// A collective takes its place in the order when it is called, before its future is polled. If the
+    /// future is dropped, forgotten or not polled, the collective finishes in the background and the
+    /// other ranks notice nothing. Another call is a new collective. Note that `select!` makes the call
+    /// even in a branch that is disabled.
+    pub fn barrier(&self) -> impl Future<Output = Result<()>> + Send {
+        self.on_slice(Kind::Barrier, &mut [], keep)
     }
 
-    /// Copies the `data` of rank `root` into that of every other, which must be as long.
+    /// Copies the `data` of rank `root` into that of every other, which must have the same length and
+    /// element type.
+    ///
+    /// Types are compared by their size and their path, apart from the crate's name. Ranks that mean to
+    /// read the bytes as different types must cast them first, for example with `bytemuck`.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank, and as for
-    /// [`barrier`](Self::barrier). After an error, `data` may be partly overwritten.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank, which also fails the group unless
+    /// every rank makes that mistake. Otherwise as for [`barrier`](Self::barrier). After an error, `data`
+    /// may be partly overwritten.
     ///
     /// # Cancel safety
     ///
-    /// As for [`barrier`](Self::barrier). `data` is left partly overwritten.
-    pub async fn broadcast<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
-        self.shared().check_rank(root).during("broadcast")?;
-        let data = bytemuck::cast_slice_mut(data);
-        (self.collective(Kind::Broadcast { root }, data.len(), data, keep)).await
+    /// As for [`all_reduce`](Self::all_reduce).
+    pub fn broadcast<T: Pod>(
+        &self,
+        data: &mut [T],
+        root: usize,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let (data, element) = (bytemuck::cast_slice_mut(data), Element::of::<T>());
+        let started = match self.shared().check_rank(root) {
+            Ok(()) => Ok(self.on_slice(Kind::Broadcast { root, element }, data, keep)),
+            Err(error) => {
+                // It takes its place all the same, or the others would pair theirs with this rank's next.
+                drop(self.on_slice(Kind::BadBroadcast { root }, &mut [], keep));
+                Err(error.during("broadcast"))
+            }
+        };
+        async { started?.await }
     }
 
-    /// Gives every rank's `data`, one after another in the order of ranks. All must be as long.
+    /// Gives every rank's `data`, one after another in the order of ranks. All must have the same length
+    /// and element type, which is compared as in a [`broadcast`](Self::broadcast).
     ///
     /// # Errors
     ///
-    /// [`Exhausted`](ErrorKind::Exhausted) if there is no memory for the result, and as for
-    /// [`barrier`](Self::barrier).
+    /// [`Exhausted`](ErrorKind::Exhausted) if there is no memory for the result, which fails the group.
+    /// Otherwise as for [`barrier`](Self::barrier).
     ///
     /// # Cancel safety
     ///
     /// As for [`barrier`](Self::barrier).
-    pub async fn all_gather<T: Pod>(&self, data: &[T]) -> Result<Vec<T>> {
+    pub fn all_gather<T: Pod>(&self, data: &[T]) -> impl Future<Output = Result<Vec<T>>> + Send {
+        let (shared, element) = (self.shared(), Element::of::<T>());
+        let call = Call {
+            kind: Kind::AllGather { element },
+            len: size_of_val(data),
+        };
         let count = data.len().saturating_mul(self.size());
-        let mut all = bytemuck::allocation::try_zeroed_vec(count).map_err(|()| {
-            let cause = format!("rank {} has no memory for {count} elements", self.rank());
-            // The others would pair their call with this rank's next.
-            let failure = self.shared().fail(Error::new(ErrorKind::Exhausted, cause));
-            failure.during("all_gather")
-        })?;
-        all[self.rank() * data.len()..][..data.len()].copy_from_slice(data);
-        let bytes = bytemuck::cast_slice_mut(&mut all);
-        (self.collective(Kind::AllGather, size_of_val(data), bytes, keep)).await?;
-        Ok(all)
+        let all = try_zeroed_slice_box::<T>(count).map_err(|()| no_memory());
+        let all = all.map(|all| {
+            let mut all = BoxBytes::from(all);
+            all[self.rank() * call.len..][..call.len].copy_from_slice(bytemuck::cast_slice(data));
+            Some(all)
+        });
+        let started = Started::new(shared, (call, keep), all, &mut []);
+        async move {
+            let all = async { started?.finish().await }.await;
+            let all = all.during("all_gather")?.map(from_box_bytes::<[T]>);
+            let mut all = all.unwrap_or_default().into_vec();
+            // Bytes cannot say how many elements of no size they hold.
+            all.resize(count, T::zeroed());
+            Ok(all)
+        }
     }
 
-    /// Combines every rank's `data`, element by element, and leaves the result in each. All must be as
-    /// long.
+    /// Combines every rank's `data`, element by element, and leaves the result in each. All must have the
+    /// same length and element type.
     ///
     /// The order of operations depends only on the group's size and the data's length. So floats come
     /// out the same on every rank and in every run, to the bit.
@@ -125,130 +144,128 @@ impl Group {
     ///
     /// # Cancel safety
     ///
-    /// As for [`barrier`](Self::barrier). `data` is left partly combined.
-    pub async fn all_reduce<T: Number>(&self, data: &mut [T], reduction: Reduction) -> Result<()> {
-        let (kind, data) = (
-            Kind::all_reduce::<T>(reduction),
+    /// As for [`barrier`](Self::barrier). If the future is dropped, `data` may be partly overwritten.
+    ///
+    /// With over 256 KiB of data and no other collective unfinished, it works on `data` in place. It
+    /// then moves only while its future is polled, or after that is dropped. If this rank leaves it
+    /// unpolled for the [time limit](super::GroupBuilder::timeout) while it awaits a later collective or
+    /// [`leave`](Self::leave), the group fails.
+    pub fn all_reduce<T: Number>(
+        &self,
+        data: &mut [T],
+        reduction: Reduction,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let kind = Kind::all_reduce::<T>(reduction);
+        self.on_slice(
+            kind,
             bytemuck::cast_slice_mut(data),
-        );
-        (self.collective(kind, data.len(), data, reduction.combine::<T>())).await
+            reduction.combine::<T>(),
+        )
     }
 
-    async fn collective(
+    /// Starts a collective that leaves its result in `data`.
+    fn on_slice(
         &self,
         kind: Kind,
-        len: usize,
         data: &mut [u8],
         combine: Combine,
-    ) -> Result<()> {
-        let shared = self.shared();
-        let number = enter(shared).during(kind.name())?;
-        let mut attended = Attended {
-            run: Some(Run::new(shared, number, Call { kind, len }, combine)),
-            data,
-            shared,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let (shared, len) = (self.shared(), data.len());
+        // Of two that worked in place, two ranks could each await a different one.
+        let copy = match len > COPY_LIMIT && shared.collectives.is_idle() {
+            true => Ok(None),
+            false => copy_of(data).map(Some),
         };
-        let result = poll_fn(|cx| attended.poll(cx)).await;
-        result.during(kind.name())
-    }
-}
-
-impl Collectives {
-    pub(super) fn new(provider: &Provider) -> Self {
-        // An opening can come before its receive. Unless it is injected, shm then completes no later
-        // transfer, so a rank that takes its collectives one by one would never get to it.
-        let completes_in_order = provider.name() == "shm"
-            && sys::load().is_ok_and(|library| library.version() < sys::version(2, 0));
-        Self {
-            small: match completes_in_order {
-                true => SMALL.min(provider.inject_size().saturating_sub(HEADER_LEN)),
-                false => SMALL,
-            },
-            entered: AtomicU64::new(0),
-            turns: Arc::new(Semaphore::new(MOST_RUNNING)),
-            abandoned: Arc::new(Semaphore::new(MOST_ABANDONED)),
-            spares: Mutex::default(),
+        let started = Started::new(shared, (Call { kind, len }, combine), copy, data);
+        async move {
+            let mut started = started.during(kind.name())?;
+            if let Some(result) = started.finish().await.during(kind.name())? {
+                started.data.copy_from_slice(&result);
+            }
+            Ok(())
         }
     }
+}
 
-    /// Refuses any more, and says how many there were.
-    pub(super) fn close(&self) -> u64 {
-        self.entered.fetch_or(CLOSED, Ordering::Relaxed) & !CLOSED
+impl<'g, 'a> Started<'g, 'a> {
+    /// With no `owned` data, it works on `data` in place.
+    fn new(
+        shared: &'g Arc<Shared>,
+        call: (Call, Combine),
+        owned: Result<Option<BoxBytes>>,
+        data: &'a mut [u8],
+    ) -> Result<Self> {
+        // The others would pair their call with this rank's next.
+        let owned = owned.map_err(|error| fail_here(shared, &error))?;
+        let len = owned.as_ref().map_or(data.len(), |owned| owned.len());
+        let (operation, earlier) = shared.collectives.enter(shared, call, owned)?;
+        Ok(Self {
+            shared,
+            operation: Some(operation),
+            earlier,
+            data,
+            len,
+        })
     }
 
-    fn take_spares(&self) -> Spares {
-        std::mem::take(&mut self.spares.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    fn keep_spares(&self, spares: Spares) {
-        *self.spares.lock().unwrap_or_else(PoisonError::into_inner) = spares;
+    /// Gives the data, unless it worked in place.
+    async fn finish(&mut self) -> Result<Option<BoxBytes>> {
+        let (shared, limit) = (self.shared, self.shared.health.limit());
+        let earlier = self.earlier.take();
+        let mut stalled =
+            earlier.map(|earlier| Box::pin(earlier.until_stalled(shared.rank, limit)));
+        poll_fn(|cx| {
+            let operation = self.operation.as_ref().expect("it is finished only once");
+            if let Poll::Ready(result) = operation.poll(cx, self.data) {
+                self.operation = None;
+                return Poll::Ready(result);
+            }
+            let Some(stalled) = &mut stalled else {
+                return Poll::Pending;
+            };
+            Poll::Ready(Err(shared.fail(ready!(stalled.as_mut().poll(cx)))))
+        })
+        .await
     }
 }
 
-impl Spares {
-    /// An empty buffer with room for `len` bytes.
-    fn take(&mut self, len: usize) -> Vec<u8> {
-        let is_first_larger = self.0[0].capacity() > self.0[1].capacity();
-        let mut buffer = std::mem::take(&mut self.0[usize::from(!is_first_larger)]);
-        buffer.clear();
-        buffer.reserve_exact(len);
-        buffer
-    }
-
-    fn give_back(&mut self, buffer: Vec<u8>) {
-        let is_first_larger = self.0[0].capacity() > self.0[1].capacity();
-        self.0[usize::from(is_first_larger)] = buffer;
-    }
-}
-
-impl Attended<'_> {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let run = self.run.as_mut().expect("it is not polled once it is over");
-        let result = ready!(run.poll(cx, self.data));
-        self.run = None;
-        Poll::Ready(result)
-    }
-}
-
-impl Drop for Attended<'_> {
+impl Drop for Started<'_, '_> {
     fn drop(&mut self) {
-        let Some(mut run) = self
-            .run
-            .take()
-            .filter(|_| self.shared.health.check().is_ok())
-        else {
+        let (Some(operation), shared) = (self.operation.take(), self.shared) else {
             return;
         };
-        let place = Arc::clone(&self.shared.collectives.abandoned).try_acquire_owned();
-        let place = place.map_err(|_| {
-            let rank = self.shared.rank;
-            let cause = format!("rank {rank} dropped over {MOST_ABANDONED} unfinished collectives");
-            Error::new(ErrorKind::Exhausted, cause)
+        let collectives = &shared.collectives;
+        let detached = shared.health.check().and_then(|()| {
+            let counted = collectives.count_dropped(shared.rank, operation.number, self.len);
+            counted.map_err(|error| shared.fail(error))?;
+            (operation.detach(self.data)).map_err(|error| fail_here(shared, &error))
         });
-        let detached = place.and_then(|place| {
-            let mut data = self.data.to_vec();
-            background::detach(async move {
-                // A failure is the group's, so the next call reports it.
-                let _ = poll_fn(|cx| run.poll(cx, &mut data)).await;
-                drop(place);
-            })
-        });
-        if let Err(error) = detached {
-            self.shared.fail(error);
+        if let Err(failure) = detached {
+            collectives.cancel_all(&failure);
         }
     }
 }
 
-/// Gives the next collective its number. One that cannot succeed sends nothing, which nobody would read.
-fn enter(shared: &Shared) -> Result<u64> {
-    shared.health.check()?;
-    let count = |entered| (entered < CLOSED).then(|| entered + 1);
-    let entered = &shared.collectives.entered;
-    let number = entered.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count);
-    let number =
-        number.map_err(|_| Error::new(ErrorKind::Closed, "this rank has left the group"))?;
-    shared.health.check_collective(number)?;
-    Ok(number)
+fn copy_of(data: &[u8]) -> Result<BoxBytes> {
+    let mut copy = Vec::new();
+    copy.try_reserve_exact(data.len())
+        .map_err(|_| no_memory())?;
+    copy.extend_from_slice(data);
+    Ok(copy.into_boxed_slice().into())
+}
+
+fn no_memory() -> Error {
+    Error::new(
+        ErrorKind::Exhausted,
+        "there is no memory for a collective's data",
+    )
+}
+
+fn fail_here(shared: &Shared, error: &Error) -> Error {
+    shared.fail(super::wire::about(
+        format_args!("rank {}", shared.rank),
+        error,
+    ))
 }
 
 /// For the collectives that combine nothing.

@@ -4,20 +4,18 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use tokio::sync::OwnedSemaphorePermit;
-
-use super::Spares;
-use super::call::{Call, HEADER_LEN};
+use super::call::{Call, HEADER_LIMIT};
 use super::reduction::Combine;
 use super::schedule::{Leg, Merge, SMALL, Schedule};
 use crate::job::group::Shared;
 use crate::job::health::{Alarm, Awaited, NO_LIMIT};
-use crate::job::tags::Protocol;
+use crate::job::tags::{PROTOCOL_BITS, Protocol};
 use crate::job::wire;
 use crate::{Error, ErrorKind, Filter, Receive, Result, Transfer};
 
 /// The bits of a tag that hold the step. The collective's number has the rest.
 const STEP_BITS: u32 = 24;
+pub(super) const NUMBER_BITS: u32 = PROTOCOL_BITS - STEP_BITS;
 
 type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -27,7 +25,6 @@ pub(super) struct Run {
     number: u64,
     schedule: Schedule,
     combine: Combine,
-    turn: Turn,
     next_step: usize,
     names_call: bool,
     receive: Option<(Receive<Vec<u8>>, Leg, Merge)>,
@@ -38,12 +35,9 @@ pub(super) struct Run {
     verdict: Option<Boxed<Result<()>>>,
 }
 
-enum Turn {
-    Awaited(Boxed<Option<OwnedSemaphorePermit>>),
-    Taken {
-        _permit: Option<OwnedSemaphorePermit>,
-    },
-}
+/// Buffers to use again: one to send from, and one to receive into.
+#[derive(Default)]
+pub(super) struct Spares([Vec<u8>; 2]);
 
 /// What stops a run.
 enum Setback {
@@ -56,17 +50,6 @@ enum Setback {
 
 impl Run {
     pub(super) fn new(shared: &Arc<Shared>, number: u64, call: Call, combine: Combine) -> Self {
-        let turns = &shared.collectives.turns;
-        let turn = match Arc::clone(turns).try_acquire_owned() {
-            Ok(permit) => Turn::Taken {
-                _permit: Some(permit),
-            },
-            // Tokio's budget must not keep it from taking its place in the queue.
-            Err(_) => {
-                let permit = tokio::task::coop::unconstrained(Arc::clone(turns).acquire_owned());
-                Turn::Awaited(Box::pin(async { permit.await.ok() }))
-            }
-        };
         Self {
             shared: Arc::clone(shared),
             number,
@@ -77,18 +60,33 @@ impl Run {
                 shared.collectives.small,
             ),
             combine,
-            turn,
             next_step: 0,
             names_call: false,
             receive: None,
             send: None,
-            spares: shared.collectives.take_spares(),
+            spares: Spares::default(),
             alarm: Alarm::default(),
             verdict: None,
         }
     }
 
+    pub(super) fn number(&self) -> u64 {
+        self.number
+    }
+
+    /// Ends the run, and leaves its buffers to the next.
+    pub(super) fn into_shared(self) -> Arc<Shared> {
+        self.shared.collectives.keep_spares(self.spares);
+        self.shared
+    }
+
     pub(super) fn poll(&mut self, cx: &mut Context<'_>, data: &mut [u8]) -> Poll<Result<()>> {
+        if self.next_step == 0 {
+            // One that cannot succeed sends nothing, which nobody would read.
+            self.shared.health.check()?;
+            self.shared.health.check_collective(self.number)?;
+            self.spares = self.shared.collectives.take_spares();
+        }
         loop {
             if let Some(verdict) = &mut self.verdict {
                 ready!(verdict.as_mut().poll(cx))?;
@@ -148,10 +146,6 @@ impl Run {
         cx: &mut Context<'_>,
         data: &mut [u8],
     ) -> Poll<std::result::Result<(), Setback>> {
-        if let Turn::Awaited(turn) = &mut self.turn {
-            let _permit = ready!(turn.as_mut().poll(cx));
-            self.turn = Turn::Taken { _permit };
-        }
         loop {
             // The send is polled even while the receive is pending, so that its failure is seen.
             let received = self.poll_receive(cx, data)?;
@@ -178,14 +172,14 @@ impl Run {
             // On shm it could not be inserted any more, once it has sent and exited.
             peer(leg.rank)?;
             // Until the ranks are known to agree, any small call may come.
-            let buffer = self.spares.take(leg.range.len().max(HEADER_LEN + SMALL));
+            let buffer = self.spares.take(leg.range.len().max(HEADER_LIMIT + SMALL));
             let receive = self.shared.endpoint.recv_matching(buffer, Filter::tag(tag));
             self.receive = Some((receive, leg, merge));
         }
         if let Some(Leg { rank, range }) = step.send {
-            let mut message = self.spares.take(HEADER_LEN + range.len());
+            let mut message = self.spares.take(HEADER_LIMIT + range.len());
             if step.names_call {
-                message.extend_from_slice(&self.schedule.call.header());
+                self.schedule.call.put_header(&mut message);
             }
             message.extend_from_slice(&data[range]);
             let send = peer(rank)?.send(message).tag(tag).timeout(NO_LIMIT);
@@ -219,14 +213,16 @@ impl Run {
         let mut message = received.into_buffer();
 
         let call = self.schedule.call;
-        let header_len = if self.names_call { HEADER_LEN } else { 0 };
-        if message.len() != header_len + leg.range.len()
-            || message[..header_len] != call.header()[..header_len]
-        {
+        let header_len = match self.names_call {
+            true => call.match_header(&message),
+            false => Some(0),
+        };
+        let Some(header_len) = header_len.filter(|len| message.len() == len + leg.range.len())
+        else {
             let theirs = Call::decode(&message).ok().filter(|_| self.names_call);
             let error = mismatch((self.shared.rank, call), (leg.rank, theirs));
             return Poll::Ready(Err(Setback::Breach(error)));
-        }
+        };
         merge.apply(
             self.combine,
             &mut data[leg.range.clone()],
@@ -238,23 +234,39 @@ impl Run {
     }
 }
 
-impl Drop for Run {
-    fn drop(&mut self) {
-        (self.shared.collectives).keep_spares(std::mem::take(&mut self.spares));
+impl Spares {
+    /// An empty buffer with room for `len` bytes.
+    fn take(&mut self, len: usize) -> Vec<u8> {
+        let is_first_larger = self.0[0].capacity() > self.0[1].capacity();
+        let mut buffer = std::mem::take(&mut self.0[usize::from(!is_first_larger)]);
+        buffer.clear();
+        buffer.reserve_exact(len);
+        buffer
+    }
+
+    fn give_back(&mut self, buffer: Vec<u8>) {
+        let is_first_larger = self.0[0].capacity() > self.0[1].capacity();
+        self.0[usize::from(is_first_larger)] = buffer;
     }
 }
 
 #[cold]
 fn mismatch((rank, ours): (usize, Call), (other, theirs): (usize, Option<Call>)) -> Error {
     match theirs.filter(|theirs| *theirs != ours) {
-        Some(theirs) => Error::new(
-            ErrorKind::InvalidInput,
-            format!(
-                "the ranks disagree: rank {rank} called {ours}, and rank {other} called {theirs}"
-            ),
-        ),
+        Some(theirs) => {
+            let (ours, theirs) = (ours.to_string(), theirs.to_string());
+            let hint = if ours == theirs {
+                ", with another type of that name"
+            } else {
+                ""
+            };
+            let cause = format!(
+                "the ranks disagree: rank {rank} called {ours}, and rank {other} called {theirs}{hint}"
+            );
+            Error::new(ErrorKind::InvalidInput, cause)
+        }
         None => wire::malformed(format!(
-            "rank {rank} got a stray message in place of rank {other}'s; tags must be below Group::TAG_LIMIT"
+            "rank {rank} got a stray message in place of rank {other}'s"
         )),
     }
 }

@@ -79,7 +79,7 @@ impl Schedule {
 
     fn data_len(&self) -> usize {
         match self.call.kind {
-            Kind::AllGather => self.call.len * self.size,
+            Kind::AllGather { .. } => self.call.len * self.size,
             _ => self.call.len,
         }
     }
@@ -137,8 +137,8 @@ impl Schedule {
     fn part_from(&self, ranks: Range<usize>) -> Range<usize> {
         let len = self.call.len;
         match self.call.kind {
-            Kind::AllGather => ranks.start * len..ranks.end * len,
-            Kind::Broadcast { root } if !ranks.contains(&root) => 0..0,
+            Kind::AllGather { .. } => ranks.start * len..ranks.end * len,
+            Kind::Broadcast { root, .. } if !ranks.contains(&root) => 0..0,
             _ => 0..len,
         }
     }
@@ -167,9 +167,9 @@ impl Schedule {
         };
         let segments = len.div_ceil(SEGMENT);
         match self.call.kind {
-            Kind::Barrier => None,
+            Kind::Barrier | Kind::BadBroadcast { .. } => None,
             // Segments follow each other from the root to the rank before it.
-            Kind::Broadcast { root } => (number < segments + hops - 1).then(|| {
+            Kind::Broadcast { root, .. } => (number < segments + hops - 1).then(|| {
                 let distance = behind(root);
                 let segment = number.checked_sub(distance).filter(|_| distance < hops);
                 (
@@ -178,7 +178,7 @@ impl Schedule {
                 )
             }),
             // In each lap, one segment of every rank's goes all the way round.
-            Kind::AllGather => (number < segments * hops).then(|| {
+            Kind::AllGather { .. } => (number < segments * hops).then(|| {
                 let (start, part) = (behind(number % hops) * len, piece(number / hops, SEGMENT));
                 (start + part.start..start + part.end, Merge::Replace)
             }),
@@ -217,6 +217,7 @@ impl Merge {
 mod tests {
     use super::*;
     use crate::job::Reduction;
+    use crate::job::collective::element::Element;
 
     /// Runs every rank's schedule in step, and gives the number of steps.
     fn simulate(call: Call, data: &mut [Vec<u8>]) -> usize {
@@ -279,7 +280,8 @@ mod tests {
         for (size, count) in shapes() {
             let original = words_of(0, count);
             for root in 0..size {
-                let (kind, len) = (Kind::Broadcast { root }, original.len());
+                let element = Element::of::<u64>();
+                let (kind, len) = (Kind::Broadcast { root, element }, original.len());
                 let mut data = vec![vec![0; len]; size];
                 data[root] = original.clone();
                 simulate(Call { kind, len }, &mut data);
@@ -294,7 +296,8 @@ mod tests {
     #[test]
     fn all_gather_puts_every_rank_in_its_place() {
         for (size, count) in shapes() {
-            let (kind, len) = (Kind::AllGather, 8 * count);
+            let element = Element::of::<u64>();
+            let (kind, len) = (Kind::AllGather { element }, 8 * count);
             let all = Vec::from_iter((0..size).map(|rank| words_of(rank, count))).concat();
             let mut data = vec![vec![0; size * len]; size];
             for (rank, data) in data.iter_mut().enumerate() {

@@ -7,7 +7,7 @@ use fabric_async::job::{
     Close, Group, Halo, Landing, Origin, Protocol, Ready, Reduction, RingBuilder, Window,
 };
 
-use super::cut::{every_cut, every_drop};
+use super::cut::{Cut, every_cut, every_drop};
 use super::native;
 use crate::cases::pattern;
 use crate::harness::{Outcome, Row, cases, grouped};
@@ -23,6 +23,7 @@ async fn ranks_stay_in_step(row: Row) -> Outcome {
     let ids = Cell::new(0);
     let fresh = || ids.replace(ids.get() + 1);
     collectives(&ranks).await?;
+    mail(&ranks, fresh).await?;
     halos(&ranks, fresh).await?;
     rings(&ranks, fresh).await?;
     epochs(&ranks, fresh).await?;
@@ -39,43 +40,57 @@ async fn ranks_stay_in_step(row: Row) -> Outcome {
     Ok(())
 }
 
-async fn collective(group: &Group, name: &str) -> Outcome {
-    let own = group.rank() as u8 + 1;
-    let mut data = vec![own; LEN];
-    let wanted = match name {
-        "barrier" => return Ok(group.barrier().await?),
-        "broadcast" => group.broadcast(&mut data, 1).await.map(|()| vec![2; LEN]),
-        "all_reduce" => (group.all_reduce(&mut data, Reduction::Sum).await).map(|()| vec![3; LEN]),
+async fn collective(group: &Group, name: &str, cut: Option<&Cut>) -> Outcome {
+    async fn run<T>(call: impl Future<Output = T>, cut: Option<&Cut>) -> Option<T> {
+        match cut {
+            Some(cut) => cut.run(call).await,
+            None => Some(call.await),
+        }
+    }
+    let mut data = vec![group.rank() as u8 + 1; LEN];
+    let (outcome, wanted) = match name {
+        "barrier" => (run(group.barrier(), cut).await, data.clone()),
+        "broadcast" => (run(group.broadcast(&mut data, 1), cut).await, vec![2; LEN]),
+        "all_reduce" => (
+            run(group.all_reduce(&mut data, Reduction::Sum), cut).await,
+            vec![3; LEN],
+        ),
         _ => {
-            data = group.all_gather(&data).await?;
-            Ok([[1; LEN], [2; LEN]].concat())
+            let all = run(group.all_gather(&data), cut).await;
+            (
+                all.map(|all| all.map(|all| data = all)),
+                [[1; LEN], [2; LEN]].concat(),
+            )
         }
     };
-    ensure!(data == wanted?);
+    ensure!(outcome.transpose()?.is_none() || data == wanted);
     Ok(())
 }
 
 async fn collectives([a, b]: &[Group; 2]) -> Outcome {
     for name in ["barrier", "broadcast", "all_gather", "all_reduce"] {
-        every_drop(name, async |cut| {
-            let own = async {
-                let outcome = cut.run(collective(a, name)).await;
-                match cut.polls {
-                    0 => collective(a, name).await,
-                    _ => outcome.unwrap_or(Ok(())),
-                }
-            };
-            tokio::try_join!(own, collective(b, name)).map(drop)
+        every_cut(name, async |cut| {
+            tokio::try_join!(collective(a, name, Some(cut)), collective(b, name, None)).map(drop)
         })
         .await?;
     }
-    // A forgotten one never ends for the other rank either, but later ones pass it.
-    for group in [a, b] {
-        let mut forgotten = Box::pin(group.barrier());
-        _ = futures::poll!(&mut forgotten);
-        crate::harness::forget(forgotten);
+    Ok(())
+}
+
+async fn mail([a, b]: &[Group; 2], fresh: impl Fn() -> u64) -> Outcome {
+    // The second goes by rendezvous.
+    for len in [LEN, 4 * LEN] {
+        every_drop("a rank's recv", async |cut| {
+            let (bytes, mut room) = (pattern(fresh() as usize, len), vec![0; len]);
+            let recv = async || Ok(b.recv(0, 0, &mut room).await?);
+            cut.retry(recv, async { Ok(a.send(1, 0, &bytes).await?) })
+                .await?;
+            ensure!(room == bytes);
+            Ok(())
+        })
+        .await?;
     }
-    tokio::try_join!(collective(a, "all_gather"), collective(b, "all_gather")).map(drop)
+    Ok(())
 }
 
 async fn halos([a, b]: &[Group; 2], fresh: impl Fn() -> u64) -> Outcome {

@@ -1,18 +1,28 @@
-//! Collectives that are dropped.
+//! Collectives that are dropped, forgotten, or polled out of order.
 
 use std::task::Poll;
 
+use anyhow::Context;
 use fabric_async::ErrorKind;
 use fabric_async::job::Reduction;
 use futures::FutureExt;
+use futures::future::try_join;
 
 use super::{LARGE, assert_fails, exercise, shm};
-use crate::harness::{Outcome, Row, cases, grouped, on_each};
+use crate::harness::{BRIEF_LIMIT, Outcome, Row, cases, forget, grouped, on_each};
 
 cases! {
-    grouped => [a_dropped_collective_finishes_for_the_others],
+    grouped => [
+        a_dropped_collective_finishes_for_the_others,
+        a_collective_takes_its_place_when_it_is_called,
+        collectives_may_be_awaited_in_any_order,
+        a_dropped_collective_outlives_its_group,
+    ],
     shm => [
-        a_collective_that_was_never_polled_does_not_count,
+        a_forgotten_collective_finishes_for_the_others,
+        a_large_collective_that_is_set_aside_fails_the_group,
+        a_large_collective_may_wait_while_its_rank_computes,
+        a_group_that_is_dropped_after_forgetting_a_large_collective_fails,
         dropped_collectives_are_bounded,
     ],
 }
@@ -51,31 +61,150 @@ async fn a_dropped_collective_finishes_for_the_others(row: Row) -> Outcome {
     Ok(())
 }
 
-async fn a_collective_that_was_never_polled_does_not_count(row: Row) -> Outcome {
+async fn a_collective_takes_its_place_when_it_is_called(row: Row) -> Outcome {
     let ranks = row.group(2).await?;
-    drop(ranks[0].barrier());
-    on_each(&ranks, |group| async move { exercise(&group, 1).await }).await?;
+    for count in [1, LARGE] {
+        let [mut dropped, mut first] = [1_u64, 2].map(|value| vec![value; count]);
+        drop(ranks[0].all_reduce(&mut dropped, Reduction::Sum));
+        dropped.fill(1000);
+        let mut second = [10_u64, 20].map(|value| vec![value; count]);
+        let [ours, theirs] = &mut second;
+        tokio::try_join!(ranks[0].all_reduce(ours, Reduction::Sum), async {
+            ranks[1].all_reduce(&mut first, Reduction::Sum).await?;
+            ranks[1].all_reduce(theirs, Reduction::Sum).await
+        })?;
+        assert!(first == vec![3; count] && second.concat() == vec![30; 2 * count]);
+    }
+    Ok(())
+}
+
+/// There are more than run at a time. Rank 0 awaits them backwards, and the first is large.
+async fn collectives_may_be_awaited_in_any_order(row: Row) -> Outcome {
+    on_each(&row.group(3).await?, |group| async move {
+        let count = |at: u64| if at % 20 == 0 { LARGE } else { 1 };
+        let mut sums = Vec::from_iter((0..41).map(|at| vec![at; count(at)]));
+        let calls = (sums.iter_mut()).map(|sum| group.all_reduce(sum, Reduction::Sum));
+        let mut calls = Vec::from_iter(calls);
+        if group.rank() == 0 {
+            calls.reverse();
+        }
+        for call in calls {
+            call.await?;
+        }
+        assert!(
+            sums.into_iter()
+                .eq((0..41).map(|at| vec![3 * at; count(at)]))
+        );
+        Ok(())
+    })
+    .await?;
+    Ok(())
+}
+
+async fn a_dropped_collective_outlives_its_group(row: Row) -> Outcome {
+    let mut ranks = row.group(2).await?;
+    let leaver = ranks.pop().context("no second rank")?;
+    drop(leaver.all_reduce(&mut vec![1_u64; LARGE], Reduction::Sum));
+    drop(leaver);
+    let mut sums = vec![2_u64; LARGE];
+    ranks[0].all_reduce(&mut sums, Reduction::Sum).await?;
+    assert!(sums == vec![3; LARGE]);
+    let next = ranks[0].barrier().await;
+    assert_fails(next, ErrorKind::ConnectionLost, "rank 1 has left");
+    Ok(ranks[0].leave().await?)
+}
+
+/// More are forgotten than run at a time, and their data is gone before they finish.
+async fn a_forgotten_collective_finishes_for_the_others(row: Row) -> Outcome {
+    let ranks = row.group(2).await?;
+    forget(ranks[0].all_gather(&vec![1_u64; LARGE]));
+    for at in 0..20_u64 {
+        let mut data = vec![at; 2000];
+        let mut call = Box::pin(ranks[0].all_reduce(&mut data, Reduction::Sum));
+        assert!(at % 2 == 0 || futures::poll!(&mut call).is_pending());
+        forget(call);
+    }
+    let all = ranks[1].all_gather(&vec![2_u64; LARGE]).await?;
+    assert!(all == [vec![1; LARGE], vec![2; LARGE]].concat());
+    for at in 0..20_u64 {
+        let mut sums = vec![100; 2000];
+        ranks[1].all_reduce(&mut sums, Reduction::Sum).await?;
+        assert!(sums == vec![100 + at; 2000]);
+    }
+    tokio::try_join!(ranks[0].leave(), ranks[1].leave())?;
+    Ok(())
+}
+
+async fn a_large_collective_that_is_set_aside_fails_the_group(row: Row) -> Outcome {
+    for leaves in [false, true] {
+        let [a, b] = row.impatient_pair().await?;
+        let (mut ours, mut theirs) = (vec![1_u64; LARGE], vec![1_u64; LARGE]);
+        let _set_aside = a.all_reduce(&mut ours, Reduction::Sum);
+        let later = async {
+            match leaves {
+                true => a.leave().await,
+                false => a.barrier().await,
+            }
+        };
+        let (later, first) = tokio::join!(later, b.all_reduce(&mut theirs, Reduction::Sum));
+        for outcome in [later, first] {
+            assert_fails(
+                outcome,
+                ErrorKind::TimedOut,
+                "rank 0 has not polled a large",
+            );
+        }
+    }
+    Ok(())
+}
+
+async fn a_large_collective_may_wait_while_its_rank_computes(row: Row) -> Outcome {
+    let [a, b] = row.impatient_pair().await?;
+    let (mut ours, mut theirs) = (vec![1_u64; LARGE], vec![2_u64; LARGE]);
+    let mut both = Box::pin(try_join(
+        a.all_reduce(&mut ours, Reduction::Sum),
+        a.barrier(),
+    ));
+    assert!(futures::poll!(&mut both).is_pending());
+    let mut other = Box::pin(async {
+        b.all_reduce(&mut theirs, Reduction::Sum).await?;
+        b.barrier().await
+    });
+    assert!(
+        tokio::time::timeout(2 * BRIEF_LIMIT, &mut other)
+            .await
+            .is_err()
+    );
+    tokio::try_join!(both, other)?;
+    assert!(ours == vec![3; LARGE] && theirs == ours);
+    Ok(())
+}
+
+async fn a_group_that_is_dropped_after_forgetting_a_large_collective_fails(row: Row) -> Outcome {
+    let mut ranks = row.group(2).await?;
+    let leaver = ranks.pop().context("no second rank")?;
+    forget(leaver.broadcast(&mut vec![1_u64; LARGE], 1));
+    drop(leaver);
+    let outcome = ranks[0].broadcast(&mut vec![0_u64; LARGE], 1).await;
+    assert_fails(outcome, ErrorKind::ConnectionLost, "rank 1 forgot");
     Ok(())
 }
 
 async fn dropped_collectives_are_bounded(row: Row) -> Outcome {
     let ranks = row.group(2).await?;
-    let abandon =
-        |count| (0..count).for_each(|_| assert!(ranks[0].barrier().now_or_never().is_none()));
-    abandon(1024);
+    (0..2000).for_each(|_| drop(ranks[0].barrier()));
+    for _ in 0..2000 {
+        ranks[1].barrier().await?;
+    }
+    tokio::try_join!(ranks[0].barrier(), ranks[1].barrier())?;
+
+    let mut data = vec![0_u8; 64 << 10];
+    let mut abandon = |count| (0..count).for_each(|_| drop(ranks[0].broadcast(&mut data, 0)));
+    abandon(1000);
     ranks[0].check()?;
-    abandon(1);
-    assert_fails(
-        ranks[0].check(),
-        ErrorKind::Exhausted,
-        "rank 0 dropped over 1024",
-    );
-    assert!(
-        ranks[1]
-            .failed()
-            .await
-            .to_string()
-            .contains("rank 0 dropped over 1024")
-    );
+    abandon(25);
+    let words = "rank 0 dropped over 1024";
+    assert_fails(ranks[0].check(), ErrorKind::Exhausted, words);
+    assert!(ranks[1].failed().await.to_string().contains(words));
     Ok(())
 }

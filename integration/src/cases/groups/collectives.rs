@@ -29,6 +29,7 @@ cases! {
         mismatched_collectives_fail_every_rank,
         a_root_cannot_run_ahead_of_a_slow_rank,
         a_rank_that_does_not_exist_is_refused_and_harms_nothing,
+        a_call_that_one_rank_refuses_fails_every_rank,
         groups_work_without_tokio,
     ],
 }
@@ -189,6 +190,20 @@ async fn floats_come_out_the_same_on_every_rank_and_every_time(row: Row) -> Outc
     Ok(())
 }
 
+macro_rules! units {
+    ($($Unit:ident),*) => {$(
+        #[derive(Clone, Copy)]
+        #[repr(transparent)]
+        struct $Unit(f32);
+        // SAFETY: it is laid out as an `f32`, for which both hold.
+        unsafe impl bytemuck::Zeroable for $Unit {}
+        // SAFETY: as above.
+        unsafe impl bytemuck::Pod for $Unit {}
+    )*};
+}
+
+units!(Metres, Seconds);
+
 async fn mismatched_collectives_fail_every_rank(row: Row) -> Outcome {
     async fn call(group: &Group, name: &str) -> fabric_async::Result<()> {
         match name {
@@ -204,12 +219,25 @@ async fn mismatched_collectives_fail_every_rank(row: Row) -> Outcome {
                     .all_reduce(&mut vec![0_u64; LARGE], Reduction::Sum)
                     .await
             }
+            "of f64 from" => group.broadcast(&mut [0_f64], 0).await,
+            "of f32 from" => group.broadcast(&mut [0_f32; 2], 0).await,
+            "of [f32; 2] from" => group.broadcast(&mut [[0_f32; 2]], 0).await,
+            "bytes of i8" => group.all_gather(&[0_i8]).await.map(drop),
+            "bytes of Metres" => group.all_gather(&[Metres(0.0)]).await.map(drop),
+            "bytes of Seconds" => group.all_gather(&[Seconds(0.0)]).await.map(drop),
+            "320000 bytes of u64" => group.broadcast(&mut vec![0_u64; LARGE], 0).await,
+            "320000 bytes of f64" => group.broadcast(&mut vec![0_f64; LARGE], 0).await,
             _ => unreachable!(),
         }
     }
     for (usual, odd) in [
         ("barrier", "all_gather of 1 bytes"),
         ("from rank 0", "from rank 3"),
+        ("of f64 from", "of f32 from"),
+        ("of f64 from", "of [f32; 2] from"),
+        ("all_gather of 1 bytes", "bytes of i8"),
+        ("bytes of Metres", "bytes of Seconds"),
+        ("320000 bytes of u64", "320000 bytes of f64"),
         ("[u64; 1] by Sum", "[f64; 1] by Sum"),
         ("[u64; 1] by Sum", "[u64; 1] by Max"),
         ("[u64; 1] by Sum", "[u64; 40000] by Sum"),
@@ -246,17 +274,36 @@ async fn a_rank_that_does_not_exist_is_refused_and_harms_nothing(row: Row) -> Ou
     let ranks = row.group(2).await?;
     let words = "no rank 2 in a group of 2";
     assert_fails(ranks[0].peer(2), ErrorKind::InvalidInput, words);
-    assert_fails(
-        ranks[0].broadcast(&mut [0_u8], 2).await,
-        ErrorKind::InvalidInput,
-        words,
-    );
+    // All make the same mistake, so they stay in step.
+    for group in &ranks {
+        assert_fails(
+            group.broadcast(&mut [0_u8], 2).await,
+            ErrorKind::InvalidInput,
+            words,
+        );
+    }
     assert_fails(
         ranks[0].wait_on(2, async {}).await,
         ErrorKind::InvalidInput,
         words,
     );
     try_join_all(ranks.iter().map(|group| exercise(group, 1))).await?;
+    Ok(())
+}
+
+async fn a_call_that_one_rank_refuses_fails_every_rank(row: Row) -> Outcome {
+    let ranks = row.group(3).await?;
+    let refused = ranks[1].broadcast(&mut [0_u32], 9).await;
+    assert_fails(refused, ErrorKind::InvalidInput, "no rank 9");
+    // The others' first call must not be paired with this rank's second.
+    let call = async |group: &Group| group.broadcast(&mut [7_u32], 0).await;
+    for outcome in join_all(ranks.iter().map(call)).await {
+        assert_fails(
+            outcome,
+            ErrorKind::InvalidInput,
+            "rank 1 called broadcast from rank 9",
+        );
+    }
     Ok(())
 }
 

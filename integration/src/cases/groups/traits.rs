@@ -22,6 +22,8 @@ fn futures_are_send(builder: GroupBuilder) -> impl Future<Output = Result<()>> +
         group.broadcast(&mut [0], 0).await?;
         group.all_gather(&[0]).await?;
         group.all_reduce(&mut [0], Reduction::Sum).await?;
+        group.send(0, 0, &[0]).await?;
+        group.recv(0, 0, &mut [0]).await?;
         group.wait_on(0, group.failed()).await?;
         group.leave().await
     }

@@ -1,0 +1,228 @@
+//! One call of a collective, from the call until it is over, whoever polls it.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use bytemuck::allocation::BoxBytes;
+use futures_util::task::AtomicWaker;
+
+use super::progress::Progress;
+use super::run::Run;
+use crate::{Error, ErrorKind, Result, background};
+
+/// It is also the waker of all that its run waits for, so it knows when a poll is due.
+pub(super) struct Operation {
+    pub(super) number: u64,
+    state: Mutex<State>,
+    /// It is among those that run at a time.
+    is_admitted: AtomicBool,
+    /// It has been woken since it was last polled, or never was polled.
+    is_due: AtomicBool,
+    /// The background polls it, until its caller does again.
+    is_detached: AtomicBool,
+    /// It works on the caller's slice, which only a poll of the caller's future may touch: a future that
+    /// was forgotten has ended its borrow.
+    is_in_place: AtomicBool,
+    /// How often the caller has polled it.
+    polls: AtomicU64,
+    /// That count, when the background last found it due.
+    polls_when_due: AtomicU64,
+    caller: AtomicWaker,
+    progress: Arc<Progress>,
+}
+
+struct State {
+    /// `None` once it is over.
+    run: Option<Run>,
+    /// `None` while it is in place.
+    data: Option<BoxBytes>,
+    result: Result<()>,
+}
+
+impl Operation {
+    pub(super) fn new(run: Run, data: Option<BoxBytes>, progress: &Arc<Progress>) -> Arc<Self> {
+        Arc::new(Self {
+            number: run.number(),
+            is_admitted: AtomicBool::new(false),
+            is_due: AtomicBool::new(false),
+            is_detached: AtomicBool::new(false),
+            is_in_place: AtomicBool::new(data.is_none()),
+            polls: AtomicU64::new(0),
+            polls_when_due: AtomicU64::new(u64::MAX),
+            caller: AtomicWaker::new(),
+            progress: Arc::clone(progress),
+            state: Mutex::new(State {
+                run: Some(run),
+                data,
+                result: Ok(()),
+            }),
+        })
+    }
+
+    /// Lets it run. If the one before it was left to the background, this one is too, so that a long
+    /// queue does not wait out a tick for each.
+    pub(super) fn admit(self: &Arc<Self>, is_detached: bool) {
+        if is_detached && !self.is_in_place() {
+            self.is_detached.store(true, Ordering::SeqCst);
+        }
+        self.is_admitted.store(true, Ordering::SeqCst);
+        self.wake_by_ref();
+    }
+
+    pub(super) fn is_in_place(&self) -> bool {
+        self.is_in_place.load(Ordering::Relaxed)
+    }
+
+    /// The caller's poll. It gives the data, unless that is in `in_place`.
+    pub(super) fn poll(
+        self: &Arc<Self>,
+        cx: &Context<'_>,
+        in_place: &mut [u8],
+    ) -> Poll<Result<Option<BoxBytes>>> {
+        self.caller.register(cx.waker());
+        self.polls.fetch_add(1, Ordering::Relaxed);
+        let state = self.lock();
+        self.is_detached.store(false, Ordering::Release);
+        match self.advance(state, in_place) {
+            Some((result, data)) => Poll::Ready(result.map(|()| data)),
+            None => Poll::Pending,
+        }
+    }
+
+    /// Polls it if it is left to the background and due.
+    pub(super) fn poll_detached(self: &Arc<Self>) {
+        let is_ours = || self.is_detached.load(Ordering::SeqCst);
+        if !is_ours() || !self.is_due.load(Ordering::SeqCst) {
+            return;
+        }
+        let mut state = self.lock();
+        if is_ours()
+            && let Poll::Ready(result) = self.poll_run(&mut state, &mut [])
+        {
+            self.finish(state, result, true);
+            self.caller.wake();
+        }
+    }
+
+    /// Leaves it to the background if it was due at the last call too, with no poll since. Says whether it
+    /// is to be checked again.
+    pub(super) fn detach_if_unpolled(&self) -> bool {
+        if self.is_in_place() || !self.is_due.load(Ordering::SeqCst) {
+            return false;
+        }
+        let polls = self.polls.load(Ordering::Relaxed);
+        if self.polls_when_due.swap(polls, Ordering::Relaxed) == polls {
+            self.is_detached.store(true, Ordering::SeqCst);
+        }
+        true
+    }
+
+    /// The caller's future is gone. It goes on with a copy of `in_place`, if that is what it worked on.
+    pub(super) fn detach(self: &Arc<Self>, in_place: &[u8]) -> Result<()> {
+        let mut state = self.lock();
+        if state.run.is_some() && state.data.is_none() {
+            state.data = Some(super::copy_of(in_place)?);
+            self.is_in_place.store(false, Ordering::Relaxed);
+        }
+        self.is_detached.store(true, Ordering::SeqCst);
+        drop(state);
+        drop(self.caller.take());
+        self.wake_by_ref();
+        Ok(())
+    }
+
+    /// Ends it without a poll, once the group has failed or is gone.
+    pub(super) fn cancel(&self, error: &Error) {
+        let mut state = self.lock();
+        let run = state.run.take();
+        if run.is_some() {
+            state.result = Err(error.clone());
+        }
+        drop(state);
+        drop(run);
+        self.caller.wake();
+    }
+
+    /// Ends once it has worked in place and been due for `limit`, with no poll. It counts ticks, so time
+    /// in which the task that awaits this was blocked too does not count.
+    pub(super) async fn until_stalled(self: Arc<Self>, rank: usize, limit: Duration) -> Error {
+        const TICKS: u32 = 8;
+        let (mut seen, mut ticks) = (u64::MAX, 0);
+        while ticks <= TICKS {
+            if !self.is_in_place() {
+                return std::future::pending().await;
+            }
+            let polls = self.polls.load(Ordering::Relaxed);
+            let is_stalled = self.is_due.load(Ordering::SeqCst) && polls == seen;
+            (seen, ticks) = (polls, if is_stalled { ticks + 1 } else { 0 });
+            match background::enter(|| tokio::time::sleep(limit / TICKS)) {
+                Ok(tick) => tick.await,
+                Err(error) => return error,
+            }
+        }
+        let cause = format!(
+            "rank {rank} has not polled a large collective for {limit:?}, and waits for a later call; \
+             await that collective first, or drop it"
+        );
+        Error::new(ErrorKind::TimedOut, cause)
+    }
+
+    fn advance(
+        self: &Arc<Self>,
+        mut state: MutexGuard<'_, State>,
+        in_place: &mut [u8],
+    ) -> Option<(Result<()>, Option<BoxBytes>)> {
+        if state.run.is_none() {
+            return Some((state.result.clone(), state.data.take()));
+        }
+        let Poll::Ready(result) = self.poll_run(&mut state, in_place) else {
+            return None;
+        };
+        let data = state.data.take();
+        self.finish(state, result.clone(), false);
+        Some((result, data))
+    }
+
+    fn poll_run(self: &Arc<Self>, state: &mut State, in_place: &mut [u8]) -> Poll<Result<()>> {
+        self.is_due.store(false, Ordering::SeqCst);
+        match &mut state.run {
+            Some(run) if self.is_admitted.load(Ordering::SeqCst) => {
+                let waker = Waker::from(Arc::clone(self));
+                let data = state.data.as_deref_mut().unwrap_or(in_place);
+                run.poll(&mut Context::from_waker(&waker), data)
+            }
+            _ => Poll::Pending,
+        }
+    }
+
+    fn finish(&self, mut state: MutexGuard<'_, State>, result: Result<()>, was_detached: bool) {
+        let run = state.run.take();
+        state.result = result;
+        self.is_in_place.store(false, Ordering::Relaxed);
+        drop(state);
+        if let Some(shared) = run.map(Run::into_shared) {
+            (shared.collectives).remove(&shared, self.number, was_detached);
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Wake for Operation {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.is_due.store(true, Ordering::SeqCst);
+        if self.is_detached.load(Ordering::SeqCst) {
+            return self.progress.wake();
+        }
+        self.progress.arm();
+        self.caller.wake();
+    }
+}
