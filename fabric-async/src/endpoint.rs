@@ -237,8 +237,10 @@ impl EndpointBuilder {
         self
     }
 
-    /// Opens the endpoint at `address`. Port 0 takes any free port, and a wildcard takes the domain's
-    /// own address. Providers without IP addresses, such as shm and efa, take port 0 only.
+    /// Opens the endpoint at `address`. Port 0 takes any free port. An endpoint has one address, so a
+    /// wildcard takes the one that other hosts are likeliest to reach, usually on the interface with the
+    /// default route; with a given [`domain`](Self::domain) it takes that domain's.
+    /// Providers without IP addresses, such as shm and efa, take port 0 only.
     ///
     /// # Errors
     ///
@@ -262,7 +264,7 @@ impl EndpointBuilder {
         bound.await.during(format_args!("bind {text}"))
     }
 
-    /// Opens the endpoint at an address that its domain or provider chooses.
+    /// Opens the endpoint at its domain's address, or else as if it were bound to `0.0.0.0:0`.
     ///
     /// # Errors
     ///

@@ -32,9 +32,10 @@ pub(super) struct Rails(Mutex<Vec<(Domain, Arc<Opened>)>>);
 type Opened = OnceCell<Arc<Rail>>;
 
 /// Where a side that exposes no data is signalled: a word, and an immediate value.
+#[derive(Clone)]
 pub(super) struct Doorbell {
     pub(super) word: Region,
-    pub(super) rung: Immediate,
+    pub(super) rung: Arc<Immediate>,
 }
 
 impl Rail {
@@ -119,7 +120,7 @@ impl Rail {
         let word = self.endpoint.register(size_of::<u64>(), Access::READ_WRITE);
         Ok(Doorbell {
             word: word.await?,
-            rung: assign_own_immediate(self.endpoint.domain()),
+            rung: Arc::new(assign_own_immediate(self.endpoint.domain())),
         })
     }
 

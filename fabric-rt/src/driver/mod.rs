@@ -33,6 +33,12 @@ pub fn len_of(source: &impl crate::Source) -> usize {
     source.contents().len()
 }
 
+/// Whether a transfer of `source` would wait for a device, which can fail.
+#[inline]
+pub fn is_on_device(source: &impl crate::Source) -> bool {
+    source.contents().place() == crate::memory::Place::Device
+}
+
 /// Keeps a staged write from being cut into chunks, each of which a counter would count.
 #[inline]
 pub fn unchunked<B: Send>(transfer: crate::Transfer<B>) -> crate::Transfer<B> {

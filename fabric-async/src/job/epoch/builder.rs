@@ -176,17 +176,19 @@ impl<T: Pod> WindowBuilder<T> {
             domain,
             ..
         } = &self.end;
-        let listener = Listener::new(group, rail, assign_own_immediate(domain));
+        let immediate = Arc::new(assign_own_immediate(domain));
         let offer = Offer {
             terms: [&[size_of::<T>() as u64], &protocol.encode()[..]].concat(),
-            doors: vec![rail.door(memory.remote(), &listener.immediate)],
+            doors: vec![rail.door(memory.remote(), &immediate)],
         };
-        let keepsake = (memory.keepsake(), Arc::clone(rail));
-        let (pairing, offer) = Pairing::call(group, rank, *subject, offer, keepsake).await?;
+        let keepsake = (memory.keepsake(), Arc::clone(rail), Arc::clone(&immediate));
+        let (mut pairing, offer) = Pairing::call(group, rank, *subject, offer, keepsake).await?;
+        let caller = Caller::new(group, pairing.session(), rail, &offer.doors(1)?[0])?;
+        pairing.report_signals([&caller.peer])?;
         Ok(Link {
-            caller: Caller::new(group, rail, &offer.doors(1)?[0])?,
+            listener: Listener::new(group, pairing.session(), rail, immediate),
+            caller,
             pairing,
-            listener,
             ready: None,
         })
     }
@@ -234,7 +236,7 @@ impl<T: Pod> OriginBuilder<T> {
             group.shared().check_rank(self.target)?;
             loop {
                 let call = Call::next(group, self.target, *subject).await?;
-                let (protocol, rail, caller, bell) = match self.prepare(call.offer()).await {
+                let (protocol, rail, caller, bell) = match self.prepare(&call).await {
                     Ok(prepared) => prepared,
                     Err(error) => return Err(call.refuse(error)),
                 };
@@ -243,8 +245,9 @@ impl<T: Pod> OriginBuilder<T> {
                     doors: vec![rail.door(bell.word.remote(), &bell.rung)],
                 };
                 // The first ready can overtake the confirmation.
-                let listener = Listener::new(group, &rail, bell.rung);
-                if let Some(pairing) = call.accept(offer, (bell.word.clone(), rail)).await? {
+                let listener = Listener::new(group, call.session(), &rail, Arc::clone(&bell.rung));
+                if let Some(mut pairing) = call.accept(offer, (bell.clone(), rail)).await? {
+                    pairing.report_signals([&caller.peer])?;
                     return Ok(Origin::new(
                         pairing,
                         protocol,
@@ -257,7 +260,8 @@ impl<T: Pod> OriginBuilder<T> {
         subject.open([self.target], *limit, opening).await
     }
 
-    async fn prepare(&self, offer: &Offer) -> Result<(Protocol, Arc<Rail>, Caller, Doorbell)> {
+    async fn prepare(&self, call: &Call) -> Result<(Protocol, Arc<Rail>, Caller, Doorbell)> {
+        let offer = call.offer();
         let [size, protocol @ ..] = offer.terms::<5>()?;
         if size != size_of::<T>() as u64 || size == 0 {
             let ours = size_of::<T>();
@@ -268,7 +272,7 @@ impl<T: Pod> OriginBuilder<T> {
         let protocol = Protocol::decode(protocol).ok_or_else(unexpected)?;
         protocol.check(self.end.domain.provider())?;
         let rail = self.end.rail(protocol, None).await?;
-        let caller = Caller::new(&self.end.group, &rail, &offer.doors(1)?[0])?;
+        let caller = Caller::new(&self.end.group, call.session(), &rail, &offer.doors(1)?[0])?;
         let bell = rail.doorbell().await?;
         Ok((protocol, rail, caller, bell))
     }

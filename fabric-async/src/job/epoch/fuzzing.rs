@@ -3,11 +3,8 @@
 use super::{Protocol, signal};
 
 pub(in crate::job) fn messages(bytes: &[u8]) {
-    if let Ok((number, count)) = signal::decode(bytes) {
-        assert_eq!(
-            [&number.to_le_bytes()[..], &count.to_le_bytes()].concat(),
-            bytes
-        );
+    if let Some((mailbox, count)) = signal::decode(bytes) {
+        assert_eq!([mailbox, count].map(u64::to_le_bytes).concat(), bytes);
     }
     let terms = bytes.as_chunks().0.first_chunk();
     if let Some(protocol) = terms.and_then(|terms| Protocol::decode(terms.map(u64::from_le_bytes)))

@@ -1,4 +1,6 @@
 //! Sorts a rail's plain messages among the windows and origins that share it.
+//!
+//! Any endpoint can send to a rail. A message that names no open mailbox is dropped.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -6,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use tokio::sync::Notify;
 
 use super::signal::{decode, endpoint_closed};
-use crate::{Dispatcher, Endpoint, Result};
+use crate::{Dispatcher, Endpoint, ErrorKind, Result};
 
 /// An endpoint keeps 256 unread messages, and tcp reads nothing that comes behind further ones.
 const CROWD: usize = 128;
@@ -23,8 +25,8 @@ pub(in crate::job) struct Mailboxes {
 
 #[derive(Default)]
 struct Sorted {
-    /// By the number of their owner. The protocol never has two signals on the way to one.
-    unread: Mutex<BTreeMap<u32, Option<u64>>>,
+    /// By mailbox. The protocol never has two signals on the way to one.
+    unread: Mutex<BTreeMap<u64, Option<u64>>>,
     news: Notify,
 }
 
@@ -36,14 +38,14 @@ impl Mailboxes {
         }
     }
 
-    pub(super) fn open(&self, number: u32) {
+    pub(super) fn open(&self, number: u64) {
         self.sorted.unread().insert(number, None);
         let is_crowded = self.sorted.unread().len() > CROWD;
         if let Some(endpoint) = self.endpoint.as_ref().filter(|_| is_crowded) {
             let sorted = Arc::clone(&self.sorted);
             self.sorter.get_or_init(|| {
                 endpoint.messages().dispatch(move |item| {
-                    if let Some(Ok((owner, count))) = item.map(|message| decode(&message?)) {
+                    if let Some((owner, count)) = item.and_then(|message| decode(&message.ok()?)) {
                         sorted.file(owner, count);
                     }
                 })
@@ -51,12 +53,12 @@ impl Mailboxes {
         }
     }
 
-    pub(super) fn close(&self, number: u32) {
+    pub(super) fn close(&self, number: u64) {
         self.sorted.unread().remove(&number);
     }
 
     /// Gives the count in the next signal for `number`. It is cancel safe.
-    pub(super) async fn recv(&self, endpoint: &Endpoint, number: u32) -> Result<u64> {
+    pub(super) async fn recv(&self, endpoint: &Endpoint, number: u64) -> Result<u64> {
         loop {
             let news = self.sorted.news.notified();
             if let Some(count) = self.sorted.unread().get_mut(&number).and_then(Option::take) {
@@ -65,26 +67,61 @@ impl Mailboxes {
             let message = tokio::select! {
                 biased;
                 () = news => continue,
-                message = endpoint.recv() => message?.ok_or_else(endpoint_closed)?,
+                message = endpoint.recv() => match message {
+                    Err(error) if error.kind() == ErrorKind::MessageTooLarge => continue,
+                    message => message?.ok_or_else(endpoint_closed)?,
+                },
             };
-            let (owner, count) = decode(&message)?;
-            if owner == number {
-                return Ok(count);
+            match decode(&message) {
+                Some((owner, count)) if owner == number => return Ok(count),
+                Some((owner, count)) => self.sorted.file(owner, count),
+                None => {}
             }
-            self.sorted.file(owner, count);
         }
     }
 }
 
 impl Sorted {
-    fn file(&self, owner: u32, count: u64) {
+    fn file(&self, owner: u64, count: u64) {
         self.unread()
             .entry(owner)
             .and_modify(|unread| *unread = Some(count));
         self.news.notify_waiters();
     }
 
-    fn unread(&self) -> MutexGuard<'_, BTreeMap<u32, Option<u64>>> {
+    fn unread(&self) -> MutexGuard<'_, BTreeMap<u64, Option<u64>>> {
         self.unread.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_strangers_messages_are_passed_by() -> std::io::Result<()> {
+        let case = async {
+            let builder = Endpoint::builder().provider("tcp;ofi_rxm");
+            let builder = builder.receives(crate::Receives::pooled(64, 4));
+            let rail = builder.bind("127.0.0.1:0").await?;
+            let mailboxes = Mailboxes::owning(rail.clone());
+            mailboxes.open(7);
+            let signal = |mailbox: u64, count| [mailbox, count].map(u64::to_le_bytes).concat();
+            let peer = rail.insert(rail.address())?;
+            for message in [
+                vec![],
+                vec![7; 12],
+                vec![7; 100],
+                signal(8, 1),
+                signal(7, 2),
+            ] {
+                peer.send(message).await?;
+            }
+            assert_eq!(mailboxes.recv(&rail, 7).await?, 2);
+            Ok(())
+        };
+        tokio::time::timeout(Duration::from_secs(60), case).await?
     }
 }

@@ -132,7 +132,7 @@ impl<T: Pod> Origin<T> {
                     means => self.listener.recv(means).await,
                 }
             };
-            (self.pairing.expect(0, ready).await).during("start an epoch")?;
+            (self.pairing.expect(self.epochs, ready).await).during("start an epoch")?;
             self.close_waits = self.protocol.landing() == Landing::Delivery;
             (self.stage, self.puts) = (Stage::Open, 0);
         }
@@ -183,9 +183,14 @@ impl<T: Pod> Origin<T> {
         Err(invalid(cause))
     }
 
-    /// Counts a put that has been placed. The caller must start it.
+    /// Starts a put that has been placed.
     #[inline]
-    fn put<B: Source>(&mut self, source: B, to: RemoteRegion) -> Result<Transfer<B>> {
+    fn put<B: Source>(
+        &mut self,
+        (source, to): (B, RemoteRegion),
+        condition: Option<impl Future<Output = Result<()>> + Send + 'static>,
+        keep: fn(Transfer<B>) -> Started,
+    ) -> Result<()> {
         if self.stage != Stage::Open {
             return Err(invalid("the epoch is being completed".into()));
         }
@@ -193,20 +198,43 @@ impl<T: Pod> Origin<T> {
             return Err(invalid(format!("the protocol allows {} puts", self.puts)));
         }
         self.puts += 1;
+        // Here the close is all that the target checks, so it must not follow a put that never left.
+        let is_unchecked = matches!(self.protocol.landing(), Landing::Order | Landing::Fence);
+        self.close_waits |= is_unchecked && (condition.is_some() || driver::is_on_device(&source));
+        let mut write = match condition {
+            Some(condition) => self.write(source, to).after(condition).start(),
+            None => self.write(source, to).start(),
+        };
+        let started = match is_unchecked.then(|| write.try_finish()).flatten() {
+            Some(result) => {
+                self.close_waits |= result.is_err();
+                Started::Over(result.map(drop).map_err(Error::from))
+            }
+            None => keep(write),
+        };
+        self.started.push_back(started);
+        if self.protocol.fixed_puts() == Some(self.puts) {
+            self.pairing.count_signal();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn write<B: Source>(&mut self, source: B, to: RemoteRegion) -> Transfer<B> {
         let (peer, landing) = (&self.caller.peer, self.protocol.landing());
         let is_out_of_order =
             landing == Landing::Order && to.len() > peer.domain().provider().ordered_write_size();
         self.close_waits |= is_out_of_order;
         if landing == Landing::CqData {
-            return Ok(lend::signal(peer, source, to, self.caller.number.into()));
+            return lend::signal(peer, source, to, self.caller.number.into());
         }
         let write = peer.write(source, to);
-        Ok(match landing {
+        match landing {
             Landing::Delivery => write,
             _ if is_out_of_order => write,
             Landing::Counter => driver::unchunked(write).completion(CompletionLevel::Injected),
             _ => write.completion(CompletionLevel::Injected),
-        })
+        }
     }
 
     #[inline]
@@ -218,16 +246,12 @@ impl<T: Pod> Origin<T> {
         if put.window != self.window() {
             return Err(invalid("it was prepared for another window".into()));
         }
-        let started = match &put.source {
+        match &put.source {
             Either::Left(source) => {
-                Started::Prepared(start(self.put(source.clone(), put.to)?, condition))
+                self.put((source.clone(), put.to), condition, Started::Prepared)
             }
-            Either::Right(source) => {
-                Started::other(start(self.put(source.clone(), put.to)?, condition))
-            }
-        };
-        self.started.push_back(started);
-        Ok(())
+            Either::Right(source) => self.put((source.clone(), put.to), condition, Started::other),
+        }
     }
 
     #[inline]
@@ -241,15 +265,24 @@ impl<T: Pod> Origin<T> {
         if self.stage != Stage::Closed {
             self.stage = Stage::Completing;
             if self.close_waits {
-                self.pairing.finish(finish_all(&mut self.started)).await?;
+                self.finish_started().await?;
             }
-            (self.started).extend(close(&self.caller, self.protocol, self.puts));
+            if let Some(close) = close(&self.caller, self.protocol, self.puts) {
+                self.started.push_back(close);
+                self.pairing.count_signal();
+            }
             self.listener.expect(self.protocol.ready().into());
             self.stage = Stage::Closed;
         }
-        self.pairing.finish(finish_all(&mut self.started)).await?;
+        self.finish_started().await?;
         (self.stage, self.epochs) = (Stage::Idle, self.epochs + 1);
         Ok(())
+    }
+
+    #[inline]
+    async fn finish_started(&mut self) -> Result<()> {
+        let finished = self.pairing.finish(finish_all(&mut self.started)).await;
+        finished.inspect_err(|error| self.pairing.fail_group(error))
     }
 }
 
@@ -262,9 +295,8 @@ impl<T: Pod> Epoch<'_, T> {
     /// or if the epoch takes no more puts. Nothing is posted then, and the epoch goes on.
     pub fn put(&mut self, source: impl Source, at: usize) -> Result<()> {
         let to = self.0.place(driver::len_of(&source), at);
-        let write = to.and_then(|to| self.0.put(source, to)).during("put")?;
-        self.0.started.push_back(Started::other(write.start()));
-        Ok(())
+        let put = |to| (self.0).put((source, to), None::<Pending<_>>, Started::other);
+        to.and_then(put).during("put")
     }
 
     /// Puts a copy of `elements`.
@@ -289,7 +321,7 @@ impl<T: Pod> Epoch<'_, T> {
 
     /// Like [`put_prepared`](Self::put_prepared), but the put goes only once `condition` has ended; see
     /// [`Transfer::after`]. Later puts and the close wait behind it. So with a flag that a kernel sets,
-    /// the kernel releases the whole epoch.
+    /// the kernel releases the whole epoch while you await [`complete`](Self::complete).
     ///
     /// # Errors
     ///
@@ -306,7 +338,7 @@ impl<T: Pod> Epoch<'_, T> {
     ///
     /// # Errors
     ///
-    /// The group's [failure](Group::failed), which a put that fails brings about.
+    /// The error of a put that fails, which fails the group, or else the group's [failure](Group::failed).
     /// [`InvalidInput`](ErrorKind::InvalidInput) if a protocol without a close needs more puts; the
     /// epoch then stays open.
     ///
@@ -317,17 +349,6 @@ impl<T: Pod> Epoch<'_, T> {
     #[inline]
     pub async fn complete(self) -> Result<()> {
         self.0.complete().await.during("complete an epoch")
-    }
-}
-
-#[inline]
-fn start<B: Source>(
-    put: Transfer<B>,
-    condition: Option<impl Future<Output = Result<()>> + Send + 'static>,
-) -> Transfer<B> {
-    match condition {
-        Some(condition) => put.after(condition).start(),
-        None => put.start(),
     }
 }
 

@@ -42,6 +42,8 @@ pub enum Landing {
     /// `counter`: the target's endpoint counts remote writes, and the close carries their number.
     Counter,
     /// `order`: the network keeps writes in order, and the close is one. It needs [`Close::CqData`].
+    ///
+    /// The target counts nothing, so it cannot tell if a link that broke and was made anew has lost a put.
     Order,
 }
 
@@ -156,7 +158,8 @@ impl Protocol {
         Ready::ALL.iter().flat_map(with_ready)
     }
 
-    /// The protocol that a window on `provider` has by default.
+    /// The protocol that a window on `provider` has by default. Its target gets the window back only
+    /// with proof that every put has landed.
     ///
     /// # Errors
     ///
@@ -167,13 +170,11 @@ impl Protocol {
             true => (Ready::Tag, Close::Tag),
             false => (Ready::Am, Close::Am),
         };
-        let on = |close, landing| {
+        let on = |landing| {
             let protocol = Self::new(ready, close, landing)?;
             protocol.check(provider).map(|()| protocol)
         };
-        (on(Close::CqData, Landing::Order))
-            .or_else(|_| on(close, Landing::CqData))
-            .or_else(|_| on(close, Landing::Delivery))
+        on(Landing::CqData).or_else(|_| on(Landing::Delivery))
     }
 
     /// Says whether a domain with this `provider` supports the protocol.

@@ -1,14 +1,15 @@
 //! The ways in which a ready or a close travels.
 //!
-//! Each end has a number, which is an immediate value of its domain and so unique there. It is also
-//! the end's tag and its mailbox.
+//! Each end has a number, which is an immediate value of its domain and so unique there. It gives the
+//! end's tag. Mixed with the pairing's session it is the end's *mailbox*, which each message names. No
+//! stranger can guess that, and no later end has the same.
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use super::{Close, Ready};
-use crate::job::pairing::{Door, unexpected};
+use crate::job::pairing::Door;
 use crate::job::rail::Rail;
 use crate::job::tags::Protocol;
 use crate::job::{Group, lend};
@@ -17,8 +18,8 @@ use crate::{
     RemoteRegion, Result, Transfer,
 };
 
-/// A message has its receiver's number, and a count of puts.
-const MESSAGE_LEN: usize = size_of::<u32>() + size_of::<u64>();
+/// A message has its receiver's mailbox, and a count of puts.
+const MESSAGE_LEN: usize = 2 * size_of::<u64>();
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Means {
@@ -35,13 +36,15 @@ pub(super) struct Caller {
     pub(super) region: RemoteRegion,
     pub(super) number: u32,
     tag: u64,
+    mailbox: u64,
 }
 
 /// The end that is signalled.
 pub(super) struct Listener {
     rail: Arc<Rail>,
-    pub(super) immediate: Immediate,
+    pub(super) immediate: Arc<Immediate>,
     tag: u64,
+    mailbox: u64,
     posted: Option<Receive<Vec<u8>>>,
     /// The buffer of the last tagged message.
     spare: Vec<u8>,
@@ -76,12 +79,13 @@ impl From<Close> for Means {
 }
 
 impl Caller {
-    pub(super) fn new(group: &Group, rail: &Rail, door: &Door) -> Result<Self> {
+    pub(super) fn new(group: &Group, session: u64, rail: &Rail, door: &Door) -> Result<Self> {
         Ok(Self {
             peer: rail.reach(door)?,
             region: door.region,
             number: door.immediate,
             tag: tag(group, door.immediate.into()),
+            mailbox: session ^ u64::from(door.immediate),
         })
     }
 
@@ -89,7 +93,7 @@ impl Caller {
     #[inline]
     pub(super) fn signal(&self, means: Means, count: u64, is_fenced: bool) -> Started {
         let send = || {
-            let message = [&self.number.to_le_bytes()[..], &count.to_le_bytes()].concat();
+            let message = [self.mailbox, count].map(u64::to_le_bytes).concat();
             match self.peer.send(message) {
                 // A fence holds earlier transfers only to its own level.
                 send if is_fenced => send.fence().completion(CompletionLevel::Delivered),
@@ -126,9 +130,16 @@ impl Caller {
 }
 
 impl Listener {
-    pub(super) fn new(group: &Group, rail: &Arc<Rail>, immediate: Immediate) -> Self {
-        rail.mailboxes.open(immediate.value() as u32);
+    pub(super) fn new(
+        group: &Group,
+        session: u64,
+        rail: &Arc<Rail>,
+        immediate: Arc<Immediate>,
+    ) -> Self {
+        let mailbox = session ^ immediate.value();
+        rail.mailboxes.open(mailbox);
         Self {
+            mailbox,
             rail: Arc::clone(rail),
             tag: tag(group, immediate.value()),
             immediate,
@@ -153,17 +164,21 @@ impl Listener {
     #[inline]
     pub(super) async fn recv(&mut self, means: Means) -> Result<u64> {
         self.expect(means);
-        if let Some(posted) = &mut self.posted {
+        while let Some(posted) = &mut self.posted {
             let received = posted.await;
             self.posted = None;
             self.spare = received?.ok_or_else(endpoint_closed)?.into_buffer();
-            return Ok(decode(&self.spare)?.1);
+            match decode(&self.spare) {
+                Some((mailbox, count)) if mailbox == self.mailbox => return Ok(count),
+                // It was for an earlier end that had this number.
+                _ => self.expect(means),
+            }
         }
         match means {
             Means::Plain => {
                 self.rail
                     .mailboxes
-                    .recv(self.rail.endpoint(), self.number())
+                    .recv(self.rail.endpoint(), self.mailbox)
                     .await
             }
             _ => self.immediate.wait(1).await.map(|()| 0),
@@ -179,16 +194,11 @@ impl Listener {
             }
         }
     }
-
-    #[inline]
-    fn number(&self) -> u32 {
-        self.immediate.value() as u32
-    }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.rail.mailboxes.close(self.number());
+        self.rail.mailboxes.close(self.mailbox);
     }
 }
 
@@ -211,10 +221,12 @@ impl Started {
     }
 }
 
-pub(super) fn decode(message: &[u8]) -> Result<(u32, u64)> {
-    let (number, count) = message.split_first_chunk().ok_or_else(unexpected)?;
-    let count = count.try_into().map_err(|_| unexpected())?;
-    Ok((u32::from_le_bytes(*number), u64::from_le_bytes(count)))
+/// Gives a message's mailbox and its count.
+pub(super) fn decode(message: &[u8]) -> Option<(u64, u64)> {
+    let (&[mailbox, count], []) = message.as_chunks() else {
+        return None;
+    };
+    Some((u64::from_le_bytes(mailbox), u64::from_le_bytes(count)))
 }
 
 pub(super) fn endpoint_closed() -> Error {

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 use fabric_rt::driver::Annotate;
-use futures_util::future::select_all;
+use futures_util::future::{join_all, select_all};
 
 use super::signal::{Caller, Listener, Started};
 use super::tally::{Landed, Need, Tally};
@@ -106,6 +106,7 @@ impl<T: Pod> Window<T> {
                 link.listener.expect(close.into());
             }
             link.ready = Some(link.caller.signal(target.protocol.ready().into(), 0, false));
+            link.pairing.count_signal();
         }
         Exposure {
             memory,
@@ -208,13 +209,16 @@ impl Target {
         }
     }
 
-    /// A counter does not tell whose puts are missing.
+    /// A counter does not tell whose puts are missing, so none is overdue until all are.
     async fn any_lost(&self, epoch: u64) -> Error {
-        let losses = self
-            .origins
-            .iter()
-            .map(|link| Box::pin(link.pairing.lost(epoch)));
-        select_all(losses).await.0
+        let pairings = || self.origins.iter().map(|link| &link.pairing);
+        let gone = select_all(pairings().map(|pairing| Box::pin(pairing.gone_before(epoch))));
+        let overdue = join_all(pairings().map(|pairing| pairing.overdue(epoch)));
+        tokio::select! {
+            biased;
+            (error, ..) = gone => error,
+            _ = overdue => self.origins[0].pairing.fail_for_loss("an origin"),
+        }
     }
 
     fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {

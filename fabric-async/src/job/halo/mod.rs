@@ -58,7 +58,7 @@ use crate::{Error, ErrorKind, Result};
 /// # Ok(()) }
 /// ```
 ///
-/// Dropping a channel lets the sends that have started finish. A neighbour that needs more from it
+/// Dropping a channel lets the sends that have started finish, even if the group is dropped too. A neighbour that needs more from it
 /// gets an error.
 pub struct Halo<T> {
     id: u64,
@@ -168,7 +168,7 @@ impl<T: Pod> Halo<T> {
     ///
     /// # Errors
     ///
-    /// Fails if a lone channel cannot post its credit.
+    /// Fails only if a lone channel's credit has to wait, and the library cannot start its own thread.
     #[inline]
     pub fn start_recv(&mut self) -> Result<()> {
         if let Some(inbound) = &mut self.receiver {
@@ -186,7 +186,7 @@ impl<T: Pod> Halo<T> {
     /// # Errors
     ///
     /// [`ConnectionLost`](ErrorKind::ConnectionLost) if the sender has dropped its channel without
-    /// sending it, and the group's [failure](Group::failed).
+    /// sending it, and the group's [failure](Group::failed), which a message that is lost brings about.
     ///
     /// # Cancel safety
     ///

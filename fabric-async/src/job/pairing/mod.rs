@@ -3,59 +3,60 @@
 //!
 //! One end calls and the other answers. A call is answered once, so two ends are tied to each other
 //! and to no third, however many attempts were cancelled before.
+//!
+//! An end's *signals* are what its peer waits for: messages, credits, readies or closes. They are
+//! numbered from 0.
 
 #[cfg(fuzzing)]
 pub(super) mod fuzzing;
+mod hearing;
 mod notice;
+mod notifier;
 mod opening;
 
 use std::convert::Infallible;
 use std::future::{pending, poll_fn};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Poll;
 use std::time::Duration;
 
-use tokio::sync::SetOnce;
-
+use self::hearing::Heard;
 use self::notice::Notice;
 pub(super) use self::notice::{Door, Offer, unexpected};
+use self::notifier::Notifier;
 pub(super) use self::opening::{Call, DEFAULT_LIMIT, Subject};
-use super::health::{Alarm, Awaited, NO_LIMIT};
-use super::setup::SETUP_LIMIT;
+use super::health::NO_LIMIT;
 use super::tags::Protocol;
 use super::{Group, wire};
 use crate::background::{self, Task};
-use crate::{Endpoint, Error, ErrorKind, Filter, Peer, Result, Transfer};
+use crate::{Error, ErrorKind, Peer, Result};
 
 /// How long keys stay valid after both goodbyes, which may have overtaken injected writes. A write
 /// to a closed region breaks the link that everything else on its endpoint shares.
 const LINGER: Duration = Duration::from_secs(1);
+/// A signal that has left is lost if it does not come within the group's time limit, or at least this.
+const LEAST_GRACE: Duration = Duration::from_secs(1);
 
 type Chore<T> = Pin<Box<dyn Future<Output = T> + Send + Sync>>;
 
 /// One end. Dropping it says goodbye, in the background.
 pub(super) struct Pairing {
     group: Group,
-    rank: usize,
     subject: Subject,
-    peer: Peer,
-    tag: u64,
+    session: u64,
+    notifier: Notifier,
     heard: Arc<Heard>,
     /// `None` only while it is being dropped.
     hearing: Option<Task<()>>,
+    /// How many signals this end has started.
+    started: Arc<AtomicU64>,
+    reporting: Option<Task<()>>,
     /// Gives what the goodbye says. `None` once that was sent.
     last_words: Option<Chore<Option<u64>>>,
     /// Run, and so dropped, once the peer has stopped too.
     remains: Vec<Chore<()>>,
-}
-
-/// What the peer has said.
-#[derive(Default)]
-struct Heard {
-    /// Its answer to a call, or its confirmation of one; an error if it said goodbye first.
-    reply: SetOnce<Result<Option<Notice>>>,
-    goodbye: SetOnce<Option<u64>>,
 }
 
 impl Pairing {
@@ -66,50 +67,95 @@ impl Pairing {
         session: u64,
         is_caller: bool,
     ) -> Result<Self> {
+        let shared = group.shared();
         let tag = |sender: usize, is_callers: bool| {
             let words = [sender as u64, session, is_callers.into()].map(u64::to_le_bytes);
-            (group.shared()).tag(Protocol::Pairing, wire::digest(words.as_flattened()))
+            shared.tag(Protocol::Pairing, wire::digest(words.as_flattened()))
+        };
+        let notifier = Notifier {
+            rank,
+            peer: shared.peer(rank)?.clone().with_timeout(NO_LIMIT),
+            tag: tag(group.rank(), is_caller),
+            health: Arc::clone(&shared.health),
+            other_links: Vec::new(),
         };
         let heard = Arc::new(Heard::default());
-        let endpoint = group.shared().endpoint.clone();
-        let hearing = Arc::clone(&heard).hear(endpoint, tag(rank, !is_caller));
+        let hearing = {
+            let (heard, endpoint) = (Arc::clone(&heard), shared.endpoint.clone());
+            let tag = tag(rank, !is_caller);
+            background::spawn(async move { heard.hear(endpoint, tag).await })?
+        };
         Ok(Self {
             group: group.clone(),
-            rank,
             subject,
-            peer: group.shared().peer(rank)?.clone().with_timeout(NO_LIMIT),
-            tag: tag(group.rank(), is_caller),
+            session,
+            notifier,
             heard,
-            hearing: Some(background::spawn(hearing)?),
+            hearing: Some(hearing),
+            started: Arc::default(),
+            reporting: None,
             last_words: Some(Box::pin(async { Some(0) })),
             remains: Vec::new(),
         })
     }
 
     pub(super) fn rank(&self) -> usize {
-        self.rank
+        self.notifier.rank
+    }
+
+    /// A random number that only the two ends know.
+    pub(super) fn session(&self) -> u64 {
+        self.session
+    }
+
+    /// Starts to report this end's signals, which travel on `links`.
+    pub(super) fn report_signals<'a>(
+        &mut self,
+        links: impl IntoIterator<Item = &'a Peer>,
+    ) -> Result<()> {
+        let own = self.notifier.peer.id();
+        let others = links.into_iter().filter(|link| link.id() != own);
+        self.notifier.other_links = others.cloned().collect();
+        let reporting = self.notifier.clone().report(Arc::clone(&self.started));
+        self.reporting = Some(background::spawn(reporting)?);
+        Ok(())
+    }
+
+    /// Counts a signal that has been started, whether or not that went well.
+    #[inline]
+    pub(super) fn count_signal(&mut self) {
+        // Nobody else writes it.
+        let count = self.started.load(Ordering::Relaxed) + 1;
+        self.started.store(count, Ordering::Relaxed);
     }
 
     /// Fails if the peer or the group is gone.
     #[inline]
     pub(super) fn check(&self) -> Result<()> {
         self.group.check()?;
-        (self.heard.goodbye.get()).map_or(Ok(()), |&sent| Err(self.dropped(sent)))
+        (self.heard.total()).map_or(Ok(()), |sent| Err(self.dropped(sent)))
     }
 
-    /// Whether the peer has ended in good order, after exactly `count` messages.
+    /// Whether the peer has ended in good order, after exactly `count` signals.
     pub(super) fn has_ended_after(&self, count: u64) -> bool {
-        self.heard.goodbye.get() == Some(&Some(count))
+        self.heard.total() == Some(Some(count))
     }
 
-    /// Awaits what the peer sends as its message or epoch `number`, unless that can no longer come.
+    /// Awaits the peer's signal `number`, unless that can no longer come.
     #[inline]
     pub(super) async fn expect<T>(
         &self,
         number: u64,
         wait: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        match unless(wait, || self.lost(number)).await? {
+        let in_vain = || async {
+            tokio::select! {
+                biased;
+                error = self.gone_before(number) => error,
+                () = self.overdue(number) => self.fail_for_loss(&format!("rank {}", self.rank())),
+            }
+        };
+        match unless(wait, in_vain).await? {
             Ok(value) => Ok(value),
             Err(error) => Err(Box::pin(self.explain(error)).await),
         }
@@ -124,32 +170,64 @@ impl Pairing {
         }
     }
 
-    /// Waits until the peer's message or epoch `number` can no longer come.
-    pub(super) async fn lost(&self, number: u64) -> Error {
-        match (self.group)
-            .wait_on(self.rank, self.heard.goodbye.wait())
-            .await
-        {
-            // A process that ends can take along what its provider had yet to send.
-            Ok(&Some(sent)) if number < sent => {
-                let Err(error) = self.group.wait_on(self.rank, pending::<Infallible>()).await;
-                error
-            }
-            Ok(&sent) => self.dropped(sent),
+    /// Waits until the peer has ended without its signal `number`, or its rank or the group is gone.
+    pub(super) async fn gone_before(&self, number: u64) -> Error {
+        let is_short = |total: &Option<u64>| total.is_none_or(|total| total <= number);
+        let ended = self.heard.until(|heard| heard.total().filter(is_short));
+        match self.group.wait_on(self.rank(), ended).await {
+            Ok(total) => self.dropped(total),
             Err(error) => error,
+        }
+    }
+
+    /// Waits until the signal `number` of a rank that is still there should long have come.
+    pub(super) async fn overdue(&self, number: u64) {
+        (self
+            .heard
+            .until(|heard| heard.has_sent(number).then_some(())))
+        .await;
+        let grace = self.notifier.health.limit().max(LEAST_GRACE);
+        if let Ok(grace) = background::enter(|| Box::pin(tokio::time::sleep(grace))) {
+            grace.await;
+        }
+        // A rank that has left can take along what its provider had yet to send, and fails no group.
+        if self.notifier.health.has_left(self.rank()) {
+            pending().await
+        }
+    }
+
+    /// Fails the group because a signal of `sender` is [overdue](Self::overdue).
+    #[cold]
+    pub(super) fn fail_for_loss(&self, sender: &str) -> Error {
+        let (own, subject) = (self.group.rank(), self.subject);
+        let cause = format!("what {sender} sent on {subject} was lost on its way to rank {own}");
+        (self.group.shared()).fail(Error::new(ErrorKind::ConnectionLost, cause))
+    }
+
+    /// Fails the group for an error that keeps this end from sending a signal that the peer awaits.
+    #[cold]
+    pub(super) fn fail_group(&self, error: &Error) {
+        // The others are the peer's end, or have failed the group already.
+        if !matches!(
+            error.kind(),
+            ErrorKind::ConnectionLost | ErrorKind::TimedOut
+        ) {
+            let (own, subject) = (self.group.rank(), self.subject);
+            let cause = format!("rank {own} has failed at its end of {subject}: {error}");
+            (self.group.shared()).fail(Error::new(ErrorKind::ConnectionLost, cause));
         }
     }
 
     /// Waits until the peer has been gone for the time limit. It takes transfers in until this end is
     /// dropped too, unless its domain went with it.
     async fn deserted(&self) -> Error {
-        let limit = self.group.shared().health.limit();
+        let limit = self.notifier.health.limit();
         let gone = async {
-            let &sent = self.heard.goodbye.wait().await;
+            let &sent = self.heard.until(|heard| heard.goodbye.get()).await;
             background::enter(|| tokio::time::sleep(limit))?.await;
             Err::<Infallible, _>(self.dropped(sent))
         };
-        let (Ok(Err(error)) | Err(error)) = self.group.wait_on(self.rank, gone).await;
+        let (Ok(Err(error)) | Err(error)) = self.group.wait_on(self.rank(), gone).await;
         error
     }
 
@@ -158,17 +236,10 @@ impl Pairing {
         &self,
         work: impl Future<Output = Result<()>> + Send + 'static,
     ) -> Result<()> {
-        // The group itself is not taken along, since that would keep the rank from leaving.
-        let (health, subject) = (Arc::clone(&self.group.shared().health), self.subject);
-        let awaited = Awaited {
-            rank: Some(self.rank),
-            ..Awaited::default()
-        };
+        let (notifier, subject) = (self.notifier.clone(), self.subject);
         background::detach(async move {
-            let mut alarm = Alarm::default();
-            let in_vain = || poll_fn(move |cx| alarm.poll(&health, awaited, cx));
-            if let Err(error) = unless(work, in_vain).await.and_then(|ended| ended) {
-                tracing::debug!(%error, %subject, "a credit or a goodbye was cut short");
+            if let Err(error) = notifier.unless_in_vain(work).await {
+                tracing::debug!(%error, %subject, "a credit was cut short");
             }
         })
     }
@@ -183,21 +254,41 @@ impl Pairing {
         }
     }
 
+    /// Tells the peer at once that no more signals will start, since the process may end before the
+    /// goodbye is sent. The goodbye waits for `succeeded`, which says whether they all have left.
+    pub(super) fn end_after(
+        &mut self,
+        succeeded: impl Future<Output = bool> + Send + Sync + 'static,
+    ) {
+        let count = self.started.load(Ordering::Relaxed);
+        let is_awaited = self.last_words.is_some()
+            && self.check().is_ok()
+            && !self.notifier.health.has_left(self.rank());
+        let end = (is_awaited && !std::thread::panicking())
+            .then(|| self.notifier.tell(&Notice::End(count)).start());
+        self.end_with(async move {
+            let total = succeeded.await.then_some(count);
+            // If that withdraws it, the goodbye takes its place.
+            drop(end);
+            total
+        });
+    }
+
     /// Has `chore` run once the peer can write no more.
     pub(super) fn afterwards(&mut self, chore: impl Future<Output = ()> + Send + Sync + 'static) {
         self.remains.push(Box::pin(chore));
     }
 
-    /// Says goodbye now, after `sent` messages that have all left.
+    /// Says goodbye now, after `sent` signals that have all left.
     pub(super) async fn say_goodbye(&mut self, sent: u64) -> Result<()> {
-        let goodbye = self.tell(&Notice::Goodbye(Some(sent)));
-        self.finish(async { Ok(goodbye.await?) }).await?;
+        self.reporting = None;
+        let goodbye = async {
+            self.notifier.await_other_links().await;
+            Ok(self.notifier.tell(&Notice::Goodbye(Some(sent))).await?)
+        };
+        self.finish(goodbye).await?;
         self.last_words = None;
         Ok(())
-    }
-
-    fn tell(&self, notice: &Notice) -> Transfer<Vec<u8>> {
-        self.peer.send(notice.encode()).tag(self.tag)
     }
 
     /// A broken link fails the whole group, since the peer might otherwise wait for ever.
@@ -205,7 +296,7 @@ impl Pairing {
     async fn explain(&self, error: Error) -> Error {
         match error.kind() {
             ErrorKind::ConnectionLost | ErrorKind::TimedOut | ErrorKind::PermissionDenied => {
-                self.group.shared().blame(self.rank, error).await
+                self.group.shared().blame(self.rank(), error).await
             }
             _ => error,
         }
@@ -213,57 +304,50 @@ impl Pairing {
 
     #[cold]
     fn dropped(&self, sent: Option<u64>) -> Error {
-        let (rank, subject) = (self.rank, self.subject);
+        let (rank, subject) = (self.rank(), self.subject);
         let how = sent.map_or("failed at", |_| "dropped");
         let cause = format!("rank {rank} has {how} its end of {subject}");
         Error::new(ErrorKind::ConnectionLost, cause)
     }
 }
 
-impl Heard {
-    async fn hear(self: Arc<Self>, endpoint: Endpoint, tag: u64) {
-        let sent = loop {
-            let receive = endpoint.recv_matching(Vec::with_capacity(SETUP_LIMIT), Filter::tag(tag));
-            let notice = match receive.await {
-                Ok(Some(received)) => Notice::decode(received.buffer()),
-                Ok(None) => Err(Error::new(ErrorKind::Closed, "the endpoint was shut down")),
-                Err(error) => Err(error.into()),
-            };
-            match notice {
-                Ok(Notice::Goodbye(sent)) => break sent,
-                Ok(notice) => _ = self.reply.set(Ok(Some(notice))),
-                Err(error) => {
-                    _ = self.reply.set(Err(error));
-                    break None;
-                }
-            }
-        };
-        _ = self.reply.set(Ok(None));
-        _ = self.goodbye.set(sent);
-    }
-}
-
 impl Drop for Pairing {
     fn drop(&mut self) {
-        let (peer, tag, is_panicking) = (self.peer.clone(), self.tag, std::thread::panicking());
+        let (notifier, subject) = (self.notifier.clone(), self.subject);
         let (last_words, hearing) = (self.last_words.take(), self.hearing.take());
-        let remains = std::mem::take(&mut self.remains);
+        let (remains, is_panicking) = (std::mem::take(&mut self.remains), std::thread::panicking());
+        self.reporting = None;
         let farewell = async move {
             if let Some(sent) = last_words {
-                let sent = sent.await.filter(|_| !is_panicking);
-                peer.send(Notice::Goodbye(sent).encode()).tag(tag).await?;
+                let sent = async {
+                    let sent = sent.await.filter(|_| !is_panicking);
+                    if sent.is_some_and(|count| count > 0) {
+                        notifier.await_other_links().await;
+                    }
+                    Ok(sent)
+                };
+                let sent = notifier.deliver(sent, notifier.health.limit()).await?;
+                let goodbye = async { Ok(notifier.tell(&Notice::Goodbye(sent)).await?) };
+                notifier.deliver(goodbye, LINGER).await?;
             }
-            if let Some(hearing) = hearing {
-                hearing.await?;
-            }
-            tokio::time::sleep(LINGER).await;
-            for chore in remains {
-                chore.await;
-            }
-            Result::Ok(())
+            let clearing_up = async {
+                if let Some(hearing) = hearing {
+                    hearing.await?;
+                }
+                tokio::time::sleep(LINGER).await;
+                for chore in remains {
+                    chore.await;
+                }
+                Ok(())
+            };
+            notifier.unless_in_vain(clearing_up).await
         };
         // Without the runtime, the pairing could not have been made.
-        _ = self.detach(farewell);
+        _ = background::detach(async move {
+            if let Err(error) = farewell.await {
+                tracing::debug!(%error, %subject, "a goodbye was cut short");
+            }
+        });
     }
 }
 
@@ -304,8 +388,8 @@ mod tests {
             let (kind, id) = ("ring", 0);
             let end = |is_caller| Pairing::new(&group, 0, Subject { kind, id }, 0, is_caller);
             let (sender, receiver) = (end(true)?, end(false)?);
-            sender.tell(&Notice::Goodbye(Some(1))).await?;
-            receiver.heard.goodbye.wait().await;
+            sender.notifier.tell(&Notice::Goodbye(Some(1))).await?;
+            receiver.heard.until(Heard::total).await;
             group.leave().await?;
             receiver.expect(0, pending::<Result<()>>()).await
         };

@@ -7,12 +7,12 @@ use crate::{Address, Error, RemoteRegion, Result};
 
 const OPENING: Opening = Opening {
     magic: *b"FA1S",
-    version: 1,
+    version: 2,
 };
 
 #[derive(Debug)]
 pub(super) enum Notice {
-    /// The session gives the tags of all later notices.
+    /// The session is random, and gives the tags of all later notices.
     Call {
         session: u64,
         offer: Offer,
@@ -21,8 +21,12 @@ pub(super) enum Notice {
     Refuse(Error),
     /// The caller is still there.
     Confirm,
-    /// How many messages or epochs its sender has sent whole, or `None` if it failed.
+    /// The last notice: how many messages or epochs its sender has sent whole, or `None` if it failed.
     Goodbye(Option<u64>),
+    /// This many signals have left.
+    Progress(u64),
+    /// This many signals were started, and no more will be.
+    End(u64),
 }
 
 /// What one side tells the other about itself.
@@ -65,6 +69,14 @@ impl Notice {
                 message.put_u8(4);
                 message.put_u64_le(sent.unwrap_or(u64::MAX));
             }
+            Self::Progress(count) => {
+                message.put_u8(5);
+                message.put_u64_le(*count);
+            }
+            Self::End(count) => {
+                message.put_u8(6);
+                message.put_u64_le(*count);
+            }
         }
         message
     }
@@ -80,6 +92,8 @@ impl Notice {
             2 => Self::Refuse(reader.error()?),
             3 => Self::Confirm,
             4 => Self::Goodbye(Some(reader.u64()?).filter(|&sent| sent != u64::MAX)),
+            5 => Self::Progress(reader.u64()?),
+            6 => Self::End(reader.u64()?),
             _ => return Err(unexpected()),
         };
         reader.0.is_empty().then_some(notice).ok_or_else(unexpected)
@@ -147,7 +161,7 @@ mod tests {
         }
     }
 
-    fn notices() -> [Notice; 6] {
+    fn notices() -> [Notice; 8] {
         [
             Notice::Call {
                 session: 3,
@@ -158,6 +172,8 @@ mod tests {
             Notice::Confirm,
             Notice::Goodbye(Some(0)),
             Notice::Goodbye(None),
+            Notice::Progress(4),
+            Notice::End(5),
         ]
     }
 
@@ -176,15 +192,15 @@ mod tests {
     }
 
     #[test]
-    fn version_1_stays_readable_and_others_are_named() {
-        let goodbye = Notice::decode(b"FA1S\x01\x04\x02\0\0\0\0\0\0\0").unwrap();
+    fn version_2_stays_readable_and_others_are_named() {
+        let goodbye = Notice::decode(b"FA1S\x02\x04\x02\0\0\0\0\0\0\0").unwrap();
         assert!(matches!(goodbye, Notice::Goodbye(Some(2))));
-        let error = Notice::decode(b"FA1S\x02\x03").unwrap_err();
-        assert!(error.to_string().contains("version 2"), "{error}");
+        let error = Notice::decode(b"FA1S\x01\x03").unwrap_err();
+        assert!(error.to_string().contains("version 1 of"), "{error}");
     }
 
     #[test]
     fn a_huge_count_is_refused() {
-        assert!(Notice::decode(b"FA1S\x01\x01\xff\xff\xff\xff").is_err());
+        assert!(Notice::decode(b"FA1S\x02\x01\xff\xff\xff\xff").is_err());
     }
 }

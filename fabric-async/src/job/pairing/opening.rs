@@ -1,7 +1,6 @@
 //! The handshake: a call, its answer, and the caller's confirmation.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use fabric_rt::driver::Annotate;
@@ -55,8 +54,8 @@ impl Pairing {
         offer: Offer,
         keepsake: impl Send + Sync + 'static,
     ) -> Result<(Self, Offer)> {
-        static SESSIONS: AtomicU64 = AtomicU64::new(0);
-        let session = SESSIONS.fetch_add(1, Ordering::Relaxed);
+        let session = getrandom::u64();
+        let session = session.map_err(|error| Error::new(ErrorKind::Other, error.to_string()))?;
         let mut pairing = Self::new(group, rank, subject, session, true)?;
         let call = Notice::Call { session, offer }.encode();
         (group.send_setup(rank, subject.kind, subject.id, &call)).await?;
@@ -77,14 +76,13 @@ impl Pairing {
     }
 
     async fn send(&self, notice: &Notice) -> Result<()> {
-        self.finish(async { Ok(self.tell(notice).await.map(drop)?) })
+        self.finish(async { Ok(self.notifier.tell(notice).await.map(drop)?) })
             .await
     }
 
     async fn reply(&self) -> Result<Option<&Notice>> {
-        let reply = (self.group)
-            .wait_on(self.rank, self.heard.reply.wait())
-            .await?;
+        let reply = self.heard.until(|heard| heard.reply.get());
+        let reply = self.group.wait_on(self.rank(), reply).await?;
         reply.as_ref().map(Option::as_ref).map_err(Error::clone)
     }
 }
@@ -103,9 +101,17 @@ impl Call {
         &self.offer
     }
 
+    pub(in crate::job) fn session(&self) -> u64 {
+        self.pairing.session()
+    }
+
     /// Tells the caller of the error, and gives it back.
     pub(in crate::job) fn refuse(mut self, error: Error) -> Error {
-        let refusal = self.pairing.tell(&Notice::Refuse(error.clone())).start();
+        let refusal = self
+            .pairing
+            .notifier
+            .tell(&Notice::Refuse(error.clone()))
+            .start();
         (self.pairing).end_with(async move { refusal.await.ok().map(|_| 0) });
         error
     }

@@ -16,7 +16,7 @@ const HEADER: usize = size_of::<u64>();
 /// Writes messages into the slots of a [`RingReceiver`], and waits for credits when they are full.
 /// It comes from a [`RingBuilder`].
 ///
-/// Dropping it is like [`close`](Self::close), in the background.
+/// Dropping it is like [`close`](Self::close), in the background, even if the group is dropped too.
 pub struct RingSender {
     outbound: Outbound,
     slot_size: usize,
@@ -113,7 +113,7 @@ impl RingReceiver {
     /// # Errors
     ///
     /// [`ConnectionLost`](ErrorKind::ConnectionLost) if the sender failed or panicked, and the group's
-    /// [failure](super::Group::failed).
+    /// [failure](super::Group::failed), which a message that is lost brings about.
     ///
     /// # Cancel safety
     ///

@@ -49,7 +49,8 @@ impl Inbound {
                 terms: terms.encode(),
                 doors: doors.collect(),
             };
-            if let Some(pairing) = call.accept(offer, slots.keepsake()).await? {
+            if let Some(mut pairing) = call.accept(offer, slots.keepsake()).await? {
+                pairing.report_signals([&creditor.peer])?;
                 return Ok(Self {
                     pairing,
                     slots,
@@ -74,6 +75,7 @@ impl Inbound {
             && self.pairing.check().is_ok()
         {
             creditor.send(&self.pairing)?;
+            self.pairing.count_signal();
         }
         Ok(released)
     }
@@ -131,9 +133,10 @@ async fn prepare(
 }
 
 impl Creditor {
-    /// Sends one credit, whether or not the receiver is ever polled again.
+    /// Sends one credit, whether or not the receiver is ever polled again. A failure must not keep
+    /// the receiver from what has landed; a sender that still needs the credit notices that it is overdue.
     fn send(&self, pairing: &Pairing) -> Result<()> {
-        if !lend::inject_signal(&self.peer, &[], self.word, self.immediate)? {
+        if !lend::inject_signal(&self.peer, &[], self.word, self.immediate).unwrap_or(false) {
             let queued = lend::signal(&self.peer, b"", self.word, self.immediate).start();
             pairing.detach(async move { Ok(queued.await.map(drop)?) })?;
         }

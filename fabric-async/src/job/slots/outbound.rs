@@ -18,7 +18,8 @@ pub(in crate::job) struct Outbound {
     buffers: Outgoing,
     shape: Shape,
     paths: Vec<Path>,
-    credits: Immediate,
+    credits: Arc<Immediate>,
+    credits_taken: u64,
     turn: Sending,
     /// The receiver's [`Terms::pair`].
     pub(in crate::job) peers_pair: Option<u64>,
@@ -47,7 +48,8 @@ impl Outbound {
             terms: terms.encode(),
             doors: doors.collect(),
         };
-        let (pairing, offer) = Pairing::call(group, rank, terms.subject, offer, bell.word).await?;
+        let calling = Pairing::call(group, rank, terms.subject, offer, bell.clone());
+        let (mut pairing, offer) = calling.await?;
         let peers_pair = terms.agree(&offer, rank)?;
         let paths = rails
             .iter()
@@ -59,12 +61,15 @@ impl Outbound {
                     first_immediate: door.immediate.into(),
                 })
             });
+        let paths: Vec<_> = paths.collect::<Result<_>>()?;
+        pairing.report_signals(paths.iter().map(|path| &path.peer))?;
         Ok(Self {
-            paths: paths.collect::<Result<_>>()?,
+            paths,
             pairing,
             buffers,
             shape: terms.shape,
             credits: bell.rung,
+            credits_taken: 0,
             turn: Sending::new(&terms.shape),
             peers_pair,
         })
@@ -93,8 +98,11 @@ impl Outbound {
             if !glance_at(&self.credits, 1) {
                 // The credit for a write that has failed never comes.
                 let credit = unless(self.credits.wait(1), || self.buffers.failed());
-                self.pairing.expect(0, async { credit.await? }).await?;
+                self.pairing
+                    .expect(self.credits_taken, async { credit.await? })
+                    .await?;
             }
+            self.credits_taken += 1;
             self.turn.add_credit(&self.shape);
         }
         Ok(())
@@ -141,6 +149,7 @@ impl Outbound {
             (self.buffers).write((buffer, len), (rail, &path.peer), (to, immediate))?;
         }
         self.turn.advance();
+        self.pairing.count_signal();
         Ok(())
     }
 
@@ -160,7 +169,6 @@ impl Outbound {
 
 impl Drop for Outbound {
     fn drop(&mut self) {
-        let (writes, sent) = (self.buffers.retire(), self.turn.sent());
-        (self.pairing).end_with(async move { writes.await.then_some(sent) });
+        self.pairing.end_after(self.buffers.retire());
     }
 }

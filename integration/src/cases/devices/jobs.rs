@@ -130,6 +130,10 @@ async fn triggered_puts_reach_a_window_on_a_device(row: Row) -> Outcome {
         let (mut origin, mut window) =
             tokio::try_join!(origin.open(), window.open_on(device.clone()))?;
         let put = origin.prepare_from_device(source.clone(), 4)?;
+        // The key is the window's own business.
+        let remote = window.memory().slice(1..)?.remote();
+        assert_eq!((remote.key(), remote.access()), (0, Access::empty()));
+        window.memory().revoke();
         for seed in [1, 2] {
             device.write(window.memory(), &[seed as u8; 4]);
             let mut exposure = window.post().await?;

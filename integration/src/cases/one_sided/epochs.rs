@@ -7,7 +7,7 @@ use fabric_async::job::{Landing, Origin, Protocol, Ready, Window};
 use futures::future::try_join_all;
 
 use super::{assert_fails, attempt, elements, round_trips, sample_of_protocols, two_ranks, window};
-use crate::harness::{Outcome, Row, cases, grouped, on_each};
+use crate::harness::{Outcome, Row, Suite, cases, grouped, on_each};
 
 cases! {
     grouped => [
@@ -17,6 +17,8 @@ cases! {
         bad_puts_are_refused_and_the_epoch_goes_on,
         each_end_learns_that_the_other_was_dropped,
     ],
+    // verbs pins the pages for as long as they are registered.
+    |row| grouped(row) && row.suite != Suite::Verbs => [a_dropped_window_gives_its_pages_back],
 }
 
 /// Each rank has a window with three origins, itself among them, and prepares its puts once.
@@ -159,6 +161,28 @@ async fn bad_puts_are_refused_and_the_epoch_goes_on(row: Row) -> Outcome {
     assert_fails(epoch.put_slice(&[9], 2), InvalidInput, "allows 2 puts");
     epoch.complete().await?;
     assert_eq!(*window, [5, 6, 0, 0x0101_0101]);
+    Ok(())
+}
+
+async fn a_dropped_window_gives_its_pages_back(row: Row) -> Outcome {
+    const LEN: usize = 1 << 18;
+    let ranks = two_ranks(row).await?;
+    let protocol = Protocol::best(ranks[0].domain().provider())?;
+    let (_origin, mut window) = window(&ranks, protocol, LEN).await?;
+    window.fill(1);
+    let start = window.as_mut_ptr().cast();
+    let resident = || {
+        let mut pages = vec![0_u8; 4 * LEN / 4096];
+        // SAFETY: it only writes a byte for each page, and no page is smaller than that.
+        assert_eq!(
+            unsafe { libc::mincore(start, 4 * LEN, pages.as_mut_ptr()) },
+            0
+        );
+        pages.iter().filter(|&&page| page & 1 == 1).count()
+    };
+    assert!(resident() > 0);
+    drop(window);
+    assert_eq!(resident(), 0, "the origin keeps only the addresses");
     Ok(())
 }
 

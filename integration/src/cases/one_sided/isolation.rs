@@ -2,7 +2,7 @@
 
 use fabric_async::ErrorKind::{ConnectionLost, InvalidInput};
 use fabric_async::job::{Close, Group, Landing, Protocol, Ready};
-use fabric_async::{Access, Endpoint, Error, Filter};
+use fabric_async::{Access, Endpoint, Error, Filter, RemoteRegion};
 use futures::StreamExt;
 
 use super::{assert_fails, attempt, one_way, round_trips, two_ranks, window};
@@ -18,6 +18,8 @@ cases! {
         a_prepared_put_does_not_show_its_key,
         the_users_waits_and_transfers_fail_with_the_group,
     ],
+    // Its keys are a serial number and the low bits of the address.
+    |row| grouped(row) && row.provider == "efa" => [a_guessed_key_does_not_reach_a_window],
 }
 
 /// The first of the immediate values that the library keeps, and the last.
@@ -159,6 +161,31 @@ async fn a_prepared_put_does_not_show_its_key(row: Row) -> Outcome {
     let source = ranks[0].endpoint().register(8, Access::empty()).await?;
     let shown = format!("{:?}", origin.prepare(source, 0)?);
     assert_eq!(shown, "PreparedPut { bytes: 8, .. }");
+    Ok(())
+}
+
+async fn a_guessed_key_does_not_reach_a_window(row: Row) -> Outcome {
+    const ADDRESS_BITS: u32 = 40;
+    let ranks = two_ranks(row).await?;
+    let register = async || ranks[1].endpoint().register(4, Access::WRITE).await;
+    let before = register().await?;
+    let protocol = Protocol::best(ranks[0].domain().provider())?;
+    let (_origin, window) = window(&ranks, protocol, 1).await?;
+    let after = register().await?;
+
+    let serial = |region: &fabric_async::Region| region.remote().key() >> ADDRESS_BITS;
+    let peer = ranks[0].peer(1)?;
+    let write = async |serial: u64, address: usize| {
+        let key = serial << ADDRESS_BITS | address as u64 & ((1 << ADDRESS_BITS) - 1);
+        let guess = RemoteRegion::new(key, address as u64, 4, Access::WRITE)?;
+        fabric_async::Result::Ok(peer.write([9; 4], guess).await?)
+    };
+    write(serial(&after), after.as_ptr().addr()).await?;
+    assert_eq!(after.to_vec(), [9; 4], "the guess is right for a region");
+    for serial in serial(&before) + 1..serial(&after) {
+        assert!(write(serial, window.as_ptr().addr()).await.is_err());
+    }
+    assert_eq!(*window, [0]);
     Ok(())
 }
 

@@ -5,6 +5,7 @@ mod dead_ranks;
 mod epochs;
 mod halos;
 mod isolation;
+mod losses;
 mod opening;
 mod protocols;
 mod rings;
@@ -27,10 +28,11 @@ pub(super) const CASES: &[&[Case]] = &[
     epochs::CASES,
     opening::CASES,
     isolation::CASES,
+    losses::CASES,
     busy_ranks::CASES,
     dead_ranks::CASES,
 ];
-pub(super) const ROLES: &[&[Role]] = &[dead_ranks::ROLES];
+pub(super) const ROLES: &[&[Role]] = &[dead_ranks::ROLES, losses::ROLES];
 
 /// For the cases that wait out a time limit, or need a provider that moves nothing unless it is polled.
 fn rxm_and_shm(row: &Row) -> bool {

@@ -8,8 +8,9 @@
 //! Peers are kept out by three promises, which the `unsafe` blocks cite:
 //!
 //! - **A.** Only the one peer of a [`Pairing`](super::pairing::Pairing) learns a key and its
-//!   immediate values, and it writes only if both sides have the same settings. No public call sends
-//!   those values.
+//!   immediate values, and it writes only if both sides have the same settings. No public call shows
+//!   the key or sends those values, and the values stay reserved until the peer has stopped. The messages
+//!   that carry them, or permit a write, hold a secret of the group or the pairing.
 //! - **B.** That peer writes to a slot only after it has learnt, through [`Incoming::release`], that
 //!   the slot's last message was given up; [`flow`](super::slots::flow) has the rule. Each stripe is
 //!   one write, whose immediate value arrives after its bytes.
@@ -18,6 +19,8 @@
 
 #![allow(unsafe_code)]
 
+mod aliased;
+
 use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
@@ -25,7 +28,9 @@ use std::sync::atomic::{Ordering, fence};
 
 use fabric_rt::driver::{glance_at, own_immediate, without_key};
 use futures_util::future::Either;
+use rustix::mm::{Advice, madvise};
 
+use self::aliased::AliasedPages;
 use super::epoch::Landed;
 use super::rail::Rail;
 use super::slots::flow::{Receiving, Shape};
@@ -47,10 +52,10 @@ pub(super) struct Outgoing {
 
 /// Slots that one peer writes in turn.
 pub(super) struct Incoming {
-    memory: Memory,
+    memory: Written,
     shape: Shape,
     /// By rail, then by slot. Each slot has its own, since writes may land in any order.
-    arrivals: Vec<Vec<Immediate>>,
+    arrivals: Arc<[Vec<Immediate>]>,
     turn: Receiving,
     /// How many stripes of the next message have landed.
     stripes_landed: usize,
@@ -59,10 +64,10 @@ pub(super) struct Incoming {
 }
 
 /// A window's memory outside an exposure.
-pub(super) struct Private(Memory);
+pub(super) struct Private(Written);
 
 /// A window's memory during an exposure.
-pub(super) struct Exposed(Memory);
+pub(super) struct Exposed(Written);
 
 /// Keeps keys valid, and gives no access.
 pub(super) struct Keepsake(#[allow(dead_code, reason = "held to be dropped")] Memory);
@@ -76,7 +81,13 @@ struct Memory {
     views: Vec<Region>,
     /// With this there are no views, and so nothing to lend.
     on_device: Option<DeviceRegion>,
+    /// On hardware, the pages behind views that peers can write.
+    aliased: Option<Arc<AliasedPages>>,
 }
+
+/// The handle that lends memory which a peer writes. Dropping it gives the pages back, however long a
+/// [`Keepsake`] keeps their addresses.
+struct Written(Memory);
 
 struct Write(Either<Transfer<Region>, Box<Transfer<DeviceRegion>>>);
 
@@ -98,13 +109,23 @@ impl Memory {
             return Ok(Self {
                 views: Vec::new(),
                 on_device: Some(region.await?),
+                aliased: None,
             });
         }
+        let is_hardware = |rail: &Arc<Rail>| rail.endpoint().domain().provider().is_hardware();
+        let aliased = (!access.is_empty() && rails.iter().any(is_hardware))
+            .then(|| AliasedPages::new(len).map(Arc::new))
+            .transpose()?;
         let mut views: Vec<Region> = Vec::new();
         for rail in rails {
-            let memory = match views.first() {
-                None => RegionMemory::Zeroed(len),
-                Some(first) => {
+            let memory = match (&aliased, views.first()) {
+                (Some(pages), _) => {
+                    // SAFETY: the owner keeps the pages mapped, and the rules of this module apply to
+                    // the bytes at either address.
+                    unsafe { ForeignMemory::new(pages.registered(), len, Arc::clone(pages)) }.into()
+                }
+                (None, None) => RegionMemory::Zeroed(len),
+                (None, Some(first)) => {
                     // SAFETY: the first region keeps the pages mapped, and the rules of this module
                     // apply to the bytes whichever region reaches them.
                     unsafe { ForeignMemory::new(first.as_ptr(), len, first.clone()) }.into()
@@ -115,6 +136,7 @@ impl Memory {
         Ok(Self {
             views,
             on_device: None,
+            aliased,
         })
     }
 
@@ -149,12 +171,36 @@ impl Memory {
     #[inline]
     fn start_of(&self, range: &Range<usize>) -> *mut u8 {
         assert!(range.start <= range.end && range.end <= self.len());
-        self.views[0].as_ptr().wrapping_add(range.start)
+        let start =
+            (self.aliased.as_ref()).map_or_else(|| self.views[0].as_ptr(), |pages| pages.lent());
+        start.wrapping_add(range.start)
     }
 
     #[inline]
     fn len(&self) -> usize {
         self.views[0].len()
+    }
+}
+
+impl Written {
+    async fn new(rails: &[Arc<Rail>], home: Home<'_>, len: usize) -> Result<Self> {
+        Ok(Self(Memory::new(rails, home, len, Access::WRITE).await?))
+    }
+}
+
+impl Drop for Written {
+    fn drop(&mut self) {
+        // SAFETY: every slice borrowed from this value, and nobody reads the memory any more. A region
+        // that was made from a length has whole pages to itself, and a late write gets fresh ones.
+        unsafe {
+            match (&self.0.aliased, self.0.views.first()) {
+                (Some(pages), _) => pages.discard(),
+                (None, Some(all)) => {
+                    _ = madvise(all.as_ptr().cast(), all.len(), Advice::LinuxDontNeed)
+                }
+                (None, None) => {}
+            }
+        }
     }
 }
 
@@ -282,7 +328,7 @@ impl Incoming {
     pub(super) async fn new(rails: &[Arc<Rail>], home: Home<'_>, shape: Shape) -> Result<Self> {
         let assign = |rail: &Arc<Rail>| rail.assign_immediates(shape.slots);
         Ok(Self {
-            memory: Memory::new(rails, home, shape.offset(shape.slots), Access::WRITE).await?,
+            memory: Written::new(rails, home, shape.offset(shape.slots)).await?,
             shape,
             arrivals: rails.iter().map(assign).collect(),
             turn: Receiving::default(),
@@ -293,11 +339,11 @@ impl Incoming {
 
     /// What the writer needs on this rail.
     pub(super) fn door(&self, rail: usize) -> (RemoteRegion, &Immediate) {
-        (self.memory.remote(rail), &self.arrivals[rail][0])
+        (self.memory.0.remote(rail), &self.arrivals[rail][0])
     }
 
-    pub(super) fn keepsake(&self) -> Keepsake {
-        Keepsake(self.memory.clone())
+    pub(super) fn keepsake(&self) -> (Keepsake, Arc<[Vec<Immediate>]>) {
+        (Keepsake(self.memory.0.clone()), Arc::clone(&self.arrivals))
     }
 
     #[inline]
@@ -354,13 +400,13 @@ impl Incoming {
         let start = self.shape.offset(self.shape.slot_of(self.turn.held()?)) + self.shape.header;
         // SAFETY: all its stripes have landed, and the next write to this slot waits for `release`,
         // which needs `&mut self` (A, B).
-        Some(unsafe { self.memory.get(start..start + self.len) })
+        Some(unsafe { self.memory.0.get(start..start + self.len) })
     }
 
     /// The message that is held, if it is on a device.
     pub(super) fn held_on_device(&self) -> Option<DeviceRegion> {
         let start = self.shape.offset(self.shape.slot_of(self.turn.held()?));
-        self.memory.device_range(start..start + self.len).ok()
+        self.memory.0.device_range(start..start + self.len).ok()
     }
 
     /// Gives up the message that is held, and says how many have been given up.
@@ -383,7 +429,7 @@ impl Incoming {
             return Ok(self.shape.capacity);
         }
         let mut header = [0; 8];
-        self.memory.views[0].copy_to(self.shape.offset(slot), &mut header)?;
+        self.memory.0.views[0].copy_to(self.shape.offset(slot), &mut header)?;
         let len = u64::from_le_bytes(header);
         if len > self.shape.capacity as u64 {
             let cause = format!("the peer claims to have written {len} bytes into one slot");
@@ -395,38 +441,44 @@ impl Incoming {
 
 impl Private {
     pub(super) async fn new(rail: &Arc<Rail>, home: Home<'_>, len: usize) -> Result<Self> {
-        let memory = Memory::new(slice::from_ref(rail), home, len, Access::WRITE).await?;
+        let memory = Written::new(slice::from_ref(rail), home, len).await?;
         Ok(Self(memory))
     }
 
     pub(super) fn remote(&self) -> RemoteRegion {
-        self.0.remote(0)
+        self.memory().remote(0)
     }
 
     pub(super) fn on_device(&self, len: usize) -> Result<DeviceRegion> {
-        self.0.device_range(0..len)
+        self.memory().device_range(0..len)
     }
 
     pub(super) fn keepsake(&self) -> Keepsake {
-        Keepsake(self.0.clone())
+        Keepsake(self.memory().clone())
     }
 
     #[inline]
     pub(super) fn bytes(&self) -> &[u8] {
         // SAFETY: no origin has leave to put, and giving it consumes `self` (A, C).
-        unsafe { self.0.get(0..self.0.len()) }
+        unsafe { self.memory().get(0..self.memory().len()) }
     }
 
     #[inline]
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        let Self(Written(memory)) = self;
         // SAFETY: as for `bytes`, and peers cannot read it.
-        unsafe { self.0.get_mut(0..self.0.len()) }
+        unsafe { memory.get_mut(0..memory.len()) }
     }
 
     #[inline]
     pub(super) fn expose(self) -> Exposed {
         fence(Ordering::Release);
         Exposed(self.0)
+    }
+
+    #[inline]
+    fn memory(&self) -> &Memory {
+        &self.0.0
     }
 }
 
