@@ -11,6 +11,7 @@
 //! - A large send that the peer has yet to fetch never ends, nor does an atomic that it has yet to answer.
 //!   Each keeps its buffer and its place in the endpoint. [`offers`] has them fail.
 //! - A large message that is cut off keeps its place among the receives. [`fetches`] gives that back.
+//! - It follows the context of every error that the core reports, and some have none. [`queue`] drops those.
 //!
 //! rxm also keeps any number of messages that have no receive. [`ledger`] holds their sender back.
 //!

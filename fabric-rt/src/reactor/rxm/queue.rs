@@ -165,6 +165,10 @@ unsafe extern "C" fn read(queue: *mut sys::fid_cq, out: *mut c_void, count: usiz
                     if (core.readerr).is_none_or(|read| read(queue, &raw mut error, 0) < 0) {
                         return returned;
                     }
+                    // It is of an injected write, or of a peer's write with immediate data that was cut off.
+                    if error.op_context.is_null() {
+                        continue;
+                    }
                     let mut ledger = state.ledger.borrow_mut();
                     let is_mended = (ledger.as_mut()).is_some_and(|ledger| {
                         ledger.offers.note_failure(error.op_context.cast());

@@ -23,7 +23,7 @@ cases! {
 const LEN: usize = 3 << 20;
 
 /// Blocks the domain's thread until the result is dropped.
-async fn compute(domain: &Domain) -> anyhow::Result<impl Sized + use<>> {
+pub(super) async fn compute(domain: &Domain) -> anyhow::Result<impl Sized + use<>> {
     let ((begin, has_begun), (end, has_ended)) = (oneshot::channel(), mpsc::channel::<()>());
     let task = domain.spawn(async move { _ = (begin.send(()), has_ended.recv()) });
     has_begun.await?;

@@ -5,20 +5,29 @@ use std::time::Duration;
 
 use fabric_async::ErrorKind::{self, ConnectionLost, TimedOut};
 use fabric_async::job::{Group, Halo, Origin, RingBuilder, Window};
+use fabric_async::{Access, RemoteRegion};
 
+use super::busy_ranks::compute;
 use super::{assert_fails, attempt, one_way, ring, rxm_and_shm, sample_of_protocols};
 use crate::harness::{Child, NEVER, Outcome, Row, Suite, cases, grouped, roles, short_limit};
 
 cases! {
     grouped => [every_wait_names_a_rank_that_was_killed],
     rxm_and_shm => [every_wait_names_a_rank_that_is_frozen],
+    |row| grouped(row) && row.provider.starts_with("tcp") => [
+        a_rank_that_is_killed_within_a_write_crashes_no_other,
+        injected_writes_to_a_killed_rank_crash_no_other,
+    ],
     // The guest is too slow for a brief time limit.
     |row| grouped(row) && row.suite != Suite::Verbs => [
         sends_to_a_rank_that_has_left_fail_alone,
     ],
 }
 
-roles!(one_sided_victim);
+roles!(one_sided_victim, one_sided_writer);
+
+/// Far more than two sockets hold.
+const HUGE: usize = 64 << 20;
 
 struct Ends {
     halo: Halo<u8>,
@@ -53,29 +62,51 @@ async fn open_all(group: &Group) -> anyhow::Result<Ends> {
     Ok(ends)
 }
 
-async fn one_sided_victim(row: Row) -> Outcome {
+pub(super) async fn join_as_rank_1(row: Row) -> anyhow::Result<Group> {
     let swap = async |ours: Vec<u8>| {
         println!("{}", serde_json::to_string(&ours)?);
         anyhow::Ok(vec![serde_json::from_str(&Child::hear().await?)?, ours])
     };
     // The longer of the two ranks' limits counts.
-    let group = row.rank(short_limit(row))?.join_with(1, 2, swap).await?;
+    Ok(row.rank(short_limit(row))?.join_with(1, 2, swap).await?)
+}
+
+async fn one_sided_victim(row: Row) -> Outcome {
+    let group = join_as_rank_1(row).await?;
     let _ends = open_all(&group).await?;
+    pending().await
+}
+
+async fn one_sided_writer(row: Row) -> Outcome {
+    let group = join_as_rank_1(row).await?;
+    let mut halo = Halo::<u8>::builder(&group, 0, HUGE)
+        .send_to(0)
+        .open()
+        .await?;
+    Child::hear().await?;
+    halo.start_send().await?;
+    println!("started");
     pending().await
 }
 
 /// Rank 0, with all its ends open, and rank 1 in another process.
 async fn meet_victim(row: Row, limit: Duration) -> anyhow::Result<(Group, Ends, Child)> {
-    let child = tokio::sync::Mutex::new(Child::start(row, "one_sided_victim")?);
+    let (group, child) = meet(row, "one_sided_victim", limit).await?;
+    let mut ends = open_all(&group).await?;
+    ends.rings.0.send(b"it fills the ring").await?;
+    Ok((group, ends, child))
+}
+
+/// Rank 0, and rank 1 in another process.
+pub(super) async fn meet(row: Row, role: &str, limit: Duration) -> anyhow::Result<(Group, Child)> {
+    let child = tokio::sync::Mutex::new(Child::start(row, role)?);
     let swap = async |ours: Vec<u8>| {
         let mut child = child.lock().await;
         child.write_line(serde_json::to_string(&ours)?).await?;
         anyhow::Ok(vec![ours, serde_json::from_str(&child.read_line().await?)?])
     };
     let group = row.rank(limit)?.join_with(0, 2, swap).await?;
-    let mut ends = open_all(&group).await?;
-    ends.rings.0.send(b"it fills the ring").await?;
-    Ok((group, ends, child.into_inner()))
+    Ok((group, child.into_inner()))
 }
 
 async fn every_wait_fails(group: &Group, ends: Ends, kind: ErrorKind, words: &str) {
@@ -109,6 +140,41 @@ async fn every_wait_names_a_rank_that_was_killed(row: Row) -> Outcome {
     let (group, ends, child) = meet_victim(row, NEVER).await?;
     let waits = every_wait_fails(&group, ends, ConnectionLost, "rank 1 has died");
     tokio::join!(biased; waits, child.kill()).1
+}
+
+async fn a_rank_that_is_killed_within_a_write_crashes_no_other(row: Row) -> Outcome {
+    let (group, mut child) = meet(row, "one_sided_writer", NEVER).await?;
+    let mut halo = Halo::<u8>::builder(&group, 0, HUGE)
+        .recv_from(1)
+        .open()
+        .await?;
+    let computing = compute(group.domain()).await?;
+    child.write_line("go").await?;
+    child.read_line().await?;
+    child.kill().await?;
+    drop(computing);
+    assert_fails(halo.wait_recv().await, ConnectionLost, "rank 1 has died");
+    // By the time that this fails, the provider has long seen the link break.
+    assert_fails(group.endpoint().recv().await, ConnectionLost, "rank 1");
+    Ok(())
+}
+
+async fn injected_writes_to_a_killed_rank_crash_no_other(row: Row) -> Outcome {
+    let (group, child) = meet(row, "one_sided_writer", NEVER).await?;
+    let _halo = Halo::<u8>::builder(&group, 0, HUGE)
+        .recv_from(1)
+        .open()
+        .await?;
+    let (peer, nowhere) = (group.peer(1)?, RemoteRegion::new(1, 0, 1, Access::WRITE)?);
+    let computing = compute(group.domain()).await?;
+    child.kill().await?;
+    // The first makes the peer's host reset the socket, and so the next fails.
+    for _ in 0..4 {
+        _ = peer.inject_write(b"x", nowhere, None);
+    }
+    drop(computing);
+    assert_fails(group.endpoint().recv().await, ConnectionLost, "rank 1");
+    Ok(())
 }
 
 async fn every_wait_names_a_rank_that_is_frozen(row: Row) -> Outcome {
