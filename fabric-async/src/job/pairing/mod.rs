@@ -316,6 +316,7 @@ impl Drop for Pairing {
         let (notifier, subject) = (self.notifier.clone(), self.subject);
         let (last_words, hearing) = (self.last_words.take(), self.hearing.take());
         let (remains, is_panicking) = (std::mem::take(&mut self.remains), std::thread::panicking());
+        let heard = Arc::clone(&self.heard);
         self.reporting = None;
         let farewell = async move {
             if let Some(sent) = last_words {
@@ -330,7 +331,8 @@ impl Drop for Pairing {
                 let goodbye = async { Ok(notifier.tell(&Notice::Goodbye(sent)).await?) };
                 notifier.deliver(goodbye, LINGER).await?;
             }
-            let clearing_up = async {
+            let has_keys = !remains.is_empty();
+            let mut clearing_up = pin!(async {
                 if let Some(hearing) = hearing {
                     hearing.await?;
                 }
@@ -339,8 +341,14 @@ impl Drop for Pairing {
                     chore.await;
                 }
                 Ok(())
-            };
-            notifier.unless_in_vain(clearing_up).await
+            });
+            let cleared_up = notifier.unless_in_vain(&mut clearing_up).await;
+            // Once the keys are gone, a write of the peer's breaks the link, with all that is still on it.
+            if cleared_up.is_err() && has_keys && heard.goodbye.get().is_none() {
+                let arrival = notifier.await_arrival(LINGER);
+                notifier.deliver(arrival, notifier.health.limit()).await?;
+            }
+            cleared_up
         };
         // Without the runtime, the pairing could not have been made.
         _ = background::detach(async move {

@@ -66,6 +66,21 @@ impl Notifier {
         }
     }
 
+    /// Waits until all that this rank has sent on these links has arrived, or for `guess` where nothing
+    /// shows that.
+    pub(super) async fn await_arrival(&self, guess: Duration) -> Result<()> {
+        for link in self.other_links.iter().chain([&self.peer]) {
+            match link.route.flush() {
+                Some(flush) => drop(flush.await),
+                None => {
+                    tokio::time::sleep(guess).await;
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Runs `work` until it ends, the peer's rank is gone, or the group has failed or was dropped.
     pub(super) async fn unless_in_vain<T>(
         &self,

@@ -9,9 +9,10 @@ use fabric_async::job::{
 };
 use fabric_async::{Access, Domain, Error};
 
+use super::dead_ranks::{join_as_rank_1, meet};
 use super::{assert_fails, attempt, rxm_and_shm, two_ranks, window};
 use crate::cases::pattern;
-use crate::harness::{Child, NEVER, Outcome, Row, cases, grouped, roles};
+use crate::harness::{NEVER, Outcome, Row, cases, grouped, roles};
 
 cases! {
     rxm_and_shm => [
@@ -155,24 +156,14 @@ async fn a_sender_that_is_dropped_with_its_group_delivers(row: Row) -> Outcome {
 }
 
 async fn send_on_a_ring_and_return(row: Row) -> Outcome {
-    let swap = async |ours: Vec<u8>| {
-        println!("{}", serde_json::to_string(&ours)?);
-        anyhow::Ok(vec![ours, serde_json::from_str(&Child::hear().await?)?])
-    };
-    let group = row.rank(NEVER)?.join_with(0, 2, swap).await?;
-    let mut sender = long_ring(&group).send_to(1).await?;
+    let group = join_as_rank_1(row).await?;
+    let mut sender = long_ring(&group).send_to(0).await?;
     fill(&mut sender).await
 }
 
 async fn a_sender_whose_process_ends_delivers(row: Row) -> Outcome {
-    let child = tokio::sync::Mutex::new(Child::start(row, "send_on_a_ring_and_return")?);
-    let swap = async |ours: Vec<u8>| {
-        let mut child = child.lock().await;
-        child.write_line(serde_json::to_string(&ours)?).await?;
-        anyhow::Ok(vec![serde_json::from_str(&child.read_line().await?)?, ours])
-    };
-    let group = row.rank(NEVER)?.join_with(1, 2, swap).await?;
-    let mut receiver = long_ring(&group).recv_from(0).await?;
-    child.into_inner().finish().await?;
+    let (group, child) = meet(row, "send_on_a_ring_and_return", NEVER).await?;
+    let mut receiver = long_ring(&group).recv_from(1).await?;
+    child.finish().await?;
     empty(&mut receiver).await
 }
