@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
-use fabric_rt::driver::{Annotate, CancelScope, Port, Restriction};
+use fabric_rt::driver::{Annotate, CancelScope, Port, Restriction, unblock};
 use fabric_rt::{
     Access, Address, Domain, EndpointKind, Envelope, Error, ErrorKind, Filter, Message, Messages,
     PeerId, Receive, Registrable, Result, Target,
@@ -288,8 +288,7 @@ impl EndpointBuilder {
     async fn open_on(&self, domain: Domain, address: Option<SocketAddr>) -> Result<Endpoint> {
         let settings = self.setup.settings.clone();
         // rxm takes up to a tenth of a second.
-        let (port, address) =
-            blocking::unblock(move || Port::open(&domain, &settings, address)).await?;
+        let (port, address) = unblock(move || Port::open(&domain, &settings, address)).await??;
         tracing::debug!(provider = port.domain().provider().name(), %address, "opened an endpoint");
         Ok(Endpoint {
             port,

@@ -197,9 +197,8 @@ impl<T: Pod + DeviceRepr> Registrable for CudaSlice<T> {
 
     async fn register(mut self, site: Site<'_>) -> Result<CudaBuffer<T>> {
         let stream = self.stream().clone();
-        let gpu = blocking::unblock(move || Gpu::on_stream(&stream))
-            .await
-            .during("register")?;
+        let gpu = crate::fork::unblock(move || Gpu::on_stream(&stream)).await;
+        let gpu = gpu.and_then(|gpu| gpu).during("register")?;
         // This also has the stream wait for the slice's kernels on others.
         let (len, address) = (self.num_bytes(), self.device_ptr_mut(gpu.stream()).0);
         // SAFETY: the slice owns that range, and any bytes are a `T`.

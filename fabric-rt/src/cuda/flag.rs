@@ -70,7 +70,8 @@ impl Flag {
                 )),
             })))
         };
-        blocking::unblock(pin).await.during("make a flag")
+        let flag = crate::fork::unblock(pin).await;
+        flag.and_then(|flag| flag).during("make a flag")
     }
 
     /// Its address on the GPU, to be passed to a kernel.

@@ -51,7 +51,7 @@ impl DeviceRegion {
         let (shared, endpoint) = (Arc::clone(domain.shared()), endpoint.cloned());
         let register = move || Self::register(shared, endpoint.as_ref(), memory, access);
         let created = async {
-            let region = blocking::unblock(register).await?;
+            let region = crate::fork::unblock(register).await??;
             if !access.is_empty() {
                 region.publish().await?;
             }

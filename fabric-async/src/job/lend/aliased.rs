@@ -6,16 +6,16 @@
 use std::ffi::c_void;
 use std::ptr;
 
+use fabric_rt::driver::is_forked_child;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 use crate::{Error, ErrorKind, Result};
 
+/// A forked child has neither mapping.
 pub(super) struct AliasedPages {
     lent: *mut c_void,
     registered: *mut c_void,
     len: usize,
-    /// A forked child has neither mapping.
-    process: u32,
 }
 
 // SAFETY: a mapping belongs to no thread, and this type never reads or writes it.
@@ -41,7 +41,6 @@ impl AliasedPages {
             lent,
             registered: lent,
             len,
-            process: std::process::id(),
         };
         // Below the first mapping, addresses are valid however many bits they have.
         let hint = ptr::without_provenance_mut(random as usize % lent.addr());
@@ -77,7 +76,7 @@ impl AliasedPages {
     ///
     /// No reference into the pages may exist.
     pub(super) unsafe fn discard(&self) {
-        if self.process == std::process::id() {
+        if !is_forked_child() {
             // SAFETY: the range is ours, and nobody relies on its contents.
             _ = unsafe { mm::madvise(self.lent, self.len, Advice::LinuxRemove) };
         }
@@ -87,7 +86,7 @@ impl AliasedPages {
 impl Drop for AliasedPages {
     fn drop(&mut self) {
         let alias = Some(self.registered).filter(|&alias| alias != self.lent);
-        if self.process == std::process::id() {
+        if !is_forked_child() {
             for start in alias.into_iter().chain([self.lent]) {
                 // SAFETY: the range is ours, and each slice and region of it kept this value alive.
                 _ = unsafe { mm::munmap(start, self.len) };

@@ -1,7 +1,7 @@
 //! Keeps rxm from following pointers to a link that has ended, and bounds its memory.
 //!
 //! rxm reaches each peer over a connection of its core provider. It closes that *link* when the peer
-//! leaves, dies or is removed, and makes four mistakes:
+//! leaves, dies or is removed, and makes five mistakes:
 //!
 //! - It closes the link first and handles its last completions afterwards, which posts to freed
 //!   memory. [`queue`] puts the closing off until they are handled.
