@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use fabric_rt::driver::own_runtime;
+use fabric_rt::driver::{is_forked_child, own_runtime};
 use tokio::task::JoinHandle;
 
 use crate::{Error, ErrorKind, Result};
@@ -15,6 +15,18 @@ use crate::{Error, ErrorKind, Result};
 /// A background task that ends when this is dropped. Awaiting it gives the task's output.
 #[derive(Debug)]
 pub(crate) struct Task<T>(JoinHandle<T>);
+
+/// A value that a forked child can neither use nor drop, since it shares the value's sockets with its
+/// parent, and lacks the threads that may hold its locks.
+pub(crate) struct ParentOnly<T>(Option<T>);
+
+#[inline]
+pub(crate) fn refuse_forked_child() -> Result<()> {
+    match is_forked_child() {
+        true => own_runtime().map(drop),
+        false => Ok(()),
+    }
+}
 
 /// Starts a task that lasts no longer than its handle. It must not block.
 pub(crate) fn spawn<T: Send + 'static>(
@@ -49,10 +61,41 @@ pub(crate) async fn within<T>(
     })
 }
 
+impl<T> ParentOnly<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> Result<&T> {
+        refuse_forked_child()?;
+        Ok(self.0.as_ref().expect("it is taken only by a drop"))
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self) -> Result<&mut T> {
+        refuse_forked_child()?;
+        Ok(self.0.as_mut().expect("it is taken only by a drop"))
+    }
+
+    /// For the owner's destructor. In a forked child it gives nothing.
+    pub(crate) fn take(&mut self) -> Option<T> {
+        self.0.take_if(|_| !is_forked_child())
+    }
+}
+
+impl<T> Drop for ParentOnly<T> {
+    fn drop(&mut self) {
+        drop(self.take());
+        std::mem::forget(self.0.take());
+    }
+}
+
 impl<T> Future for Task<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
+        refuse_forked_child()?;
         let failed = |error| Error::new(ErrorKind::Other, format!("in the background, {error}"));
         Pin::new(&mut self.0).poll(cx).map_err(failed)
     }
@@ -60,6 +103,8 @@ impl<T> Future for Task<T> {
 
 impl<T> Drop for Task<T> {
     fn drop(&mut self) {
-        self.0.abort();
+        if !is_forked_child() {
+            self.0.abort();
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Takes a listener's TCP connections, and runs a bounded number of handshakes side by side.
 
 use std::collections::HashMap;
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::Instrument;
 
 use super::meet::{Arrival, Server};
+use super::pipe::exit;
 use crate::ErrorKind;
 
 /// How long a client keeps its place once others are waiting for it: one that has not greeted us, which
@@ -47,6 +48,13 @@ struct Guest {
     handshake: AbortHandle,
 }
 
+/// Frees the port, even if a forked child has a copy of the socket.
+pub(super) fn stop_listening(door: &Door) {
+    if let Some(listener) = door.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
+    }
+}
+
 impl Doorman {
     pub(super) fn new(
         server: Server,
@@ -73,7 +81,15 @@ impl Doorman {
                         None => Poll::Pending,
                     },
                 );
-            match accepted.await {
+            let accepted = tokio::select! {
+                accepted = accepted => accepted,
+                () = exit::begun() => {
+                    // Delivery may take a while, in which a successor should have the port.
+                    stop_listening(&door);
+                    pending().await
+                }
+            };
+            match accepted {
                 Ok((socket, address)) => {
                     let place = self.find_place().await;
                     self.begin(socket, address, place);
@@ -128,6 +144,7 @@ impl Doorman {
                 .await
             {
                 Ok(arrival) => {
+                    arrival.set_waiting(true);
                     drop(arrivals.try_send((arrival, place)));
                     bell.send_replace(());
                 }

@@ -6,13 +6,15 @@ use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::tcp;
+use tokio::net::{TcpStream, tcp};
 
 use super::Link;
 use super::pipe::{Chunk, Reader, Writer};
+use crate::background::ParentOnly;
 
 /// What a plain client's socket is read in, for callers that bring no buffer.
 const PLAIN_CHUNK: usize = 8 << 10;
@@ -21,14 +23,17 @@ const PLAIN_CHUNK: usize = 8 << 10;
 pub struct OwnedReadHalf {
     /// What has been taken from the source, and not yet read.
     unread: Option<Chunk>,
-    pub(super) source: Either<Reader, tcp::OwnedReadHalf>,
+    pub(super) source: ParentOnly<Either<Reader, tcp::OwnedReadHalf>>,
     pub(super) link: Link,
 }
 
 /// The writing half of a [`FabricStream`](super::FabricStream). Dropping it ends that direction.
 pub struct OwnedWriteHalf {
-    pub(super) sink: Either<Writer, tcp::OwnedWriteHalf>,
+    pub(super) sink: ParentOnly<Either<Writer, tcp::OwnedWriteHalf>>,
     pub(super) link: Link,
+    /// The user holds it by itself. Otherwise it is dropped as part of a whole stream, which must be able
+    /// to end in a reset, so it sends no end of file first.
+    pub(super) is_split: bool,
 }
 
 pub(super) enum Either<P, S> {
@@ -78,6 +83,9 @@ impl OwnedReadHalf {
     ///
     /// It takes nothing, so dropping it loses nothing.
     pub async fn peek(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if let (None, Either::Plain(socket)) = (&self.unread, self.source.get_mut()?) {
+            return socket.peek(buffer).await;
+        }
         poll_fn(|cx| {
             let available = ready!(Pin::new(&mut *self).poll_fill_buf(cx))?;
             let len = available.len().min(buffer.len());
@@ -95,8 +103,23 @@ impl OwnedReadHalf {
         let unread = (!unread.is_empty()).then(|| unread.into());
         Self {
             unread,
-            source,
+            source: ParentOnly::new(source),
             link,
+        }
+    }
+
+    /// Says whether the program has yet to read part of what it was given.
+    #[inline]
+    pub(super) fn set_has_unread(&self, has_unread: bool) {
+        if let Ok(Either::Pipe(reader)) = self.source.get() {
+            reader.set_has_unread(has_unread);
+        }
+    }
+
+    /// Bytes that were taken from a plain socket will never be read, which its kernel cannot know.
+    pub(super) fn abandon_unread(&self) {
+        if let Ok(Either::Plain(socket)) = self.source.get() {
+            reset_on_close(socket.as_ref(), true);
         }
     }
 
@@ -110,7 +133,7 @@ impl OwnedReadHalf {
     /// Afterwards `unread` has bytes, unless the stream has ended.
     #[inline]
     fn poll_refill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        match &mut self.source {
+        match self.source.get_mut()? {
             _ if self.unread.is_some() => {}
             Either::Pipe(reader) => self.unread = ready!(reader.poll_chunk(cx))?,
             Either::Plain(socket) => {
@@ -131,11 +154,8 @@ impl AsyncRead for OwnedReadHalf {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if let Self {
-            unread: None,
-            source: Either::Plain(socket),
-            ..
-        } = &mut *self
+        if self.unread.is_none()
+            && let Either::Plain(socket) = self.source.get_mut()?
         {
             return Pin::new(socket).poll_read(cx, buffer);
         }
@@ -159,7 +179,11 @@ impl AsyncBufRead for OwnedReadHalf {
     fn consume(mut self: Pin<&mut Self>, count: usize) {
         match &mut self.unread {
             Some(chunk) if count < chunk.len() => chunk.advance(count),
-            unread => *unread = None,
+            Some(_) => {
+                self.unread = None;
+                self.set_has_unread(false);
+            }
+            None => {}
         }
     }
 }
@@ -168,8 +192,35 @@ impl OwnedWriteHalf {
     link_methods!(link);
 
     pub(super) fn new(link: Link, sink: Either<Writer, tcp::OwnedWriteHalf>) -> Self {
-        Self { sink, link }
+        Self {
+            sink: ParentOnly::new(sink),
+            link,
+            is_split: false,
+        }
     }
+}
+
+impl Drop for OwnedReadHalf {
+    fn drop(&mut self) {
+        if self.unread.is_some() {
+            self.abandon_unread();
+        }
+    }
+}
+
+impl Drop for OwnedWriteHalf {
+    fn drop(&mut self) {
+        match self.sink.take() {
+            Some(Either::Pipe(writer)) if self.is_split => writer.finish(),
+            Some(Either::Plain(socket)) if !self.is_split => socket.forget(),
+            _ => {}
+        }
+    }
+}
+
+pub(super) fn reset_on_close(socket: &TcpStream, resets: bool) {
+    // It fails only if the socket is no longer connected.
+    let _ = rustix::net::sockopt::set_socket_linger(socket, resets.then_some(Duration::ZERO));
 }
 
 impl AsyncWrite for OwnedWriteHalf {
@@ -179,7 +230,7 @@ impl AsyncWrite for OwnedWriteHalf {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        match &mut self.sink {
+        match self.sink.get_mut()? {
             Either::Pipe(writer) => writer.poll_write(cx, &[IoSlice::new(bytes)]),
             Either::Plain(socket) => Pin::new(socket).poll_write(cx, bytes),
         }
@@ -191,7 +242,7 @@ impl AsyncWrite for OwnedWriteHalf {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        match &mut self.sink {
+        match self.sink.get_mut()? {
             Either::Pipe(writer) => writer.poll_write(cx, slices),
             Either::Plain(socket) => Pin::new(socket).poll_write_vectored(cx, slices),
         }
@@ -203,14 +254,14 @@ impl AsyncWrite for OwnedWriteHalf {
 
     #[inline]
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        match &mut self.sink {
+        match self.sink.get_mut()? {
             Either::Pipe(writer) => writer.poll_flush(cx),
             Either::Plain(socket) => Pin::new(socket).poll_flush(cx),
         }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        match &mut self.sink {
+        match self.sink.get_mut()? {
             Either::Pipe(writer) => writer.poll_finish(cx),
             Either::Plain(socket) => Pin::new(socket).poll_shutdown(cx),
         }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 use std::{fmt, io};
@@ -14,17 +14,17 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::FabricStream;
-use super::doorman::{Door, Doorman, Waiting};
+use super::doorman::{Door, Doorman, Waiting, stop_listening};
 use super::meet::{Arrival, Server};
 use super::settings::{Settings, settings_methods};
-use crate::background::{self, Task};
+use crate::background::{self, ParentOnly, Task};
 use crate::host_port::{self, HostPort};
 use crate::{Error, ErrorKind, Result};
 
 /// Accepts [`FabricStream`]s at a TCP address, like Tokio's `TcpListener`.
 ///
 /// Handshakes run in the background, and one that fails is logged rather than returned. Dropping the
-/// listener frees the address; streams that were accepted live on.
+/// listener frees the address, and resets the clients that wait. Streams that were accepted live on.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> std::io::Result<()> {
@@ -45,6 +45,10 @@ use crate::{Error, ErrorKind, Result};
 /// ```
 pub struct FabricListener {
     address: SocketAddr,
+    queue: ParentOnly<Queue>,
+}
+
+struct Queue {
     door: Door,
     arrivals: Pin<Box<async_channel::Receiver<Waiting>>>,
     /// It wakes every `accept`. The channel would wake one, which may never be polled again.
@@ -91,16 +95,17 @@ impl FabricListener {
     /// # Errors
     ///
     /// Fails only if a [plain](FabricListenerBuilder::plain_tcp) client's socket cannot be given to the
-    /// caller's runtime. The listener goes on.
+    /// caller's runtime, after which the listener goes on, or in a forked child.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future loses no client: the next call gets it.
     pub async fn accept(&self) -> io::Result<(FabricStream, SocketAddr)> {
-        let mut bell = self.bell.clone();
+        let queue = self.queue.get()?;
+        let mut bell = queue.bell.clone();
         loop {
             bell.mark_unchanged();
-            let waiting = self.arrivals.try_recv().ok();
+            let waiting = queue.arrivals.try_recv().ok();
             if waiting.is_none() && bell.changed().await.is_ok() {
                 continue;
             }
@@ -134,7 +139,9 @@ fn into_stream(waiting: Option<Waiting>) -> io::Result<Option<FabricStream>> {
             "the listener's background task has ended",
         )
     };
-    match waiting.ok_or_else(stopped)?.0 {
+    let (arrival, _place) = waiting.ok_or_else(stopped)?;
+    arrival.set_waiting(false);
+    match arrival {
         Arrival::Fabric(stream) => Ok(Some(*stream)),
         Arrival::Plain(socket, unread) => {
             // On the caller's own runtime it is as fast as any other socket.
@@ -193,6 +200,7 @@ impl FabricListenerBuilder {
     pub async fn bind(&self, address: impl HostPort) -> io::Result<FabricListener> {
         let text = host_port::text_of(address);
         let bound = async {
+            background::refuse_forked_child()?;
             let addresses = host_port::resolve(&text).await?;
             let server = Server::new(self.settings.clone(), self.plain_silence).await?;
             self.start(server, background::enter(|| listen(&addresses))??)
@@ -206,13 +214,14 @@ impl FabricListenerBuilder {
         let (ringer, bell) = watch::channel(());
         let doorman = Doorman::new(server, self.backlog, sender, ringer);
         tracing::debug!(%address, "listening for streams");
-        Ok(FabricListener {
-            address,
+        let queue = Queue {
             arrivals: Box::pin(arrivals),
             bell,
             _doorman: background::spawn(doorman.run(Arc::clone(&door)))?,
             door,
-        })
+        };
+        let queue = ParentOnly::new(queue);
+        Ok(FabricListener { address, queue })
     }
 }
 
@@ -238,7 +247,11 @@ impl Stream for FabricIncoming {
     type Item = io::Result<FabricStream>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        while let Some(waiting) = ready!(self.0.arrivals.as_mut().poll_next(cx)) {
+        // An error would be given again without end, to servers that log it and go on.
+        let Ok(queue) = self.0.queue.get_mut() else {
+            return Poll::Ready(None);
+        };
+        while let Some(waiting) = ready!(queue.arrivals.as_mut().poll_next(cx)) {
             if let Some(accepted) = into_stream(Some(waiting)).transpose() {
                 return Poll::Ready(Some(accepted));
             }
@@ -247,12 +260,9 @@ impl Stream for FabricIncoming {
     }
 }
 
-impl Drop for FabricListener {
+impl Drop for Queue {
     fn drop(&mut self) {
-        self.door
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take();
+        stop_listening(&self.door);
     }
 }
 

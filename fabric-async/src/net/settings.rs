@@ -103,7 +103,8 @@ macro_rules! settings_methods {
             self
         }
 
-        /// Sets how long a dropped stream goes on delivering what was written, 30 s by default.
+        /// Sets how long a stream goes on delivering what was written after it is dropped, or after its
+        /// process has begun to exit: 30 s by default. The exit waits for it.
         pub fn linger(mut self, limit: std::time::Duration) -> Self {
             self.settings.linger = limit;
             self

@@ -11,7 +11,7 @@ use fabric_rt::driver::Annotate;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::half::{Either, link_methods};
+use super::half::{Either, link_methods, reset_on_close};
 use super::pipe::{Reader, Writer};
 use super::settings::{Settings, settings_methods};
 use super::{Link, OwnedReadHalf, OwnedWriteHalf, Transport, meet};
@@ -24,9 +24,10 @@ use crate::{Connection, Error, ErrorKind, background};
 ///   [window](FabricStreamBuilder::window) is full. It needs no flush.
 /// - A shutdown ends the writing direction, and returns once the peer's process has all of it.
 /// - A read gives end of file only if the peer ended its direction. A link that breaks gives an error,
-///   after the bytes that had arrived.
-/// - Dropping the stream goes on [delivering](FabricStreamBuilder::linger) in the background. Shut it
-///   down first if the process is about to end.
+///   after the bytes that had arrived. So does a peer that closed without reading all that we wrote.
+/// - Dropping the stream goes on [delivering](FabricStreamBuilder::linger) in the background. A process
+///   that exits closes its streams, and waits until their peers have what was written.
+/// - In a forked child every call fails, and a drop leaves the parent's stream alone.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> std::io::Result<()> {
@@ -117,9 +118,9 @@ impl FabricStream {
     ///
     /// # Errors
     ///
-    /// Only those of a [plain](Transport::Plain) client's socket, whose own option this sets.
+    /// Those of a [plain](Transport::Plain) client's socket, whose own option this sets.
     pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
-        match &self.writer.sink {
+        match self.writer.sink.get()? {
             Either::Pipe(writer) => writer.set_eager(nodelay),
             Either::Plain(socket) => socket.as_ref().set_nodelay(nodelay)?,
         }
@@ -132,7 +133,7 @@ impl FabricStream {
     ///
     /// As for [`set_nodelay`](Self::set_nodelay).
     pub fn nodelay(&self) -> io::Result<bool> {
-        match &self.writer.sink {
+        match self.writer.sink.get()? {
             Either::Pipe(writer) => Ok(writer.is_eager()),
             Either::Plain(socket) => socket.as_ref().nodelay(),
         }
@@ -141,13 +142,12 @@ impl FabricStream {
     /// Breaks the stream at once, as a TCP reset does. The peer gets `ConnectionReset` with `reason`
     /// rather than an end of file, and what it has not yet received may be lost.
     pub fn reset(self, reason: impl fmt::Display) {
-        if let Either::Pipe(reader) = &self.reader.source {
-            reader.abort(Error::new(ErrorKind::Closed, reason.to_string()));
-        }
-        if let Either::Plain(socket) = self.writer.sink {
-            // It fails only if the socket is no longer connected.
-            let _ = rustix::net::sockopt::set_socket_linger(socket.as_ref(), Some(Duration::ZERO));
-            socket.forget();
+        match self.reader.source.get() {
+            Ok(Either::Pipe(reader)) => {
+                reader.abort(Error::new(ErrorKind::Closed, reason.to_string()))
+            }
+            Ok(Either::Plain(socket)) => reset_on_close(socket.as_ref(), true),
+            Err(_) => {}
         }
     }
 
@@ -157,8 +157,18 @@ impl FabricStream {
     }
 
     /// Gives the two halves, to be moved to different tasks.
-    pub fn into_split(self) -> (OwnedReadHalf, OwnedWriteHalf) {
+    pub fn into_split(mut self) -> (OwnedReadHalf, OwnedWriteHalf) {
+        self.writer.is_split = true;
+        self.into_parts()
+    }
+
+    /// The halves, for an owner that drops them as the stream would: together, and the reader first.
+    pub(super) fn into_parts(self) -> (OwnedReadHalf, OwnedWriteHalf) {
         (self.reader, self.writer)
+    }
+
+    pub(super) fn set_has_unread(&self, has_unread: bool) {
+        self.reader.set_has_unread(has_unread);
     }
 
     pub(super) fn over_pipe(link: Link, reader: Reader, writer: Writer) -> Self {
@@ -230,6 +240,7 @@ impl FabricStreamBuilder {
     ///
     /// Dropping the future drops the connection.
     pub async fn upgrade(&self, connection: Connection) -> io::Result<FabricStream> {
+        background::refuse_forked_child()?;
         let stream = meet::over_connection(connection, &self.settings).await;
         Ok(stream.during("make a stream of a connection")?)
     }

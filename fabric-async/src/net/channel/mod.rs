@@ -24,7 +24,7 @@ const DEFAULT_LIMIT: usize = 64 << 20;
 /// a [`Stream`] of [`Bytes`]; the latter ends after its first error.
 ///
 /// A small message leaves at once on an idle link, and goes together with others on a busy one. From
-/// 256 KiB on, a message is not copied: the peer reads it by RMA when it receives it.
+/// 256 KiB on, the peer reads a message by RMA when it receives it, where the link has RMA.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> std::io::Result<()> {
@@ -40,14 +40,15 @@ const DEFAULT_LIMIT: usize = 64 << 20;
 /// ```
 #[derive(Debug)]
 pub struct Channel {
-    sender: ChannelSender,
+    // Dropped first, like a stream's reader, so that unread messages reset the link.
     receiver: ChannelReceiver,
+    sender: ChannelSender,
 }
 
 impl Channel {
     /// Makes a channel of a stream, whose other end must do the same. Bytes may have been exchanged before.
     pub fn new(stream: FabricStream) -> Self {
-        let (reader, writer) = stream.into_split();
+        let (reader, writer) = stream.into_parts();
         Self {
             sender: ChannelSender::new(writer),
             receiver: ChannelReceiver::new(reader),
@@ -64,9 +65,8 @@ impl Channel {
 
     /// Sends one message. It returns once the stream has taken it, which waits only if the peer is behind.
     ///
-    /// The message is then delivered even if the channel is dropped, within the stream's
-    /// [limit](super::FabricStreamBuilder::linger). Await [`close`](Self::close) if the process is about
-    /// to end.
+    /// The message is then delivered even if the channel is dropped or the process exits, within the
+    /// stream's [limit](super::FabricStreamBuilder::linger).
     ///
     /// # Errors
     ///
@@ -101,7 +101,7 @@ impl Channel {
     ///
     /// # Errors
     ///
-    /// Fails if the link breaks first, or the peer closes without a large message.
+    /// Fails if the link breaks first, or the peer closes without receiving every message.
     ///
     /// # Cancel safety
     ///
@@ -116,7 +116,8 @@ impl Channel {
     }
 
     /// Gives the two halves, to be used at the same time.
-    pub fn into_split(self) -> (ChannelSender, ChannelReceiver) {
+    pub fn into_split(mut self) -> (ChannelSender, ChannelReceiver) {
+        self.sender.half.is_split = true;
         (self.sender, self.receiver)
     }
 }

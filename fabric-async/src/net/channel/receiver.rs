@@ -13,19 +13,18 @@ use super::codec::{Decoder, Item};
 use crate::net::half::Either;
 use crate::net::pipe::broke_protocol;
 use crate::net::{Link, OwnedReadHalf};
-use crate::{Error, ErrorKind, Peer, RemoteRegion, Result};
+use crate::{Error, ErrorKind, RemoteRegion, Result};
 
 /// The receiving half of a [`Channel`](super::Channel).
 pub struct ChannelReceiver {
     half: OwnedReadHalf,
     pub(super) decoder: Decoder,
     input: Bytes,
-    fetching: Option<Fetching>,
+    /// The next message, which is in the peer's memory.
+    loan: Option<RemoteRegion>,
     /// What ended the channel, and whether the `Stream` has given it.
     failure: Option<(Error, bool)>,
 }
-
-type Fetching = Pin<Box<dyn Future<Output = Result<Bytes>> + Send + Sync>>;
 
 impl ChannelReceiver {
     /// Takes the next message; see [`Channel::recv`](super::Channel::recv).
@@ -51,7 +50,7 @@ impl ChannelReceiver {
             half,
             decoder: Decoder::new(DEFAULT_LIMIT),
             input: Bytes::new(),
-            fetching: None,
+            loan: None,
             failure: None,
         }
     }
@@ -61,23 +60,28 @@ impl ChannelReceiver {
         if let Some((error, _)) = &self.failure {
             return Poll::Ready(Err(error.clone().into()));
         }
-        self.poll_message(cx).map_err(|error| {
-            if let Either::Pipe(reader) = &self.half.source {
+        let message = ready!(self.poll_message(cx));
+        self.half.set_has_unread(!self.input.is_empty());
+        Poll::Ready(message).map_err(|error| {
+            if let Ok(Either::Pipe(reader)) = self.half.source.get() {
                 reader.abort(error.clone());
             }
-            (self.fetching, self.failure) = (None, Some((error.clone(), false)));
+            self.failure = Some((error.clone(), false));
             error.into()
         })
     }
 
     #[inline]
     fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>>> {
-        while self.fetching.is_none() {
+        loop {
+            if let Some(remote) = self.loan {
+                return self.poll_loan(cx, remote).map_ok(Some);
+            }
             match self.decoder.decode(&mut self.input)? {
                 Some(Item::Message(message)) => return Poll::Ready(Ok(Some(message))),
                 Some(Item::Loan(remote)) => {
-                    let peer = self.link().peer().map_err(broke_protocol)?;
-                    self.fetching = Some(Box::pin(fetch(peer.clone(), remote)));
+                    self.link().peer().map_err(broke_protocol)?;
+                    self.loan = Some(remote);
                 }
                 None => {
                     // An empty slice would keep its frame's buffer while the channel is idle.
@@ -93,44 +97,26 @@ impl ChannelReceiver {
                 }
             }
         }
-        self.poll_fetch(cx).map_ok(Some)
     }
 
-    fn poll_fetch(&mut self, cx: &mut Context<'_>) -> Poll<Result<Bytes>> {
-        let (Some(fetching), Either::Pipe(reader)) = (&mut self.fetching, &self.half.source) else {
-            unreachable!("only a stream on a fabric fetches");
+    fn poll_loan(&mut self, cx: &mut Context<'_>, remote: RemoteRegion) -> Poll<Result<Bytes>> {
+        let Either::Pipe(reader) = self.half.source.get_mut()? else {
+            unreachable!("only a stream on a fabric takes loans");
         };
-        // First, because reading what a failed peer has withdrawn can break other streams to it.
-        if let Poll::Ready(error) = reader.poll_failure(cx) {
-            return Poll::Ready(Err(error));
-        }
-        let message = ready!(fetching.as_mut().poll(cx))?;
-        self.fetching = None;
-        Poll::Ready(reader.return_loan().map(|()| message))
+        let message = ready!(reader.poll_loan(cx, remote))?;
+        self.loan = None;
+        Poll::Ready(match message.len() == remote.len() {
+            true => Ok(message),
+            false => Err(broke_protocol("it recalled another loan than it made")),
+        })
     }
 }
 
-async fn fetch(peer: Peer, remote: RemoteRegion) -> Result<Bytes> {
-    // shm reports a refused read as done, which would give the peer what the buffer held before.
-    let mut canary = [0; 16];
-    let canary = &mut canary[..remote.len().min(16)];
-    getrandom::fill(canary).map_err(|error| Error::new(ErrorKind::Other, error.to_string()))?;
-    let message: Bytes = match peer.domain().try_buffer(remote.len()) {
-        Ok(mut buffer) => {
-            buffer[..canary.len()].copy_from_slice(canary);
-            peer.read(buffer, remote).await?.into()
+impl Drop for ChannelReceiver {
+    fn drop(&mut self) {
+        if !self.input.is_empty() {
+            self.half.abandon_unread();
         }
-        Err(_) => {
-            let mut buffer = Vec::new();
-            let no_memory = |error| Error::new(ErrorKind::Exhausted, format!("{error}"));
-            buffer.try_reserve_exact(remote.len()).map_err(no_memory)?;
-            buffer.extend_from_slice(canary);
-            peer.read(buffer, remote).await?.into()
-        }
-    };
-    match message.starts_with(canary) {
-        true => Err(broke_protocol("it lent memory that cannot be read")),
-        false => Ok(message),
     }
 }
 

@@ -25,7 +25,7 @@ const LEND_FROM: usize = 256 << 10;
 
 /// The sending half of a [`Channel`](super::Channel). Dropping it ends that direction.
 pub struct ChannelSender {
-    half: OwnedWriteHalf,
+    pub(super) half: OwnedWriteHalf,
     pub(super) limit: usize,
     can_lend: bool,
     has_begun: bool,
@@ -132,7 +132,7 @@ impl ChannelSender {
 
     fn poll_lend(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let (Some((message, exposing)), Either::Pipe(writer)) =
-            (&mut self.exposing, &mut self.half.sink)
+            (&mut self.exposing, self.half.sink.get_mut()?)
         else {
             unreachable!("only a stream on a fabric lends");
         };
@@ -143,7 +143,7 @@ impl ChannelSender {
         match exposed {
             Ok(loan) => {
                 codec::put_loan(&mut self.gathered, loan.remote());
-                writer.lend(loan);
+                writer.lend(loan, self.gathered.len());
             }
             // A device cannot pin everything, and only so much.
             Err(error) => {

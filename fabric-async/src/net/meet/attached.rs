@@ -55,7 +55,8 @@ impl Attached {
             }
             Some(Err(error)) => receiver.fail(error),
             None => {
-                let cause = "the connection ended before the peer had closed the stream";
+                let cause = "the connection ended before the peer had closed the stream; the peer is \
+                             gone, or an RMA transfer had a wrong or revoked key";
                 receiver.fail(Error::new(ErrorKind::ConnectionLost, cause))
             }
         });
@@ -97,25 +98,36 @@ impl Attached {
         };
         let transport = reach.as_ref().map_or(Transport::Socket, Reach::transport);
         tracing::debug!(%transport, local = %ends.local, peer = %ends.peer, "opened a stream");
+        let link = Link::new(self.link_id, ends.local, ends.peer, transport, reach);
+        let release = self.feed.release(Arc::clone(&self.pipe));
         let (reader, writer) = self.pipe.start(Supports {
             socket: socket.filter(|_| needs_socket),
             linger: settings.linger,
-            release: self.feed.release(),
+            scope: link.scope(),
+            release,
         })?;
-        let link = Link::new(self.link_id, ends.local, ends.peer, transport, reach);
         Ok(FabricStream::over_pipe(link, reader, writer))
     }
 }
 
 impl Feed {
-    async fn release(self) {
+    async fn release(self, pipe: Arc<Pipe>) {
         match self {
-            Self::Hub(route, _member) => {
-                drop(route);
-                tokio::time::sleep(AFTERLIFE).await;
+            Self::Hub(route, member) => {
+                let closed = member.hub.closed();
+                let reclaim = async move {
+                    pipe.reclaim_loans(closed).await;
+                    drop((route, pipe));
+                };
+                let leave = async move {
+                    tokio::time::sleep(AFTERLIFE).await;
+                    drop(member);
+                };
+                tokio::join!(reclaim, leave);
             }
             Self::Connection(dispatcher, connection) => {
-                drop(dispatcher);
+                pipe.reclaim_loans(std::future::pending()).await;
+                drop((dispatcher, pipe));
                 // The stream has already told its user whatever went wrong.
                 let _ = connection.shutdown().await;
             }

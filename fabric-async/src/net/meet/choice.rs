@@ -287,7 +287,7 @@ impl Ends {
     }
 }
 
-pub(super) fn is_shm(provider: &Provider) -> bool {
+pub(in crate::net) fn is_shm(provider: &Provider) -> bool {
     provider.name() == "shm"
 }
 
@@ -324,11 +324,11 @@ async fn list(name: Option<&String>) -> Result<Vec<Provider>> {
     if let Some(name) = &name {
         builder = builder.provider(name);
     }
-    let found = blocking::unblock(move || match builder.providers()? {
+    let found = fabric_rt::driver::unblock(move || match builder.providers()? {
         // Its error lists what there is instead.
         none if none.is_empty() => builder.build().map(|_| none),
         found => Ok(found),
     });
-    let found = found.await?;
+    let found = found.await??;
     Ok(lists.entry(name).or_insert(found).clone())
 }

@@ -31,7 +31,7 @@ pub(in crate::net) async fn connect(text: String, settings: Settings) -> Result<
     let addresses = host_port::resolve(&text).await?;
     // Before connecting, because loading libfabric is slow and servers drop a silent client.
     let candidates = settings.choice.candidates().await?;
-    let connecting = async { Ok(TcpStream::connect(&*addresses).await?) };
+    let connecting = host_port::connect(&addresses);
     let socket = within(settings.handshake_limit, "a TCP connection", connecting).await?;
     socket.set_nodelay(true)?;
     let ends = Ends {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::sync::oneshot;
 
@@ -11,6 +12,9 @@ use super::hub::{FRAME_SIZE, lock};
 use crate::background::{self, Task};
 use crate::net::pipe::Header;
 use crate::{Connection, Error, ErrorKind, Listener, Provider, Receives, Result};
+
+/// The longest that a connection allows. The stream's own keep-alive judges the peer.
+const KEEP_ALIVE: Duration = Duration::from_secs(24 * 3600);
 
 /// A passive endpoint that lets in only those who bring a token from the handshake.
 pub(super) struct Gate {
@@ -36,6 +40,7 @@ impl Gate {
         };
         let listener = builder
             .receives(receives(&candidate.provider))
+            .keep_alive(KEEP_ALIVE)
             .bind(site.address)
             .await?;
         let expected = Arc::default();
@@ -102,6 +107,7 @@ pub(super) async fn enter(
     };
     let builder = builder
         .receives(receives(&candidate.provider))
+        .keep_alive(KEEP_ALIVE)
         .handshake_data(token.to_le_bytes());
     builder.connect(address).await
 }

@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use tokio::sync::watch;
+
 use super::choice::{Site, is_shm};
 use crate::net::pipe::{Header, Pipe};
 use crate::{
     Address, Dispatcher, Endpoint, Error, ErrorKind, Message, Peer, PeerId, Provider, Receives,
-    Result,
+    Result, background,
 };
 
 /// A write of 64 KiB fits one frame.
@@ -23,6 +25,7 @@ pub(super) struct Hub {
     /// The number of streams to each peer. On shm, a peer stays when it has none.
     members: Mutex<HashMap<PeerId, usize>>,
     is_on_given_domain: bool,
+    is_closed: watch::Sender<bool>,
     _dispatcher: Dispatcher,
 }
 
@@ -93,6 +96,16 @@ impl Hub {
         Ok(Route { routes, token })
     }
 
+    /// Ends once the hub is gone, and the provider has closed its endpoint.
+    pub(super) fn closed(&self) -> impl Future<Output = ()> + use<> {
+        let mut is_closed = self.is_closed.subscribe();
+        async move {
+            if is_closed.wait_for(|is_closed| *is_closed).await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
+
     async fn open(site: &Site) -> Result<Self> {
         let builder = match &site.domain {
             Some(domain) => Endpoint::builder().domain(domain),
@@ -103,12 +116,13 @@ impl Hub {
         let builder = builder.receives(receives.unordered());
         let endpoint = builder.bind(site.address).await?;
         let routes = Arc::new(Routes(Mutex::new(Some(HashMap::new()))));
-        let forward = Arc::clone(&routes);
+        let (forward, address) = (Arc::clone(&routes), endpoint.address().clone());
         Ok(Self {
             _dispatcher: endpoint
                 .messages()
-                .dispatch(move |item| forward.pass_on(item)),
+                .dispatch(move |item| forward.pass_on(item, &address)),
             is_on_given_domain: site.domain.is_some(),
+            is_closed: watch::Sender::new(false),
             endpoint,
             routes,
             members: Mutex::default(),
@@ -128,7 +142,7 @@ impl Hub {
 
 impl Routes {
     #[inline]
-    fn pass_on(&self, item: Option<Result<Message>>) {
+    fn pass_on(&self, item: Option<Result<Message>>, endpoint: &Address) {
         match item {
             Some(Ok(frame)) => {
                 let find = |token| lock(&self.0).as_ref()?.get(&token).cloned();
@@ -137,13 +151,28 @@ impl Routes {
                     None => tracing::trace!(size = frame.len(), "a frame belongs to no stream"),
                 }
             }
-            // If it was a stream's, that stream now has a gap, and times out.
+            // Nothing shows whose it was. That stream has a gap until the frame comes again, or times out.
+            Some(Err(error)) if error.kind() == ErrorKind::MessageTooLarge => {
+                tracing::warn!(%endpoint, %error, "a shared endpoint dropped an oversized frame")
+            }
             Some(Err(error)) => tracing::debug!(%error, "a shared endpoint lost a message"),
             None => {
                 let pipes = lock(&self.0).take().unwrap_or_default();
                 pipes.values().for_each(|pipe| pipe.fail(ended()));
             }
         }
+    }
+}
+
+impl Drop for Hub {
+    /// A `Link` that outlives its stream must not keep the endpoint open.
+    fn drop(&mut self) {
+        let (endpoint, is_closed) = (self.endpoint.clone(), self.is_closed.clone());
+        let _ = background::detach(async move {
+            // The streams have already told their users whatever went wrong.
+            let _ = endpoint.shutdown().await;
+            is_closed.send_replace(true);
+        });
     }
 }
 

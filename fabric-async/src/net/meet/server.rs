@@ -14,6 +14,7 @@ use super::hub::{self, Hub, lock};
 use super::wire::{self, MAGIC, Offer, PREAMBLE_LEN, Step};
 use crate::background::within;
 use crate::net::FabricStream;
+use crate::net::half::reset_on_close;
 use crate::net::pipe::Terms;
 use crate::net::settings::Settings;
 use crate::{Address, Error, ErrorKind, Result};
@@ -34,6 +35,16 @@ pub(in crate::net) enum Arrival {
     Fabric(Box<FabricStream>),
     /// With the bytes that showed it to be plain.
     Plain(TcpStream, Vec<u8>),
+}
+
+impl Arrival {
+    /// As with TCP, a client that is closed while it waits to be accepted gets a reset.
+    pub(in crate::net) fn set_waiting(&self, is_waiting: bool) {
+        match self {
+            Self::Fabric(stream) => stream.set_has_unread(is_waiting),
+            Self::Plain(socket, _) => reset_on_close(socket, is_waiting),
+        }
+    }
 }
 
 enum Station {
@@ -71,9 +82,17 @@ impl Server {
     ) -> Result<Arrival> {
         let mut opening = Vec::new();
         if let Some(silence) = self.plain_silence {
-            let sniffed =
-                tokio::time::timeout(silence, read_while_magic(&mut socket, &mut opening));
-            sniffed.await.unwrap_or(Ok(()))?;
+            let sniff = async {
+                // Most plain clients' bytes stay in the socket, which must know whether any are unread.
+                let mut first = [0];
+                match socket.peek(&mut first).await? == 1 && first[0] == MAGIC[0] {
+                    true => read_while_magic(&mut socket, &mut opening).await,
+                    false => Ok(()),
+                }
+            };
+            tokio::time::timeout(silence, sniff)
+                .await
+                .unwrap_or(Ok(()))?;
             if opening != MAGIC {
                 return Ok(Arrival::Plain(socket, opening));
             }

@@ -259,6 +259,8 @@ mod tests {
     #[test]
     fn every_message_comes_back_whole_and_no_part_of_one_passes() {
         let terms = Terms::new(1 << 20, 1 << 16, Duration::from_secs(3)).unwrap();
+        let mut encoded_terms = Vec::new();
+        terms.encode(&mut encoded_terms);
         let address: Address = "127.0.0.1:7471".parse().unwrap();
         let offer = Offer {
             provider: "verbs;ofi_rxm".into(),
@@ -299,7 +301,13 @@ mod tests {
         for step in steps {
             let body = &step.encode()[2..];
             assert_eq!(Step::decode(body).unwrap(), step);
-            for len in 0..body.len() {
+            // Without their last byte, terms are those of version 1.
+            let has_terms = body.ends_with(&encoded_terms);
+            if has_terms {
+                let older = Step::decode(&body[..body.len() - 1]).unwrap().encode();
+                assert_eq!(older[2..], [&body[..body.len() - 1], &[1]].concat());
+            }
+            for len in 0..body.len() - usize::from(has_terms) {
                 let error = Step::decode(&body[..len]).unwrap_err();
                 assert_eq!(
                     error.kind(),

@@ -57,8 +57,21 @@ impl Flow {
     }
 
     #[inline]
+    pub(super) fn issued(&self) -> Counts {
+        self.issued
+    }
+
+    pub(super) fn loans_returned(&self) -> u64 {
+        self.taken.loans
+    }
+
+    #[inline]
     pub(super) fn frames_received(&self) -> u64 {
         self.taken.frames
+    }
+
+    pub(super) fn window(&self) -> usize {
+        self.window as usize
     }
 
     /// How many more bytes may be written.
@@ -92,6 +105,11 @@ impl Flow {
         self.issued.loans += 1;
     }
 
+    /// Takes back the latest loan, of which the peer was never told.
+    pub(super) fn cancel_loan(&mut self) {
+        self.issued.loans -= 1;
+    }
+
     /// The header of a frame that is being sent. `is_full` says that it has no room for more data.
     #[inline]
     pub(super) fn stamp(&mut self, kind: Kind, is_full: bool) -> Header {
@@ -104,8 +122,10 @@ impl Flow {
         };
         let wants_answer = match kind {
             Kind::Data => !self.is_busy() && self.unacknowledged() >= patience,
-            Kind::Finish | Kind::Close => true,
-            Kind::Status | Kind::Reset => false,
+            Kind::Finish | Kind::Closing | Kind::Close => true,
+            Kind::Status => false,
+            // The answer shows that the peer no longer reads what we lent.
+            Kind::Reset => self.loans_out() > 0,
         };
         if wants_answer {
             self.asked = self.issued.frames;
@@ -120,7 +140,15 @@ impl Flow {
             kind,
             wants_answer,
             is_padded: false,
+            has_unread: false,
+            has_gap: false,
         }
+    }
+
+    /// The place in the order that a header names, unless that is before the first.
+    #[inline]
+    pub(super) fn position(&self, header: &Header) -> Option<u64> {
+        widen(header.sequence, self.taken.frames, u32::BITS)
     }
 
     /// Takes a header's claims, and gives the frame's place in the order.
@@ -141,9 +169,9 @@ impl Flow {
             loans: settle("returned", loans, settled.loans, issued.loans)?,
         };
 
-        // The last data, `Finish` and `Close` do not wait for the window.
-        let sequence = widen(header.sequence, self.taken.frames, u32::BITS)
-            .filter(|&sequence| sequence <= self.taken.frames + FRAME_WINDOW + 3)
+        // The last data, `Finish`, `Closing` and `Close` do not wait for the window.
+        let sequence = (self.position(header))
+            .filter(|&sequence| sequence <= self.taken.frames + FRAME_WINDOW + 4)
             .filter(|&sequence| sequence >= self.taken.frames || !header.kind.is_numbered())
             .ok_or_else(|| broke_protocol("a frame's number is outside the window"))?;
         if header.kind == Kind::Data {

@@ -25,6 +25,10 @@ pub(crate) struct Header {
     pub(crate) wants_answer: bool,
     /// The payload starts at [`PADDED_LEN`](Self::PADDED_LEN).
     pub(crate) is_padded: bool,
+    /// On `Closing` and `Close`: the program did not read all that `consumed` counts.
+    pub(crate) has_unread: bool,
+    /// On `Status`: frames that were sent before the peer's probe have not come.
+    pub(crate) has_gap: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +42,8 @@ pub(crate) enum Kind {
     Status,
     /// The sender has given up, for the reason that follows. It has no number of its own.
     Reset,
+    /// Like `Close`, but the sender stays until the loans that it lists are returned.
+    Closing,
 }
 
 /// Bytes that have arrived, without those that have been read.
@@ -69,7 +75,12 @@ impl Header {
         rest.put_u32_le(self.consumed);
         rest.put_u16_le(self.returned);
         rest.put_u8(self.kind as u8);
-        rest.put_u8(u8::from(self.wants_answer) | u8::from(self.is_padded) << 1);
+        rest.put_u8(
+            u8::from(self.wants_answer)
+                | u8::from(self.is_padded) << 1
+                | u8::from(self.has_unread) << 2
+                | u8::from(self.has_gap) << 3,
+        );
         bytes
     }
 
@@ -91,6 +102,8 @@ impl Header {
             kind: Kind::decode(rest.get_u8())?,
             wants_answer: rest[0] & 1 != 0,
             is_padded: rest[0] & 2 != 0,
+            has_unread: rest[0] & 4 != 0,
+            has_gap: rest[0] & 8 != 0,
         })
     }
 
@@ -111,12 +124,13 @@ impl Header {
 }
 
 impl Kind {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 6] = [
         Self::Data,
         Self::Finish,
         Self::Close,
         Self::Status,
         Self::Reset,
+        Self::Closing,
     ];
 
     #[inline]
@@ -127,7 +141,7 @@ impl Kind {
 
     #[inline]
     pub(crate) fn is_numbered(self) -> bool {
-        matches!(self, Self::Data | Self::Finish | Self::Close)
+        !matches!(self, Self::Status | Self::Reset)
     }
 }
 

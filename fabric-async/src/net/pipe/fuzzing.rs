@@ -1,7 +1,7 @@
 //! The checks of frames and of the state machine: against a hostile peer, and against an honest one.
 
 use std::collections::BTreeMap;
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ const TERMS: Terms = Terms {
     window: *Terms::WINDOWS.start(),
     frame_size: Terms::LEAST_FRAME_SIZE as u32,
     keep_alive: Duration::from_secs(8),
+    version: Terms::VERSION,
 };
 
 /// A machine and its user, who keeps to what the halves allow.
@@ -84,6 +85,7 @@ fn forge(machine: &Machine, input: &mut Input<'_>) -> Vec<u8> {
         Kind::Finish,
         Kind::Close,
         Kind::Reset,
+        Kind::Closing,
     ];
     let (kind, flags) = (kinds[input.small() % kinds.len()], input.small());
     let (settled, fill) = (machine.flow.settled(), machine.flow.frames_received());
@@ -97,6 +99,8 @@ fn forge(machine: &Machine, input: &mut Input<'_>) -> Vec<u8> {
         kind,
         wants_answer: flags & 1 != 0,
         is_padded: flags & 2 != 0,
+        has_unread: flags & 4 != 0,
+        has_gap: flags & 8 != 0,
     };
     let mut frame = header.encode().to_vec();
     frame.extend(
@@ -126,7 +130,7 @@ pub fn stream(bytes: &[u8]) {
             _ => _ = deliver(&mut ends, own, input.small()),
         }
         assert!(ends[own].written.len() - ends[other].read.len() <= TERMS.window as usize);
-        assert!(ends[own].machine.flow.unacknowledged() <= FRAME_WINDOW + 3);
+        assert!(ends[own].machine.flow.unacknowledged() <= FRAME_WINDOW + 4);
     }
     // What is held must leave with no further call from its writer.
     while deliver(&mut ends, 0, order) | deliver(&mut ends, 1, order) {}
@@ -146,7 +150,10 @@ pub fn stream(bytes: &[u8]) {
         }
         if writer.lent == reader.returned {
             assert!(!writer.is_dropped || writer.machine.phase() == Phase::Over);
-            assert!(!writer.has_finished || matches!(writer.machine.finish(), Some(Ok(()))));
+            // It fails only if the reader closed with bytes unread.
+            let is_lost = reader.is_dropped && reader.read != writer.written;
+            let is_settled = |finished: io::Result<()>| finished.is_ok() || is_lost;
+            assert!(!writer.has_finished || writer.machine.finish().is_some_and(is_settled));
         }
     }
 }
@@ -154,7 +161,7 @@ pub fn stream(bytes: &[u8]) {
 impl End {
     fn new() -> Self {
         let (sender, sent) = mpsc::channel();
-        let carrier = recorder(move |frame| {
+        let carrier = recorder(false, move |frame| {
             assert!(frame.len() <= TERMS.frame_size as usize);
             sender.send(frame).expect("its end outlives it");
         });
@@ -191,12 +198,11 @@ impl End {
                 self.lent += 1;
             }
             6 if self.returned < loans => {
-                let _ = machine.return_loan();
-                self.returned += 1;
+                self.returned += usize::from(machine.return_loan().is_ok());
             }
             7 => match input.small() % 8 {
                 0 => (_, self.has_finished) = (machine.finish(), true),
-                1 => ((), self.is_dropped) = (machine.drop_handles(), true),
+                1 => ((), self.is_dropped) = (machine.close(false, std::iter::empty()), true),
                 2..5 => machine.probe(),
                 _ => machine.is_eager ^= true,
             },

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use tokio::task::coop;
 
-use super::carrier::Sending;
+use super::exit::hide_error;
+use super::fetch::Fetch;
 use super::machine::Side;
 use super::{Chunk, Loan, Medium, Pipe, State};
-use crate::{Assist, Error, Result};
+use crate::{Assist, Error, RemoteRegion, Result};
 
 /// After this many reads with no write between them, the reader is taken to be only listening.
 const ONE_WAY_READS: u32 = 8;
@@ -23,6 +25,7 @@ const MOST_LENT_BYTES: usize = 32 << 20;
 pub(crate) struct Reader {
     half: Half,
     waiting: Option<Waiting>,
+    fetch: Option<Fetch>,
 }
 
 #[derive(Clone, Copy)]
@@ -33,8 +36,8 @@ struct Waiting {
 
 pub(crate) struct Writer {
     half: Half,
-    /// A send that must finish before more is written.
-    overdue: Option<Sending>,
+    /// A send must finish before more is written.
+    is_congested: bool,
 }
 
 struct Half {
@@ -48,19 +51,20 @@ pub(super) fn split(pipe: &Arc<Pipe>) -> (Reader, Writer) {
         pipe: Arc::clone(pipe),
         side,
         assist: match &pipe.medium {
-            Medium::Fabric { domain, .. } => Some(domain.assist()),
+            Medium::Fabric { peer, .. } => Some(peer.domain().assist()),
             Medium::Socket { .. } => None,
         },
     };
     let reader = Reader {
         half: half(Side::Reader),
         waiting: None,
+        fetch: None,
     };
     (
         reader,
         Writer {
             half: half(Side::Writer),
-            overdue: None,
+            is_congested: false,
         },
     )
 }
@@ -88,22 +92,47 @@ impl Reader {
         };
         self.waiting = None;
         if let Ok(Some(chunk)) = &chunk {
+            self.set_has_unread(true);
             self.half.moved(chunk.len());
         }
         permit.made_progress();
-        Poll::Ready(chunk)
+        hide_error(chunk)
     }
 
-    /// Tells the peer that its oldest loan has been read. An error means that the peer may have
-    /// withdrawn it first, in which case shm reports a read that moved nothing as done.
-    pub(crate) fn return_loan(&self) -> Result<()> {
-        self.half.pipe.update(|state| state.machine.return_loan())
+    /// Says whether the program has yet to read part of what it was given. The peer of a stream that
+    /// closes meanwhile gets a reset.
+    #[inline]
+    pub(crate) fn set_has_unread(&self, has_unread: bool) {
+        (self.half.pipe.has_unread).store(has_unread, Ordering::Relaxed);
     }
 
-    /// Ready if the stream has failed. It takes the place of a wait for bytes.
-    pub(crate) fn poll_failure(&self, cx: &mut Context<'_>) -> Poll<Error> {
-        let failure = |state: &mut State| state.machine.failure().cloned();
-        self.half.look_or_enlist(cx, failure)
+    /// Reads the peer's oldest loan, which is at `remote`, and returns it to the peer.
+    pub(crate) fn poll_loan(
+        &mut self,
+        cx: &mut Context<'_>,
+        remote: RemoteRegion,
+    ) -> Poll<Result<Bytes>> {
+        let message = ready!(self.poll_fetch(cx, remote));
+        self.fetch = None;
+        hide_error(message)
+    }
+
+    fn poll_fetch(&mut self, cx: &mut Context<'_>, remote: RemoteRegion) -> Poll<Result<Bytes>> {
+        let fetch = match &mut self.fetch {
+            Some(fetch) => fetch,
+            None => match ready!(self.half.look_or_enlist(cx, State::claim_loan))? {
+                Some(prefetched) => return Poll::Ready(Ok(prefetched)),
+                None => self
+                    .fetch
+                    .insert(Box::pin(Arc::clone(&self.half.pipe).fetch(remote))),
+            },
+        };
+        let refusal = |state: &mut State| state.machine.check_borrowing().err();
+        if let Poll::Ready(error) = self.half.look_or_enlist(cx, refusal) {
+            return Poll::Ready(Err(error));
+        }
+        let message = ready!(fetch.as_mut().poll(cx))?;
+        Poll::Ready(self.half.pipe.update(State::return_loan).map(|()| message))
     }
 
     pub(crate) fn abort(&self, error: Error) {
@@ -138,12 +167,12 @@ impl Writer {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        if self.overdue.is_some() {
-            ready!(self.poll_overdue(cx))?;
+        if self.is_congested {
+            ready!(self.poll_overdue(cx));
         }
         let written = ready!(self.half.poll(cx, |state| {
             let written = state.machine.write(slices)?;
-            self.overdue = state.machine.take_overdue();
+            self.is_congested = state.machine.is_congested();
             Some(written)
         }))?;
         self.half.moved(written);
@@ -153,16 +182,25 @@ impl Writer {
     #[inline]
     pub(crate) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         // Not charged to the task's budget, since frameworks flush in every poll.
-        match self.half.look(|state| state.machine.flush()) {
-            Ok(flushed) => Poll::Ready(flushed),
-            Err(seen) => self
-                .half
-                .wait(cx, seen, true, |state| state.machine.flush()),
-        }
+        let flush = |state: &mut State| state.machine.flush();
+        hide_error(match self.half.look(flush) {
+            Ok(flushed) => flushed,
+            Err(seen) => ready!(self.half.wait(cx, seen, true, flush)),
+        })
     }
 
     pub(crate) fn poll_finish(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.half.poll(cx, |state| state.machine.finish())
+    }
+
+    /// Ends this direction for good, without waiting.
+    pub(crate) fn finish(&self) {
+        let unannounced = self.half.pipe.update(|state| {
+            let unannounced = state.take_unannounced_loan();
+            drop(state.machine.finish());
+            unannounced
+        });
+        unannounced.into_iter().for_each(Loan::release);
     }
 
     /// Waits until a loan of `len` bytes may be made.
@@ -179,12 +217,19 @@ impl Writer {
         })
     }
 
-    /// Keeps `loan` until the peer returns it. The peer must be told of it through the stream.
-    pub(crate) fn lend(&self, loan: Loan) {
-        self.half.pipe.update(|state| {
+    /// Keeps `loan` until the peer returns it. The next `announcement` bytes must tell the peer of it.
+    pub(crate) fn lend(&self, loan: Loan, announcement: usize) {
+        let refused = self.half.pipe.update(|state| {
+            // The write of the announcement will fail too.
+            if state.machine.check_writable().is_err() {
+                return Some(loan);
+            }
+            state.loan_announced_at = state.machine.flow.issued().bytes + announcement as u64;
             state.machine.flow.lent();
             state.loans.push_back(loan);
+            None
         });
+        refused.into_iter().for_each(Loan::release);
     }
 
     pub(crate) fn set_eager(&self, is_eager: bool) {
@@ -198,23 +243,33 @@ impl Writer {
         self.half.pipe.lock().machine.is_eager
     }
 
+    /// Ready once the oldest send is over, or a write would fail. The carrier has the send between polls,
+    /// since it may need the frame again.
     #[cold]
-    fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Some(Poll::Ready(sent)) = self.overdue.as_mut().map(|sending| sending.poll(cx)) else {
-            let refusal = |state: &mut State| state.machine.check_writable().err();
-            return self.half.look_or_enlist(cx, refusal).map(Err);
-        };
-        self.overdue = None;
-        if let Err(error) = sent {
-            self.half.pipe.update(|state| state.machine.mute(error));
+    fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let pipe = &self.half.pipe;
+        let overdue = pipe.update(|state| state.machine.carrier()?.take_overdue());
+        if let Some(mut sending) = overdue {
+            let sent = sending.poll(cx);
+            let is_pending = sent.is_pending();
+            pipe.update(|state| {
+                (state.machine).use_carrier(|carrier| carrier.return_overdue(sending, sent))
+            });
+            if is_pending {
+                let refusal = |state: &mut State| state.machine.check_writable().err();
+                drop(ready!(self.half.look_or_enlist(cx, refusal)));
+            }
         }
-        Poll::Ready(Ok(()))
+        self.is_congested = false;
+        Poll::Ready(())
     }
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        self.overdue.take().into_iter().for_each(Sending::detach);
+        if self.half.pipe.lock().halves > 1 {
+            self.finish();
+        }
     }
 }
 
@@ -223,15 +278,15 @@ impl Half {
     fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,
-        mut attempt: impl FnMut(&mut State) -> Option<T>,
-    ) -> Poll<T> {
+        mut attempt: impl FnMut(&mut State) -> Option<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
         let permit = ready!(coop::poll_proceed(cx));
         let output = match self.look(&mut attempt) {
             Ok(output) => output,
             Err(seen) => ready!(self.wait(cx, seen, true, attempt)),
         };
         permit.made_progress();
-        Poll::Ready(output)
+        hide_error(output)
     }
 
     /// Tries once. Failing that, it gives the count of news so far.
@@ -310,14 +365,12 @@ impl Half {
 
 impl Drop for Half {
     fn drop(&mut self) {
-        let _waker = self.pipe.update(|state| {
+        let (halves, _waker) = self.pipe.update(|state| {
             state.halves -= 1;
-            match (state.halves, self.side) {
-                (0, _) => state.machine.drop_handles(),
-                (_, Side::Writer) => drop(state.machine.finish()),
-                (_, Side::Reader) => {}
-            }
-            state.wakers[self.side as usize].take()
+            (state.halves, state.wakers[self.side as usize].take())
         });
+        if halves == 0 {
+            self.pipe.close();
+        }
     }
 }

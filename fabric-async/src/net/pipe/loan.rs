@@ -1,4 +1,7 @@
 //! Memory that the peer may read, until it says that it has.
+//!
+//! A peer can also leave without returning a loan. The provider may then be in the midst of its read, so
+//! each kind of provider has its own way to get the memory back.
 
 #![allow(
     unsafe_code,
@@ -6,26 +9,48 @@
 )]
 
 use bytes::Bytes;
+use fabric_rt::driver::releases_dropped_regions;
 
+use super::Pipe;
 use crate::net::Link;
-use crate::{Access, ErrorKind, ForeignMemory, Peer, Region, RemoteRegion, Result, background};
+use crate::net::meet::is_shm;
+use crate::{Access, ForeignMemory, Region, RemoteRegion, Result};
 
 /// If it is dropped, the domain holds the bytes back until no peer can reach them.
 #[derive(Debug)]
 pub(crate) struct Loan {
     region: Region,
-    peer: Peer,
+    reclaim: Reclaim,
+}
+
+/// How the memory comes back if the loan is never returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reclaim {
+    /// The domain frees a dropped region as soon as that is safe.
+    ByDomain,
+    /// shm serves a peer's read before that peer's next frame, and serves none on a closed endpoint.
+    AfterPeer,
+    /// No proof ever comes. The region holds a copy, whose pages a drop gives back at once.
+    AtOnce,
 }
 
 impl Loan {
     pub(crate) async fn expose(link: Link, bytes: Bytes) -> Result<Self> {
-        // SAFETY: `Bytes` are initialised and immutable, and stay in place while any handle lives.
-        let memory = unsafe { ForeignMemory::read_only(bytes.as_ptr(), bytes.len(), bytes) };
-        let (region, peer) = (
-            link.register(memory, Access::READ).await?,
-            link.peer()?.clone(),
-        );
-        Ok(Self { region, peer })
+        let reclaim = match link.peer()?.domain() {
+            domain if releases_dropped_regions(domain) => Reclaim::ByDomain,
+            domain if is_shm(domain.provider()) => Reclaim::AfterPeer,
+            _ => Reclaim::AtOnce,
+        };
+        let region = if reclaim == Reclaim::AtOnce {
+            let region = link.register(bytes.len(), Access::READ).await?;
+            region.copy_from(0, &bytes)?;
+            region
+        } else {
+            // SAFETY: `Bytes` are initialised and immutable, and stay in place while any handle lives.
+            let memory = unsafe { ForeignMemory::read_only(bytes.as_ptr(), bytes.len(), bytes) };
+            link.register(memory, Access::READ).await?
+        };
+        Ok(Self { region, reclaim })
     }
 
     pub(crate) fn remote(&self) -> RemoteRegion {
@@ -36,69 +61,31 @@ impl Loan {
         self.region.len()
     }
 
-    /// The peer has returned it. One that lies could still be reading, so the provider has its say too.
-    pub(super) fn settle(self) {
-        if let Some(region) = self.recall() {
-            // SAFETY: only this peer was given the key, and it has acknowledged that its read is
-            // complete (rule 2).
-            unsafe { region.release() };
+    /// Frees a loan that the peer has returned, was never told of, or is proved not to read any more.
+    pub(super) fn release(self) {
+        // Where the domain has a proof of its own, even a peer that lies can do no harm.
+        if self.reclaim != Reclaim::ByDomain {
+            // SAFETY: no other peer was given the key, and this one is not reading (rule 2).
+            unsafe { self.region.release() };
         }
-    }
-
-    /// Lets the bytes go once the provider shows that it is done with them. If it has no way to, this
-    /// gives the region back.
-    pub(super) fn recall(self) -> Option<Region> {
-        let Self { region, peer } = self;
-        let Some(flush) = peer.route.flush() else {
-            return Some(region);
-        };
-        region.revoke();
-        let flush = flush.start();
-        // Without a runtime, the region is dropped and held back.
-        let _ = background::detach(async move {
-            if (flush.await.err()).is_none_or(|error| error.kind() == ErrorKind::ConnectionLost) {
-                // SAFETY: only this peer was given the key, which is now void, and the provider has
-                // finished with all that the peer asked for before (rule 2).
-                unsafe { region.release() };
-            }
-        });
-        None
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use crate::{CompletionLevel, Endpoint, ErrorKind, Filter};
-
-    /// A full provider refuses a flush just as one with no link does, while it still reads the loan.
-    #[tokio::test]
-    async fn a_refused_flush_is_proof_only_on_an_idle_endpoint() -> std::io::Result<()> {
-        const LIMIT: Duration = Duration::from_millis(150);
-        const LARGE: usize = 2 << 20;
-        let case = async {
-            let builder = Endpoint::builder().provider("tcp;ofi_rxm");
-            let other = builder.bind("127.0.0.1:0").await?;
-            let lender = builder.timeout(LIMIT).bind("127.0.0.1:0").await?;
-            let peer = lender.insert(other.address())?.with_timeout(LIMIT * 100);
-            let hello = peer.send("hello").completion(CompletionLevel::Delivered);
-            hello.await?;
-            let unread = peer.send(vec![1; LARGE]).tag(1).start();
-
-            // It keeps the port from being anybody else's, and takes no connection.
-            let socket = tokio::net::TcpSocket::new_v4()?;
-            socket.bind(([127, 0, 0, 1], 0).into())?;
-            let refused = lender.insert(&socket.local_addr()?.into())?;
-            let flush = |limit| refused.route.flush().expect("rxm has one").timeout(limit);
-            let error = flush(LIMIT * 3).await.expect_err("nothing is proved");
-            assert_eq!(error.kind(), ErrorKind::TimedOut);
-
-            other.recv_matching(vec![0; LARGE], Filter::tag(1)).await?;
-            unread.await?;
-            flush(LIMIT * 100).await?;
-            Ok(())
-        };
-        tokio::time::timeout(Duration::from_secs(60), case).await?
+impl Pipe {
+    /// Gets back the loans of a stream that is over. Frames must go on coming in meanwhile.
+    pub(crate) async fn reclaim_loans(&self, endpoint_closed: impl Future<Output = ()>) {
+        let mut loans = std::mem::take(&mut self.lock().loans);
+        loans.retain(|loan| loan.reclaim == Reclaim::AfterPeer);
+        if loans.is_empty() {
+            return;
+        }
+        loans.iter().for_each(|loan| loan.region.revoke());
+        // A time-out proves nothing, since a frozen peer goes on with its read when it wakes. But the
+        // endpoint serves only that process, so it closes once no stream to it is left.
+        tokio::select! {
+            () = self.until(|state| state.machine.has_peer_stopped_reading().then_some(())) => {}
+            () = endpoint_closed => {}
+        }
+        loans.into_iter().for_each(Loan::release);
     }
 }

@@ -4,6 +4,8 @@
 //! frames, and a background task that keeps the time.
 
 mod carrier;
+pub(super) mod exit;
+mod fetch;
 mod flow;
 mod frame;
 #[cfg(fuzzing)]
@@ -19,10 +21,12 @@ mod upkeep;
 
 use std::collections::VecDeque;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Poll, Waker};
 
+use bytes::Bytes;
+use fabric_rt::driver::CancelScope;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 
@@ -33,28 +37,38 @@ pub(super) use self::loan::Loan;
 use self::machine::{Machine, Phase, Side};
 pub(super) use self::terms::Terms;
 pub(super) use self::upkeep::Supports;
-use crate::{Domain, Error, ErrorKind, Peer, Result};
+use crate::{Error, ErrorKind, Peer, Result};
 
 pub(super) struct Pipe {
     /// It is held while transfers start, but never around anything that could find a frame.
     state: Mutex<State>,
-    /// How often the reader, and the writer, have had news. They spin on it without the lock.
-    news: [AtomicU32; 2],
+    /// How often each [`Side`] has had news. The halves spin on it without the lock.
+    news: [AtomicU32; 3],
+    /// The reader has taken bytes from the machine that its program has not read.
+    has_unread: AtomicBool,
     phase: watch::Sender<Phase>,
     medium: Medium,
+    /// That of the stream's `Link`, whose RMA fails with the stream.
+    scope: OnceLock<CancelScope>,
 }
 
 struct State {
     machine: Machine,
-    wakers: [Option<Waker>; 2],
+    wakers: [Option<Waker>; 3],
     loans: VecDeque<Loan>,
+    /// How many bytes will have been written once the peer can know of the latest loan.
+    loan_announced_at: u64,
+    /// A closing peer's loans, read before the program asked for them.
+    prefetched: VecDeque<Bytes>,
+    /// The reader or the background task is reading a loan. They are returned in order.
+    is_fetching: bool,
     phase: Phase,
     halves: u8,
 }
 
 enum Medium {
     Fabric {
-        domain: Domain,
+        peer: Peer,
         doorbell: Doorbell,
     },
     Socket {
@@ -67,10 +81,11 @@ enum Medium {
 impl Pipe {
     /// A pipe that sends to `peer`. Its owner must pass it the frames that come.
     pub(super) fn over_fabric(own: &Terms, theirs: &Terms, peer: Peer) -> Arc<Self> {
-        let (domain, doorbell) = (peer.domain().clone(), Doorbell::default());
-        let frame_size = own.frame_size.min(theirs.frame_size) as usize;
-        let carrier = FabricCarrier::new(peer, frame_size, own.keep_alive, &doorbell);
-        Self::new(own, theirs, carrier, Medium::Fabric { domain, doorbell })
+        // The stream knows better than its endpoint whether anything is left to deliver.
+        peer.route().port().skip_delivery_at_exit();
+        let doorbell = Doorbell::default();
+        let carrier = FabricCarrier::new(peer.clone(), own, theirs, &doorbell);
+        Self::new(own, theirs, carrier, Medium::Fabric { peer, doorbell })
     }
 
     /// A pipe on a socket of the background runtime, which it reads itself.
@@ -110,7 +125,9 @@ impl Pipe {
             if state.machine.pulse.has_ever_heard {
                 return Poll::Ready(Ok(()));
             }
-            state.wakers = [(); 2].map(|()| Some(cx.waker().clone()));
+            for side in [Side::Reader, Side::Writer] {
+                state.wakers[side as usize] = Some(cx.waker().clone());
+            }
             Poll::Pending
         })
         .await
@@ -125,15 +142,45 @@ impl Pipe {
         Arc::new(Self {
             state: Mutex::new(State {
                 machine: Machine::new(own, theirs, Box::new(carrier)),
-                wakers: [None, None],
+                wakers: Default::default(),
                 loans: VecDeque::new(),
+                loan_announced_at: 0,
+                prefetched: VecDeque::new(),
+                is_fetching: false,
                 phase: Phase::Open,
                 halves: 2,
             }),
             news: Default::default(),
+            has_unread: AtomicBool::new(false),
             phase: watch::Sender::new(Phase::Open),
             medium,
+            scope: OnceLock::new(),
         })
+    }
+
+    /// Ends the stream for both halves, and goes on delivering what was written.
+    fn close(&self) {
+        let has_unread = self.has_unread.load(Ordering::Relaxed);
+        let (unannounced, _unread) = self.update(|state| {
+            let unannounced = state.take_unannounced_loan();
+            (state.machine).close(has_unread, state.loans.iter().map(Loan::remote));
+            (unannounced, std::mem::take(&mut state.prefetched))
+        });
+        unannounced.into_iter().for_each(Loan::release);
+    }
+
+    /// Waits, in the background task, until `attempt` succeeds.
+    async fn until<T>(&self, mut attempt: impl FnMut(&mut State) -> Option<T>) -> T {
+        std::future::poll_fn(|cx| {
+            self.update(|state| {
+                let output = attempt(state);
+                if output.is_none() {
+                    state.wakers[Side::Task as usize] = Some(cx.waker().clone());
+                }
+                output.map_or(Poll::Pending, Poll::Ready)
+            })
+        })
+        .await
     }
 
     /// Runs `change` under the lock, and what follows from it afterwards.
@@ -141,14 +188,14 @@ impl Pipe {
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let output = change(&mut state);
-        if state.machine.news != [false; 2] || state.machine.phase() != state.phase {
+        if state.machine.news != [false; 3] || state.machine.phase() != state.phase {
             self.announce(state);
         }
         output
     }
 
     fn announce(&self, mut state: MutexGuard<'_, State>) {
-        let wakers = [Side::Reader, Side::Writer].map(|side| {
+        let wakers = [Side::Reader, Side::Writer, Side::Task].map(|side| {
             let has_news = std::mem::take(&mut state.machine.news[side as usize]);
             has_news.then(|| {
                 // Only the lock's holder writes it.
@@ -165,9 +212,12 @@ impl Pipe {
         let phase = state.machine.phase();
         if std::mem::replace(&mut state.phase, phase) != phase {
             self.phase.send_replace(phase);
+            if let (Some(scope), Some(error)) = (self.scope.get(), state.machine.failure()) {
+                scope.fail(error.clone());
+            }
         }
         drop(state);
-        returned.into_iter().flatten().for_each(Loan::settle);
+        returned.into_iter().flatten().for_each(Loan::release);
         // A waker's panic must not end the handler that brings the frames, perhaps of many streams.
         for waker in wakers.into_iter().flatten() {
             let _ = panic::catch_unwind(AssertUnwindSafe(|| waker.wake()));
@@ -177,6 +227,17 @@ impl Pipe {
     #[inline]
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    /// The loan of a send that was cancelled before the peer could learn of it. It would never be returned.
+    fn take_unannounced_loan(&mut self) -> Option<Loan> {
+        let flow = &mut self.machine.flow;
+        if flow.issued().bytes >= std::mem::take(&mut self.loan_announced_at) {
+            return None;
+        }
+        self.loans.pop_back().inspect(|_| flow.cancel_loan())
     }
 }
 

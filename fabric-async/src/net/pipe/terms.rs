@@ -18,9 +18,12 @@ pub(crate) struct Terms {
     pub(crate) frame_size: u32,
     /// The silence after which this end gives up.
     pub(crate) keep_alive: Duration,
+    /// The latest version of the frames that this end knows. The lower holds for both.
+    pub(crate) version: u8,
 }
 
 impl Terms {
+    pub(crate) const VERSION: u8 = 2;
     pub(crate) const WINDOWS: RangeInclusive<u32> = 1 << 12..=1 << 30;
     pub(crate) const LEAST_FRAME_SIZE: usize = 256;
     /// With a shorter one, a peer could keep us busy with nothing but heartbeats.
@@ -34,6 +37,7 @@ impl Terms {
             window,
             frame_size: frame_size.try_into().unwrap_or(u32::MAX),
             keep_alive,
+            version: Self::VERSION,
         })
     }
 
@@ -42,6 +46,7 @@ impl Terms {
         bytes.put_u32_le(self.window);
         bytes.put_u32_le(self.frame_size);
         bytes.put_u32_le(self.keep_alive.as_millis().try_into().unwrap_or(u32::MAX));
+        bytes.put_u8(self.version);
     }
 
     pub(crate) fn decode(bytes: &mut &[u8]) -> Result<Self> {
@@ -53,6 +58,8 @@ impl Terms {
             window: bytes.get_u32_le(),
             frame_size: bytes.get_u32_le(),
             keep_alive: Duration::from_millis(bytes.get_u32_le().into()),
+            // Terms end their message, and those of version 1 stop short of this byte.
+            version: bytes.try_get_u8().unwrap_or(1),
         };
         let is_sane = Self::WINDOWS.contains(&terms.window)
             && terms.frame_size as usize >= Self::LEAST_FRAME_SIZE

@@ -10,8 +10,8 @@ use super::Terms;
 use super::carrier::recorder;
 use super::flow::FRAME_WINDOW;
 use super::frame::{Header, Kind};
-use super::machine::{Machine, Phase};
-use crate::{ErrorKind, Result};
+use super::machine::{Machine, Phase, Progress};
+use crate::{Access, ErrorKind, RemoteRegion, Result};
 
 const WINDOW: usize = 4096;
 const PAYLOAD: usize = 256 - Header::PADDED_LEN;
@@ -28,12 +28,18 @@ struct Pair {
 
 impl Pair {
     fn new() -> Self {
-        let terms =
+        Self::with(Terms::VERSION, false)
+    }
+
+    /// `version` is end 1's. With `is_lossy` both ends keep their frames.
+    fn with(version: u8, is_lossy: bool) -> Self {
+        let mut terms =
             [(); 2].map(|()| Terms::new(WINDOW as u32, 256, Duration::from_secs(8)).unwrap());
+        terms[1].version = version;
         let in_flight: [InFlight; 2] = Default::default();
         let end = |end: usize| {
             let sent = Arc::clone(&in_flight[end]);
-            let carrier = recorder(move |frame| sent.lock().unwrap().push(frame));
+            let carrier = recorder(is_lossy, move |frame| sent.lock().unwrap().push(frame));
             Machine::new(&terms[end], &terms[1 - end], carrier)
         };
         Self {
@@ -151,8 +157,38 @@ proptest! {
         }
     }
 
+    /// A link that is dropped loses every frame on its way, in both directions.
     #[test]
-    fn no_frame_causes_a_panic(mut frame in prop::collection::vec(0..5_u8, 0..300), flipped: Option<usize>) {
+    fn bytes_arrive_whichever_frames_are_lost(actions in actions(), losses: u8) {
+        let mut pair = Pair::with(Terms::VERSION, true);
+        for (step, (end, action)) in actions.into_iter().enumerate() {
+            match action {
+                Action::Write(len) => _ = pair.write(end, len),
+                Action::Flush => _ = pair.ends[end].check_progress(),
+                Action::Read => _ = pair.read(end),
+                Action::Deliver(position) => _ = pair.deliver(end, position),
+            }
+            if step % (1 + usize::from(losses)) == 0 {
+                pair.in_flight.iter().for_each(|frames| frames.lock().unwrap().clear());
+            }
+        }
+        pair.ends.iter_mut().for_each(|end| _ = end.finish());
+        for _ in 0..3 {
+            pair.in_flight.iter().for_each(|frames| frames.lock().unwrap().clear());
+            for end in pair.ends.iter_mut().filter(|end| end.is_timer_running()) {
+                end.check_progress();
+            }
+            pair.deliver_all();
+        }
+        for end in 0..2 {
+            while pair.read(1 - end) {}
+            prop_assert_eq!(&pair.read[1 - end], &pair.written[end]);
+            prop_assert!(matches!(pair.ends[end].finish(), Some(Ok(()))));
+        }
+    }
+
+    #[test]
+    fn no_frame_causes_a_panic(mut frame in prop::collection::vec(0..6_u8, 0..300), flipped: Option<usize>) {
         let mut pair = Pair::new();
         pair.write(0, 1);
         let token = &pair.intercept(0, 0).unwrap()[..8];
@@ -261,26 +297,68 @@ fn a_lost_frame_ends_in_a_time_out_though_heartbeats_come() {
 
 #[test]
 fn a_dropped_end_delivers_and_waits_for_its_loans() {
-    let mut pair = Pair::new();
-    (0..10).for_each(|_| _ = pair.write(0, 8));
-    pair.ends[0].flow.lent();
-    pair.ends[0].drop_handles();
-    pair.deliver_all();
-    assert_eq!(
-        pair.ends.each_ref().map(Machine::phase),
-        [Phase::Lingering, Phase::Open]
-    );
+    for version in [1, 2] {
+        let mut pair = Pair::with(version, false);
+        let loan = RemoteRegion::new(7, 0, 900, Access::READ).unwrap();
+        (0..10).for_each(|_| _ = pair.write(0, 8));
+        pair.ends[0].flow.lent();
+        pair.ends[0].close(false, [loan].into_iter());
+        pair.deliver_all();
+        assert_eq!(pair.ends[1].recalled_loan(), (version == 2).then_some(loan));
+        assert!(pair.ends[0].is_delivering());
+        assert_eq!(
+            pair.ends.each_ref().map(Machine::phase),
+            [Phase::Lingering, Phase::Open]
+        );
 
-    pair.ends[1].return_loan().unwrap();
+        pair.ends[1].return_loan().unwrap();
+        pair.deliver_all();
+        assert_eq!(pair.ends.each_ref().map(Machine::phase), [Phase::Over; 2]);
+        while pair.read(1) {}
+        assert_eq!(pair.read[1], pair.written[0]);
+        assert!(matches!(pair.ends[1].read(), Some(Ok(None))));
+        assert_eq!(
+            pair.ends[1].check_writable().unwrap_err().kind(),
+            io::ErrorKind::BrokenPipe
+        );
+    }
+}
+
+#[test]
+fn a_write_that_crosses_the_peers_close_ends_in_a_reset() {
+    let mut pair = Pair::new();
+    pair.ends[0].close(false, std::iter::empty());
+    assert_eq!(pair.write(1, 8), 8);
+    pair.deliver_all();
+    let error = pair.ends[1].read().unwrap().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::ConnectionLost);
+    let error = pair.ends[1].finish().unwrap().unwrap_err();
+    assert_eq!(error.kind(), io::ErrorKind::ConnectionReset);
+}
+
+#[test]
+fn two_ends_that_close_with_loans_out_do_not_wait_for_each_other() {
+    let mut pair = Pair::new();
+    for end in &mut pair.ends {
+        end.flow.lent();
+        end.close(
+            false,
+            RemoteRegion::new(7, 0, 900, Access::READ).into_iter(),
+        );
+    }
     pair.deliver_all();
     assert_eq!(pair.ends.each_ref().map(Machine::phase), [Phase::Over; 2]);
-    while pair.read(1) {}
-    assert_eq!(pair.read[1], pair.written[0]);
-    assert!(matches!(pair.ends[1].read(), Some(Ok(None))));
-    assert_eq!(
-        pair.ends[1].check_writable().unwrap_err().kind(),
-        io::ErrorKind::BrokenPipe
-    );
+}
+
+#[test]
+fn a_slow_peer_is_probed_and_gets_no_frame_twice() {
+    let mut pair = Pair::with(Terms::VERSION, true);
+    pair.write(0, 8);
+    assert_eq!(pair.ends[0].check_progress(), Progress::Stalled);
+    while pair.deliver(0, 0) {}
+    while pair.deliver(1, 0) {}
+    assert_eq!(pair.frames(0), 0);
+    assert_eq!(pair.ends[0].check_progress(), Progress::Done);
 }
 
 #[test]

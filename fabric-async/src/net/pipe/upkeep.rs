@@ -5,19 +5,23 @@ use std::io;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use fabric_rt::driver::CancelScope;
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::carrier::read_frames;
-use super::machine::Phase;
-use super::{Medium, Pipe, Reader, Writer, halves};
+use super::machine::{Phase, Progress};
+use super::{Medium, Pipe, Reader, Writer, exit, halves};
 use crate::{Domain, Error, ErrorKind, Result, background};
 
 /// How long frames may pause, once their sender is known to be gone, before no more are expected.
 const LAST_FRAMES: Duration = Duration::from_millis(400);
 /// The pause is measured in this many steps, so that it counts from about the last frame.
 const STEPS: u32 = 8;
+/// The first and the longest pause before a stream that can lose frames checks for progress.
+const FIRST_CHECK: Duration = Duration::from_millis(50);
+const LAST_CHECK: Duration = Duration::from_secs(2);
 
 /// What a stream needs for as long as it runs.
 pub(crate) struct Supports<F> {
@@ -25,6 +29,8 @@ pub(crate) struct Supports<F> {
     pub(crate) socket: Option<TcpStream>,
     /// How long a dropped stream goes on delivering.
     pub(crate) linger: Duration,
+    /// It is failed when the stream fails or has ended.
+    pub(crate) scope: Option<CancelScope>,
     /// Owns what brings the frames, and is run once the stream is over to give that up.
     pub(crate) release: F,
 }
@@ -38,22 +44,36 @@ impl Pipe {
         let Supports {
             socket,
             linger,
+            scope,
             release,
         } = supports;
         let socket = socket.map(Arc::new);
         if let (Medium::Fabric { doorbell, .. }, Some(socket)) = (&self.medium, &socket) {
             let _ = doorbell.set(Arc::clone(socket));
         }
+        if let Some(scope) = &scope {
+            let _ = self.scope.set(scope.clone());
+        }
         let halves = halves::split(&self);
+        let delivery = exit::Delivery::new(linger);
         background::detach(async move {
             tokio::select! {
                 () = self.follow_phases(linger) => {}
                 () = self.keep_time() => {}
                 () = self.serve_socket(socket) => {}
+                () = self.watch_for_losses() => {}
+                () = self.prefetch() => {}
+                () = self.deliver_at_exit(delivery) => {}
             }
             self.clear_up();
             drop(self);
             release.await;
+            if let Some(scope) = scope {
+                scope.fail(Error::new(
+                    ErrorKind::ConnectionLost,
+                    "the stream has ended",
+                ));
+            }
         })?;
         Ok(halves)
     }
@@ -98,18 +118,42 @@ impl Pipe {
             sleep_until(now + period - Duration::from_nanos(into_period as u64)).await;
             // The domain's thread may be held up by a task, with the peer's heartbeats unread.
             let is_overdue = self.lock().machine.pulse.is_overdue();
-            if let (true, Medium::Fabric { domain, .. }) = (is_overdue, &self.medium) {
-                domain.rouse();
+            if is_overdue {
+                self.rouse();
             }
             self.update(|state| state.machine.tick());
         }
     }
 
     /// Never returns.
+    async fn watch_for_losses(&self) {
+        loop {
+            self.until(|state| state.machine.is_timer_running().then_some(()))
+                .await;
+            let mut pause = FIRST_CHECK;
+            loop {
+                sleep(pause).await;
+                pause = match self.update(|state| state.machine.check_progress()) {
+                    Progress::Done => break,
+                    Progress::Made => FIRST_CHECK,
+                    Progress::Stalled => (pause * 2).min(LAST_CHECK),
+                };
+            }
+        }
+    }
+
+    /// Reads the domain's queues, in case its thread does not.
+    pub(super) fn rouse(&self) {
+        if let Medium::Fabric { peer, .. } = &self.medium {
+            peer.domain().rouse();
+        }
+    }
+
+    /// Never returns.
     async fn serve_socket(&self, beside: Option<Arc<TcpStream>>) {
         match (&self.medium, beside) {
-            (Medium::Fabric { domain, .. }, Some(socket)) => {
-                let error = answer_doorbell(&socket, domain).await;
+            (Medium::Fabric { peer, .. }, Some(socket)) => {
+                let error = answer_doorbell(&socket, peer.domain()).await;
                 self.update(|state| state.machine.mute(error));
             }
             (Medium::Fabric { .. }, None) => {}
@@ -142,13 +186,13 @@ impl Pipe {
 
     fn clear_up(&self) {
         let mut state = self.lock();
-        let (carrier, loans) = (
-            state.machine.take_carrier(),
-            std::mem::take(&mut state.loans),
-        );
+        let (carrier, is_peer_gone) = (state.machine.take_carrier(), state.machine.is_peer_gone());
         let failure = state.machine.failure().cloned();
         drop(state);
-        loans.into_iter().for_each(|loan| drop(loan.recall()));
+        // It may have failed before it had a scope.
+        if let (Some(scope), Some(error)) = (self.scope.get(), &failure) {
+            scope.fail(error.clone());
+        }
         let kind = failure.as_ref().map(Error::kind);
         match (failure, kind) {
             (Some(error), Some(ErrorKind::InvalidData)) => {
@@ -158,7 +202,6 @@ impl Pipe {
             (None, _) => {}
         }
         // A peer that is still there must get the last frame, which may be queued and tell it why.
-        let is_peer_gone = matches!(kind, Some(ErrorKind::TimedOut | ErrorKind::ConnectionLost));
         if let Some(carrier) = carrier.filter(|_| !is_peer_gone) {
             carrier.detach();
         }

@@ -1,6 +1,5 @@
 //! A peer that breaks the channel's protocol, written as bytes to a stream.
 
-use bytes::Bytes;
 use fabric_async::net::{Channel, FabricListener, FabricStream, FabricStreamBuilder};
 use fabric_async::{Access, ErrorKind, RemoteRegion};
 use futures::StreamExt;
@@ -139,25 +138,12 @@ async fn a_loan_of_nothing_ends_only_its_channel(row: Row) -> Outcome {
     expect_echo(&mut other, MIB).await
 }
 
-/// Bytes that tell when they are freed.
-struct Watched(
-    Vec<u8>,
-    #[allow(dead_code, reason = "held to be dropped")] oneshot::Sender<()>,
-);
-
-impl AsRef<[u8]> for Watched {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
 async fn a_loan_to_a_peer_that_has_gone_is_freed_while_others_stay(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     let (mut a, mut b) = meet(&listener, &client).await?;
-    let (mut mocks, (watch, freed)) = (Mocks::new(row).await?, oneshot::channel());
+    let (mut mocks, (message, freed)) = (Mocks::new(row).await?, watched(vec![7; MIB]));
     let (mut borrower, lender) = mocks.join(&listener).await?;
     let mut channel = Channel::new(lender);
-    let message = Bytes::from_owner(Watched(vec![7; MIB], watch));
     channel.send(message).await?;
     borrower.next(Kind::Data).await?;
 
@@ -169,13 +155,12 @@ async fn a_loan_to_a_peer_that_has_gone_is_freed_while_others_stay(row: Row) -> 
 
 async fn a_loan_that_is_returned_in_the_midst_of_its_read_is_kept(row: Row) -> Outcome {
     // Far more than the sockets between the two can hold.
-    let (len, (watch, mut freed)) = (32 * MIB, oneshot::channel());
+    let len = 32 * MIB;
+    let (message, mut freed) = watched(vec![7; len]);
     let (mut mocks, listener) = (Mocks::new(row).await?, service(row).await?.0);
     let (mut liar, victim) = mocks.join(&listener).await?;
     let mut channel = Channel::new(victim).with_max_message_size(len);
-    channel
-        .send(Bytes::from_owner(Watched(vec![7; len], watch)))
-        .await?;
+    channel.send(message).await?;
     let mut told = Vec::new();
     while told.len() < PREAMBLE.len() + LOAN.len() + RemoteRegion::ENCODED_LEN {
         told.extend(liar.next(Kind::Data).await?.payload);

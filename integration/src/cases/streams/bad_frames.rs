@@ -5,7 +5,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::mock::{FRAME_SIZE, Frame, Kind, Mocks, WINDOW};
 use super::support::*;
-use crate::harness::{Outcome, Row, cases, connected, reliable};
+use crate::harness::{Outcome, Row, cases, connected, has_warned, reliable};
 
 cases! {
     reliable => [
@@ -123,6 +123,8 @@ async fn an_oversized_frame_harms_no_other_stream(row: Row) -> Outcome {
         assert_fails(read_to_end(&mut stream).await, ErrorKind::InvalidData, &[]);
     } else {
         // A shared endpoint cannot tell whose it was, so the stream merely lacks a frame.
+        let endpoint = format!("endpoint={} ", mock.peer().address()?);
+        eventually(|| has_warned(&[&endpoint, &"dropped an oversized frame"])).await;
         mock.send(&data(0, 1)).await?;
         mock.send(&Frame::new(Kind::Finish, 1, &[])).await?;
         assert_eq!(read_to_end(&mut stream).await?, pattern(1, 1));

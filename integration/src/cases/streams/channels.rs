@@ -17,7 +17,7 @@ cases! {
         both_sides_may_send_16_mib_before_either_receives,
         cancelled_sends_and_receives_lose_nothing,
     ],
-    fabric => [a_large_message_is_lent_until_it_is_read],
+    lends_in_place => [a_large_message_is_lent_until_it_is_read],
     each_carrier => [
         the_limit_itself_passes_and_one_byte_more_does_not,
         a_dropped_channel_delivers_small_and_large_messages,
@@ -222,7 +222,7 @@ async fn an_unread_loan_fails_the_close(row: Row) -> Outcome {
     drop(b);
     assert_eq!(
         a.close().await.unwrap_err().kind(),
-        std::io::ErrorKind::BrokenPipe
+        std::io::ErrorKind::ConnectionReset
     );
     Ok(())
 }
@@ -231,10 +231,16 @@ async fn an_unread_loan_is_withdrawn_at_the_linger_limit(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     let (a, b) = meet(&listener, &client.linger(BRIEF)).await?;
     let (mut a, mut b) = (Channel::new(a), Channel::new(b));
-    a.send(pattern(1, LENT)).await?;
+    let (message, freed) = watched(pattern(1, TOO_LARGE_TO_PREFETCH));
+    a.send(message).await?;
     drop(a);
+    assert!(freed.await.is_err());
     // Sending is the way to learn of it that does not read the message.
-    while b.send("still there?").await.is_ok() {
+    while !b
+        .send("still there?")
+        .await
+        .is_err_and(|error| error.to_string().contains("gave up"))
+    {
         tokio::time::sleep(BRIEF / 5).await;
     }
     assert_fails(b.recv().await, ErrorKind::ConnectionLost, &[&"within 50ms"]);

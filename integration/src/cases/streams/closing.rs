@@ -7,20 +7,19 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::mock::{Kind, Mocks};
 use super::support::*;
-use crate::harness::{Child, Outcome, Row, cases, reliable, roles};
+use crate::harness::{Outcome, Row, cases, reliable};
 
 cases! {
-    reliable => [a_stream_delivers_when_it_is_dropped, a_process_may_end_after_a_drop_or_a_shutdown],
+    reliable => [a_stream_delivers_when_it_is_dropped],
     each_carrier => [
         a_shutdown_ends_one_direction,
         the_halves_end_separately,
-        writing_to_a_dropped_peer_is_a_broken_pipe,
+        a_writer_that_waits_for_a_dropped_peer_gets_a_reset,
+        a_client_that_was_never_accepted_gets_a_reset,
         a_dropped_stream_gives_up_at_its_linger_limit,
     ],
     shm => [shutting_a_domain_down_fails_its_streams],
 }
-
-roles![write_and_end];
 
 /// The default window, all of which can be written before anything is read.
 const WINDOW: usize = MIB;
@@ -29,38 +28,9 @@ async fn a_stream_delivers_when_it_is_dropped(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     for len in [0, 10, WINDOW] {
         let (mut a, mut b) = meet(&listener, &client).await?;
-        // What it leaves unread would reset a TCP connection.
-        b.write_all(b"never read").await?;
         a.write_all(&pattern(1, len)).await?;
         drop(a);
         assert_same(&read_to_end(&mut b).await?, &pattern(1, len));
-    }
-    Ok(())
-}
-
-/// Shuts one stream down and drops another. Only tcp and shm show an ending process that its last sends
-/// have arrived, so elsewhere both are shut down, as the book advises.
-async fn write_and_end(row: Row) -> Outcome {
-    let (client, address) = (client(row)?, Child::hear().await?);
-    let proves_delivery = row.provider.starts_with("tcp") || shm(&row);
-    for shuts_down in [true, !proves_delivery] {
-        let mut stream = client.connect(&address).await?;
-        stream.write_all(&pattern(1, WINDOW)).await?;
-        if shuts_down {
-            stream.shutdown().await?;
-        }
-    }
-    Ok(())
-}
-
-async fn a_process_may_end_after_a_drop_or_a_shutdown(row: Row) -> Outcome {
-    let mut child = Child::start(row, "write_and_end")?;
-    let listener = server(row)?.bind(row.any_port()).await?;
-    child.write_line(listener.local_addr()?).await?;
-    child.finish().await?;
-    for _ in 0..2 {
-        let (mut stream, _) = listener.accept().await?;
-        assert_same(&read_to_end(&mut stream).await?, &pattern(1, WINDOW));
     }
     Ok(())
 }
@@ -97,12 +67,22 @@ async fn the_halves_end_separately(row: Row) -> Outcome {
     Ok(())
 }
 
-async fn writing_to_a_dropped_peer_is_a_broken_pipe(row: Row) -> Outcome {
+async fn a_writer_that_waits_for_a_dropped_peer_gets_a_reset(row: Row) -> Outcome {
     let (mut a, b) = pair(row).await?;
     let more_than_fits = pattern(1, 3 * WINDOW);
     let (written, ()) = tokio::join!(a.write_all(&more_than_fits), async { drop(b) });
-    assert_eq!(written.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
-    assert_eq!(read_to_end(&mut a).await?, b"");
+    let (kind, reason) = (ErrorKind::ConnectionLost, "without reading all");
+    assert_fails(written, kind, &[&reason]);
+    assert_fails(read_to_end(&mut a).await, kind, &[&reason]);
+    assert_fails(a.shutdown().await, kind, &[&reason]);
+    Ok(())
+}
+
+async fn a_client_that_was_never_accepted_gets_a_reset(row: Row) -> Outcome {
+    let (listener, client) = service(row).await?;
+    let mut waiting = client.connect(listener.local_addr()?).await?;
+    drop(listener);
+    assert_fails(waiting.read(&mut [0]).await, ErrorKind::ConnectionLost, &[]);
     Ok(())
 }
 

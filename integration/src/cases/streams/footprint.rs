@@ -19,6 +19,9 @@ cases_apart! {
     ],
     reliable, alone => [sized_idle_streams_take_under_256_kib_each],
     each_carrier, alone => [cancelled_connects_and_accepts_leave_no_descriptor],
+    |row| row.provider == "tcp;ofi_rxm" || each_carrier(row), alone => [
+        a_link_that_outlives_its_stream_keeps_no_socket_or_file,
+    ],
     shm, alone => [a_listener_serves_more_endpoints_than_shm_has_room_for],
 }
 
@@ -156,6 +159,32 @@ async fn cancelled_connects_and_accepts_leave_no_descriptor(row: Row) -> Outcome
     })
     .await;
     exchange(&mut a, &mut b).await
+}
+
+async fn a_link_that_outlives_its_stream_keeps_no_socket_or_file(row: Row) -> Outcome {
+    let held = || {
+        let own = format!("{}:", std::process::id());
+        let files = std::fs::read_dir("/dev/shm")
+            .expect("it is mounted")
+            .flatten();
+        let files = files.filter(|file| file.file_name().to_string_lossy().starts_with(&own));
+        let is_bound = |socket: &String| {
+            let inode = socket
+                .strip_prefix("socket:[")
+                .map(|rest| format!(" {} ", rest.trim_end_matches(']')));
+            let table = std::fs::read_to_string("/proc/self/net/tcp").expect("/proc is mounted");
+            inode.is_some_and(|inode| table.contains(&inode))
+        };
+        files.count() + descriptors().into_iter().filter(is_bound).count()
+    };
+    let before = held();
+    let (mut a, mut b) = pair(row).await?;
+    exchange(&mut a, &mut b).await?;
+    ensure!(held() > before);
+    let _links = [a.link().clone(), b.link().clone()];
+    drop((a, b));
+    eventually(|| held() == before).await;
+    Ok(())
 }
 
 /// Each domain has an endpoint of its own, as each process would.

@@ -201,6 +201,7 @@ impl Mocks {
         let builder = Connection::builder().domain(self.domain.as_ref().expect("it is a fabric"));
         let builder = builder.receives(Receives::pooled(FRAME_SIZE, 64));
         builder
+            .max_send_size(MIB)
             .handshake_data(token.to_le_bytes())
             .connect(gate)
             .await

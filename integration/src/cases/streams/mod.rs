@@ -11,13 +11,18 @@ mod choice;
 mod closing;
 mod dead_peers;
 mod executors;
+mod exit;
 mod fallback;
 mod footprint;
+mod fork;
+mod like_tcp;
+mod loans;
 mod mock;
 mod plain;
 mod remote_memory;
 pub(super) mod support;
 mod upgrades;
+mod wrong_keys;
 
 use crate::harness::{Case, Role};
 
@@ -33,17 +38,25 @@ pub(super) const CASES: &[&[Case]] = &[
     closing::CASES,
     dead_peers::APART_CASES,
     executors::CASES,
+    exit::CASES,
     fallback::CASES,
     footprint::APART_CASES,
+    fork::APART_CASES,
+    like_tcp::CASES,
+    loans::CASES,
     plain::CASES,
     remote_memory::CASES,
     upgrades::CASES,
+    wrong_keys::CASES,
 ];
 pub(super) const ROLES: &[&[Role]] = &[
     apart::ROLES,
     bytes::ROLES,
     choice::APART_ROLES,
-    closing::ROLES,
     dead_peers::APART_ROLES,
+    exit::ROLES,
     footprint::APART_ROLES,
+    fork::APART_ROLES,
+    like_tcp::ROLES,
+    loans::ROLES,
 ];

@@ -3,10 +3,12 @@
 use std::io;
 use std::time::Duration;
 
+use bytes::Bytes;
 use fabric_async::net::{
     Channel, FabricListener, FabricListenerBuilder, FabricStream, FabricStreamBuilder,
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::oneshot;
 
 pub(crate) use crate::cases::connections::support::{
     BRIEF, assert_fails, block_thread_of, eventually,
@@ -19,6 +21,9 @@ use crate::harness::{Outcome, Row, Suite, reliable, tcp};
 pub(crate) const AMPLE: Duration = Duration::from_secs(50);
 /// More than a stream can send while none of its sends completes.
 pub(crate) const CLOGGING: usize = 6 * MIB;
+
+/// A message that waits for the program even if its sender has closed.
+pub(crate) const TOO_LARGE_TO_PREFETCH: usize = 4 * MIB + 1;
 
 // The rows that a case can apply to. Here `reliable` includes the socket.
 
@@ -37,6 +42,14 @@ pub(crate) fn shm(row: &Row) -> bool {
 /// One row for each way in which frames travel: a connection, a shared endpoint and the socket.
 pub(crate) fn each_carrier(row: &Row) -> bool {
     tcp(row) || shm(row) || socket(row)
+}
+
+/// Those on which a channel lends the message itself, rather than a copy.
+pub(crate) fn lends_in_place(row: &Row) -> bool {
+    shm(row)
+        || ["tcp", "verbs"]
+            .iter()
+            .any(|core| row.provider.starts_with(core))
 }
 
 /// The row that two sides choose by themselves when they cannot have shm.
@@ -140,6 +153,21 @@ pub(crate) async fn echo(stream: FabricStream) -> io::Result<()> {
 pub(crate) async fn read_to_end(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     from.read_to_end(&mut bytes).await.map(|_| bytes)
+}
+
+/// A message, and a receiver that fails once nobody has the message's bytes.
+pub(crate) fn watched(bytes: Vec<u8>) -> (Bytes, oneshot::Receiver<()>) {
+    struct Watched(
+        Vec<u8>,
+        #[expect(dead_code, reason = "held to be dropped")] oneshot::Sender<()>,
+    );
+    impl AsRef<[u8]> for Watched {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    let (watch, freed) = oneshot::channel();
+    (Bytes::from_owner(Watched(bytes, watch)), freed)
 }
 
 /// Checks that `wanted` is the channel's next message.

@@ -3,15 +3,19 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpStream;
 
-use super::super::broke_protocol;
 use super::super::flow::FRAME_WINDOW;
+use super::super::{Terms, broke_protocol};
 use super::{Carrier, Header};
-use crate::{Buffer, Peer, Result, Source, Transfer};
+use crate::net::meet::is_shm;
+use crate::{
+    Buffer, EndpointKind, Error, ErrorKind, Peer, Provider, Result, Source, Transfer,
+    TransferResult,
+};
 
 /// Frames up to this size are built on the heap, since providers copy them anyway.
 const SMALL_FRAME: usize = 4096;
@@ -32,13 +36,23 @@ pub(in super::super) struct FabricCarrier {
     held: Option<Frame>,
     spare: Vec<u8>,
     in_flight: VecDeque<Sending>,
+    /// `None` unless it keeps frames to send them again.
+    kept: Option<Kept>,
     doorbell: Option<(Doorbell, Instant)>,
 }
 
 /// The socket on which a byte wakes the peer. It is set once the handshake has finished with it.
 pub(in super::super) type Doorbell = Arc<OnceLock<Arc<TcpStream>>>;
 
-enum Frame {
+/// Numbered frames whose sends are over, and that the peer has yet to acknowledge.
+#[derive(Default)]
+struct Kept {
+    /// In the order of their numbers.
+    frames: VecDeque<(u32, Frame)>,
+    acknowledged: u32,
+}
+
+pub(in super::super) enum Frame {
     Heap(Vec<u8>),
     Registered(Buffer),
 }
@@ -48,18 +62,31 @@ pub(in super::super) enum Sending {
     Registered(Transfer<Buffer>),
 }
 
+/// How a send ended. After an error, the frame is missing if the provider still has it.
+pub(in super::super) type Sent = std::result::Result<Frame, (Error, Option<Frame>)>;
+
+/// Whether a stream can outlive the provider's link, and miss what was on its way. A shared endpoint
+/// drops its link to a peer when either side refuses an RMA transfer, and then connects again.
+pub(in super::super) fn may_lose_frames(provider: &Provider) -> bool {
+    provider.endpoint_kind() != EndpointKind::Connected && !is_shm(provider)
+}
+
 impl FabricCarrier {
     pub(in super::super) fn new(
         peer: Peer,
-        frame_size: usize,
-        keep_alive: Duration,
+        own: &Terms,
+        theirs: &Terms,
         doorbell: &Doorbell,
     ) -> Self {
-        let needs_ringing = !peer.domain().provider().wakes_sleepers();
+        let provider = peer.domain().provider();
+        let needs_ringing = !provider.wakes_sleepers();
+        // Version 1 takes a frame that comes twice for a breach.
+        let keeps_frames = may_lose_frames(provider) && theirs.version >= 2;
         Self {
             peer,
-            frame_size,
-            send_limit: keep_alive.max(LEAST_SEND_LIMIT),
+            kept: keeps_frames.then(Kept::default),
+            frame_size: own.frame_size.min(theirs.frame_size) as usize,
+            send_limit: own.keep_alive.max(LEAST_SEND_LIMIT),
             held: None,
             spare: Vec::new(),
             in_flight: VecDeque::new(),
@@ -76,21 +103,25 @@ impl FabricCarrier {
     }
 
     #[inline]
-    fn send(&mut self, header: &Header, frame: Frame) -> Result<()> {
+    fn send(&mut self, header: &Header, mut frame: Frame) -> Result<()> {
+        let (bytes, is_padded) = match &mut frame {
+            Frame::Heap(frame) => (&mut frame[..], false),
+            Frame::Registered(frame) => (&mut frame[..], true),
+        };
+        let header = Header {
+            is_padded,
+            ..*header
+        };
+        bytes[..Header::LEN].copy_from_slice(&header.encode());
+        self.post(frame)
+    }
+
+    #[inline]
+    fn post(&mut self, frame: Frame) -> Result<()> {
         match frame {
-            Frame::Heap(frame) => match self.start(header, frame)? {
-                Ok(frame) => self.recycle(frame),
-                Err(transfer) => self.in_flight.push_back(Sending::Heap(transfer)),
-            },
-            Frame::Registered(frame) => {
-                let header = Header {
-                    is_padded: true,
-                    ..*header
-                };
-                let unfinished = self.start(&header, frame)?.err();
-                self.in_flight.extend(unfinished.map(Sending::Registered));
-            }
-        }
+            Frame::Heap(frame) => self.start(frame, Frame::Heap, Sending::Heap),
+            Frame::Registered(frame) => self.start(frame, Frame::Registered, Sending::Registered),
+        }?;
         self.reap()?;
         match self.in_flight.len() <= MOST_IN_FLIGHT {
             true => Ok(()),
@@ -98,39 +129,55 @@ impl FabricCarrier {
         }
     }
 
-    /// Gives the buffer back if the send is over at once, and else the transfer.
     #[inline]
-    fn start<B: Source + AsMut<[u8]>>(
-        &self,
-        header: &Header,
-        mut frame: B,
-    ) -> Result<std::result::Result<B, Transfer<B>>> {
-        frame.as_mut()[..Header::LEN].copy_from_slice(&header.encode());
-        let mut transfer = self.peer.send(frame).timeout(self.send_limit);
-        Ok(transfer.try_finish().transpose()?.ok_or(transfer))
-    }
-
-    #[inline]
-    fn reap(&mut self) -> Result<()> {
-        while let Some(oldest) = self.in_flight.front_mut() {
-            match oldest {
-                Sending::Heap(transfer) => match transfer.try_finish().transpose()? {
-                    Some(frame) => self.recycle(frame),
-                    None => break,
-                },
-                Sending::Registered(transfer) => match transfer.try_finish().transpose()? {
-                    Some(_) => {}
-                    None => break,
-                },
-            }
-            self.in_flight.pop_front();
+    fn start<B: Source>(
+        &mut self,
+        buffer: B,
+        frame: impl Fn(B) -> Frame,
+        sending: impl Fn(Transfer<B>) -> Sending,
+    ) -> Result<()> {
+        let mut transfer = self.peer.send(buffer).timeout(self.send_limit);
+        match transfer.try_finish() {
+            Some(result) => self.retire(sent(result, frame))?,
+            None => self.in_flight.push_back(sending(transfer)),
         }
         Ok(())
     }
 
     #[inline]
-    fn recycle(&mut self, frame: Vec<u8>) {
-        if frame.capacity() <= 2 * SMALL_FRAME {
+    fn reap(&mut self) -> Result<()> {
+        while let Some(sent) = self.in_flight.front_mut().and_then(Sending::try_finish) {
+            self.in_flight.pop_front();
+            self.retire(sent)?;
+        }
+        Ok(())
+    }
+
+    /// Deals with a frame whose send is over.
+    #[inline]
+    fn retire(&mut self, sent: Sent) -> Result<()> {
+        let unneeded = match (sent, &mut self.kept) {
+            (Ok(frame), None) => Some(frame),
+            (Ok(frame), Some(kept)) => kept.keep(frame),
+            // The link was dropped. If the peer has died, the socket beside the stream shows that.
+            (Err((error, Some(frame))), Some(kept))
+                if error.kind() == ErrorKind::ConnectionLost =>
+            {
+                kept.keep(frame)
+            }
+            (Err((error, _)), _) => return Err(error),
+        };
+        if let Some(frame) = unneeded {
+            self.recycle(frame);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn recycle(&mut self, frame: Frame) {
+        if let Frame::Heap(frame) = frame
+            && frame.capacity() <= 2 * SMALL_FRAME
+        {
             self.spare = frame;
         }
     }
@@ -165,7 +212,7 @@ impl Carrier for FabricCarrier {
             None => Frame::Heap(self.empty_frame()),
         };
         // At the pool's limit the frame stays on the heap, so that stalled streams stop no others.
-        if let Frame::Heap(small) = &mut frame
+        if let Frame::Heap(small) = &frame
             && small.len() + bytes.len() > SMALL_FRAME
             && let Ok(mut buffer) = self.peer.domain().try_buffer(self.frame_size)
         {
@@ -173,8 +220,7 @@ impl Carrier for FabricCarrier {
             buffer.truncate(Header::PADDED_LEN + payload.len());
             buffer[..Header::PADDED_LEN].fill(0);
             buffer[Header::PADDED_LEN..].copy_from_slice(payload);
-            self.recycle(std::mem::take(small));
-            frame = Frame::Registered(buffer);
+            self.recycle(std::mem::replace(&mut frame, Frame::Registered(buffer)));
         }
         match &mut frame {
             Frame::Heap(frame) => frame.extend_from_slice(bytes),
@@ -212,6 +258,9 @@ impl Carrier for FabricCarrier {
     fn tidy(&mut self) -> Result<()> {
         self.reap()?;
         self.in_flight.shrink_to_fit();
+        self.kept
+            .iter_mut()
+            .for_each(|kept| kept.frames.shrink_to_fit());
         Ok(())
     }
 
@@ -220,25 +269,112 @@ impl Carrier for FabricCarrier {
     }
 
     #[inline]
-    fn take_overdue(&mut self) -> Option<Sending> {
-        (self.in_flight.len() > CONGESTED).then(|| self.in_flight.pop_front())?
+    fn is_congested(&self) -> bool {
+        self.in_flight.len() > CONGESTED
     }
+
+    fn take_overdue(&mut self) -> Option<Sending> {
+        self.is_congested().then(|| self.in_flight.pop_front())?
+    }
+
+    fn return_overdue(&mut self, sending: Sending, sent: Poll<Sent>) -> Result<()> {
+        match sent {
+            Poll::Ready(sent) => self.retire(sent)?,
+            Poll::Pending => self.in_flight.push_front(sending),
+        }
+        Ok(())
+    }
+
+    fn keeps_frames(&self) -> bool {
+        self.kept.is_some()
+    }
+
+    fn acknowledge(&mut self, received: u32) {
+        while let Some(frame) = self
+            .kept
+            .as_mut()
+            .and_then(|kept| kept.pop_before(received))
+        {
+            self.recycle(frame);
+        }
+    }
+
+    fn retransmit(&mut self) -> Result<()> {
+        self.reap()?;
+        let frames = (self.kept.as_mut()).map(|kept| std::mem::take(&mut kept.frames));
+        (frames.into_iter().flatten()).try_for_each(|(_, frame)| self.post(frame))?;
+        self.ring_if_quiet();
+        Ok(())
+    }
+}
+
+impl Kept {
+    /// Gives the frame back if it will not be needed again.
+    fn keep(&mut self, frame: Frame) -> Option<Frame> {
+        let header = Header::decode(match &frame {
+            Frame::Heap(frame) => frame,
+            Frame::Registered(frame) => frame,
+        });
+        let sequence = match header {
+            Ok(header) if header.kind.is_numbered() => header.sequence,
+            _ => return Some(frame),
+        };
+        if is_before(sequence, self.acknowledged) {
+            return Some(frame);
+        }
+        let place = (self.frames).partition_point(|(other, _)| is_before(*other, sequence));
+        self.frames.insert(place, (sequence, frame));
+        None
+    }
+
+    /// Takes out the oldest frame, if it is among the `received` that the peer has.
+    fn pop_before(&mut self, received: u32) -> Option<Frame> {
+        self.acknowledged = received;
+        let (oldest, _) = self.frames.front()?;
+        is_before(*oldest, received)
+            .then(|| self.frames.pop_front())?
+            .map(|(_, frame)| frame)
+    }
+}
+
+/// Compares the numbers of frames, which wrap.
+fn is_before(sequence: u32, other: u32) -> bool {
+    sequence.wrapping_sub(other).cast_signed() < 0
 }
 
 impl Sending {
     /// It may find frames, so the stream's lock must not be held.
-    pub(in super::super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+    pub(in super::super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Sent> {
         match self {
-            Self::Heap(transfer) => drop(ready!(Pin::new(transfer).poll(cx))?),
-            Self::Registered(transfer) => drop(ready!(Pin::new(transfer).poll(cx))?),
+            Self::Heap(transfer) => {
+                (Pin::new(transfer).poll(cx)).map(|result| sent(result, Frame::Heap))
+            }
+            Self::Registered(transfer) => {
+                (Pin::new(transfer).poll(cx)).map(|result| sent(result, Frame::Registered))
+            }
         }
-        Poll::Ready(Ok(()))
     }
 
-    pub(in super::super) fn detach(self) {
+    #[inline]
+    fn try_finish(&mut self) -> Option<Sent> {
+        Some(match self {
+            Self::Heap(transfer) => sent(transfer.try_finish()?, Frame::Heap),
+            Self::Registered(transfer) => sent(transfer.try_finish()?, Frame::Registered),
+        })
+    }
+
+    fn detach(self) {
         match self {
             Self::Heap(transfer) => drop(transfer.try_detach()),
             Self::Registered(transfer) => drop(transfer.try_detach()),
         }
+    }
+}
+
+#[inline]
+fn sent<B>(result: TransferResult<B>, frame: impl Fn(B) -> Frame) -> Sent {
+    match result {
+        Ok(buffer) => Ok(frame(buffer)),
+        Err(failure) => Err((failure.error().clone(), failure.into_buffer().map(frame))),
     }
 }

@@ -5,7 +5,9 @@ mod fabric;
 mod recorder;
 mod socket;
 
-pub(super) use self::fabric::{Doorbell, FabricCarrier, Sending};
+use std::task::Poll;
+
+pub(super) use self::fabric::{Doorbell, FabricCarrier, Sending, Sent, may_lose_frames};
 #[cfg(any(test, fuzzing))]
 pub(super) use self::recorder::recorder;
 pub(super) use self::socket::{SocketCarrier, read_frames};
@@ -33,9 +35,32 @@ pub(super) trait Carrier: Send {
         self.send_bare(header, &[])
     }
 
-    /// Hands over its oldest send if too many are unfinished, for the writer to await.
+    /// Whether so many sends are unfinished that the writer should await the oldest.
+    fn is_congested(&self) -> bool {
+        false
+    }
+
+    /// Hands over the oldest send if it is congested, to be polled outside the stream's lock.
     fn take_overdue(&mut self) -> Option<Sending> {
         None
+    }
+
+    /// Takes that send back, with its result if it has one.
+    fn return_overdue(&mut self, _sending: Sending, _sent: Poll<Sent>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether it keeps each numbered frame until that is acknowledged, since its link can lose some.
+    fn keeps_frames(&self) -> bool {
+        false
+    }
+
+    /// The peer has received this many numbered frames, cut to a header's width.
+    fn acknowledge(&mut self, _received: u32) {}
+
+    /// Sends the frames that it keeps again.
+    fn retransmit(&mut self) -> Result<()> {
+        Ok(())
     }
 
     /// Goes on with what it had to queue, and frees what it no longer needs.

@@ -5,14 +5,17 @@ use crate::Result;
 
 struct Recorder<F> {
     held: Vec<u8>,
+    /// The numbered frames that are unacknowledged, if it is to keep them.
+    kept: Option<Vec<(u32, Vec<u8>)>>,
     record: F,
 }
 
 pub(in crate::net::pipe) fn recorder(
+    keeps_frames: bool,
     record: impl FnMut(Vec<u8>) + Send + 'static,
 ) -> Box<dyn Carrier> {
-    let held = Vec::new();
-    Box::new(Recorder { held, record })
+    let (held, kept) = (Vec::new(), keeps_frames.then(Vec::new));
+    Box::new(Recorder { held, kept, record })
 }
 
 impl<F: FnMut(Vec<u8>) + Send> Carrier for Recorder<F> {
@@ -26,7 +29,28 @@ impl<F: FnMut(Vec<u8>) + Send> Carrier for Recorder<F> {
     }
 
     fn send_bare(&mut self, header: &Header, payload: &[u8]) -> Result<()> {
-        (self.record)([&header.encode(), payload].concat());
+        let frame = [&header.encode(), payload].concat();
+        if let (Some(kept), true) = (&mut self.kept, header.kind.is_numbered()) {
+            kept.push((header.sequence, frame.clone()));
+        }
+        (self.record)(frame);
+        Ok(())
+    }
+
+    fn keeps_frames(&self) -> bool {
+        self.kept.is_some()
+    }
+
+    fn acknowledge(&mut self, received: u32) {
+        if let Some(kept) = &mut self.kept {
+            kept.retain(|(sequence, _)| *sequence >= received);
+        }
+    }
+
+    fn retransmit(&mut self) -> Result<()> {
+        for (_, frame) in self.kept.iter().flatten() {
+            (self.record)(frame.clone());
+        }
         Ok(())
     }
 

@@ -1,14 +1,20 @@
 //! One end of a stream, as a state machine. It reads no clock, and sends only through its carrier.
 
+mod closing;
+mod retransmit;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IoSlice};
 use std::time::Duration;
 
-use super::carrier::{Carrier, Sending};
+use self::closing::{Closing, End};
+pub(super) use self::retransmit::Progress;
+use self::retransmit::Retransmit;
+use super::carrier::Carrier;
 use super::flow::{FRAME_WINDOW, Flow};
 use super::frame::{Chunk, Header, Kind};
 use super::pulse::{Pulse, Verdict};
-use super::{Terms, broke_protocol, printable};
+use super::{Terms, broke_protocol};
 use crate::{Error, ErrorKind, Result};
 
 /// Frames for each write, which bounds how long it keeps the stream's lock.
@@ -34,19 +40,17 @@ pub(super) struct Machine {
     peer_end: End,
     /// Nobody will read or write any more.
     is_dropped: bool,
+    closing: Closing,
+    /// The version of the frames that both ends know.
+    version: u8,
+    /// `None` unless frames can be lost, and both ends can send them again.
+    retransmit: Option<Retransmit>,
     inbox: VecDeque<Chunk>,
     /// Frames that overtook an earlier one.
     early: BTreeMap<u64, (Header, Chunk)>,
     health: Health,
-    /// Whether the reader, and the writer, have something new to look at.
-    pub(super) news: [bool; 2],
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum End {
-    Open,
-    Finished,
-    Closed,
+    /// Whether each [`Side`] has something new to look at.
+    pub(super) news: [bool; 3],
 }
 
 enum Health {
@@ -73,6 +77,8 @@ pub(super) enum Phase {
 pub(super) enum Side {
     Reader,
     Writer,
+    /// The stream's background task.
+    Task,
 }
 
 impl Machine {
@@ -81,7 +87,10 @@ impl Machine {
             flow: Flow::new(peer.token, own.window.min(peer.window)),
             pulse: Pulse::new(own.keep_alive, peer.keep_alive),
             quick_payload: carrier.quick_payload(),
+            retransmit: carrier.keeps_frames().then(Retransmit::default),
             carrier: Some(carrier),
+            closing: Closing::default(),
+            version: own.version.min(peer.version),
             token: own.token,
             payload_size: own.frame_size.min(peer.frame_size) as usize - Header::PADDED_LEN,
             held: 0,
@@ -93,7 +102,7 @@ impl Machine {
             inbox: VecDeque::new(),
             early: BTreeMap::new(),
             health: Health::Good,
-            news: [false; 2],
+            news: [false; 3],
         }
     }
 
@@ -176,32 +185,6 @@ impl Machine {
         }
     }
 
-    /// Ends our direction. `None` until the peer has everything.
-    pub(super) fn finish(&mut self) -> Option<io::Result<()>> {
-        self.end(End::Finished);
-        let has_loans = self.flow.loans_out() > 0;
-        match &self.health {
-            _ if self.flow.unacknowledged() == 0
-                && self.held == 0
-                && !has_loans
-                && self.own_end > End::Open =>
-            {
-                Some(Ok(()))
-            }
-            Health::Good | Health::Mute(_) => None,
-            Health::Failed(error) => Some(Err(error.clone().into())),
-            Health::Over if has_loans => Some(Err(peer_has_closed())),
-            Health::Over => Some(Ok(())),
-        }
-    }
-
-    /// Both halves are gone.
-    pub(super) fn drop_handles(&mut self) {
-        self.is_dropped = true;
-        self.inbox = VecDeque::new();
-        self.wind_down();
-    }
-
     /// The next bytes, or none at the end of the stream. `None` means that they have yet to come.
     #[inline]
     pub(super) fn read(&mut self) -> Option<Result<Option<Chunk>>> {
@@ -211,25 +194,18 @@ impl Machine {
             self.answer();
             return Some(Ok(Some(chunk)));
         }
-        if self.peer_end > End::Open {
-            return Some(Ok(None));
+        if self.peer_end > End::Open || self.is_dropped {
+            return Some(self.end_of_reading().map(|()| None));
         }
         // The reader may be waiting for the reply to it.
         self.push(true);
         self.failure().cloned().map(Err)
     }
 
-    /// Tells the peer that we are done with the oldest memory that it lent.
-    pub(super) fn return_loan(&mut self) -> Result<()> {
-        self.flow.returned();
-        self.answer();
-        self.failure().cloned().map_or(Ok(()), Err)
-    }
-
     #[inline]
     pub(super) fn receive(&mut self, frame: Chunk) {
         if self.phase() == Phase::Over {
-            return;
+            return self.receive_after_end(&frame);
         }
         if let Err(error) = self.admit(frame) {
             return self.abort(error);
@@ -277,7 +253,8 @@ impl Machine {
     pub(super) fn abort(&mut self, error: Error) {
         let (header, reason) = (self.flow.stamp(Kind::Reset, false), error.to_string());
         let reason = &reason.as_bytes()[..reason.len().min(Terms::LEAST_FRAME_SIZE - Header::LEN)];
-        if let (Health::Good, Some(carrier)) = (&self.health, &mut self.carrier) {
+        // The end of the peer's socket can overtake a Reset that wants an answer.
+        if let (Health::Good | Health::Mute(_), Some(carrier)) = (&self.health, &mut self.carrier) {
             let _ = carrier.send_bare(&header, reason);
         }
         self.fail(error);
@@ -289,7 +266,7 @@ impl Machine {
         if self.phase() != Phase::Over {
             self.health = Health::Failed(error);
             self.early.clear();
-            self.news = [true; 2];
+            self.news = [true; 3];
         }
     }
 
@@ -299,6 +276,7 @@ impl Machine {
         if let Health::Good = self.health {
             self.health = Health::Mute(error);
             self.news[Side::Writer as usize] = true;
+            self.news[Side::Task as usize] = true;
         }
     }
 
@@ -319,8 +297,12 @@ impl Machine {
     }
 
     #[inline]
-    pub(super) fn take_overdue(&mut self) -> Option<Sending> {
-        self.carrier.as_mut()?.take_overdue()
+    pub(super) fn is_congested(&self) -> bool {
+        (self.carrier.as_ref()).is_some_and(|carrier| carrier.is_congested())
+    }
+
+    pub(super) fn carrier(&mut self) -> Option<&mut (dyn Carrier + 'static)> {
+        self.carrier.as_deref_mut()
     }
 
     pub(super) fn take_carrier(&mut self) -> Option<Box<dyn Carrier>> {
@@ -329,14 +311,9 @@ impl Machine {
 
     #[inline]
     pub(super) fn check_writable(&self) -> io::Result<()> {
-        match &self.health {
-            Health::Good if self.own_end == End::Open => Ok(()),
-            Health::Good => Err(io::Error::new(
-                io::ErrorKind::BrokenPipe,
-                "the stream was shut down for writing",
-            )),
-            Health::Mute(error) | Health::Failed(error) => Err(error.clone().into()),
-            Health::Over => Err(peer_has_closed()),
+        match self.health {
+            Health::Good if self.own_end == End::Open && self.peer_end < End::Closing => Ok(()),
+            _ => Err(self.end_of_writing()),
         }
     }
 
@@ -350,9 +327,9 @@ impl Machine {
         let sizes = match header.kind {
             Kind::Data => 1..=self.payload_size,
             Kind::Finish | Kind::Close | Kind::Status => 0..=0,
+            Kind::Closing => 0..=self.payload_size,
             Kind::Reset => {
-                let cause = format!("the peer gave up: {}", printable(&frame));
-                self.fail(Error::new(ErrorKind::ConnectionLost, cause));
+                self.accept_reset(&header, &frame);
                 return Ok(());
             }
         };
@@ -360,9 +337,15 @@ impl Machine {
             let (kind, len) = (header.kind, frame.len());
             return Err(broke_protocol(format!("a {kind:?} frame has {len} bytes")));
         }
+        if self.retransmit.is_some() && self.is_duplicate(&header) {
+            return Ok(());
+        }
         let settled = self.flow.settled();
         let sequence = self.flow.admit(&header, frame.len())?;
         self.news[Side::Writer as usize] |= self.flow.settled() != settled;
+        if self.retransmit.is_some() {
+            self.follow_up_losses(&header, sequence);
+        }
 
         // Nothing behind a gap is a sign of life, so a frame that never comes ends in a time-out.
         if sequence <= self.flow.frames_received() {
@@ -389,7 +372,10 @@ impl Machine {
             (Kind::Status | Kind::Reset, _) => {}
             (Kind::Data, End::Open) => self.keep(payload),
             (Kind::Finish, End::Open) => self.peer_end = End::Finished,
-            (Kind::Close, End::Open | End::Finished) => self.peer_end = End::Closed,
+            (Kind::Closing | Kind::Close, End::Open | End::Finished) => {
+                self.accept_close(header, &payload)?
+            }
+            (Kind::Close, End::Closing) => self.peer_end = End::Closed,
             _ => return Err(broke_protocol("a frame came after the end of the stream")),
         }
         Ok(())
@@ -410,39 +396,8 @@ impl Machine {
     #[inline]
     fn answer(&mut self) {
         if self.flow.is_status_due() {
-            self.send_bare(Kind::Status);
-        }
-    }
-
-    /// Takes the next step toward the end, once either side has been dropped.
-    fn wind_down(&mut self) {
-        if self.is_dropped {
-            // The peer must be able to read what we lent, and to say so.
-            let has_loans = self.flow.loans_out() > 0;
-            self.end(if has_loans {
-                End::Finished
-            } else {
-                End::Closed
-            });
-        }
-        let is_acknowledged = self.own_end == End::Closed && self.flow.unacknowledged() == 0;
-        if (is_acknowledged || self.peer_end == End::Closed) && self.phase() != Phase::Over {
-            self.health = Health::Over;
-            self.news = [true; 2];
-        }
-    }
-
-    fn end(&mut self, end: End) {
-        if self.own_end < end && matches!(self.health, Health::Good) {
-            if self.held > 0 {
-                self.send_held();
-            }
-            self.own_end = end;
-            self.send_bare(if end == End::Closed {
-                Kind::Close
-            } else {
-                Kind::Finish
-            });
+            let header = self.flow.stamp(Kind::Status, false);
+            self.send_bare(&header, &[]);
         }
     }
 
@@ -454,17 +409,13 @@ impl Machine {
             // A reader that has gone to sleep is to look out for the reply itself.
             self.news[Side::Reader as usize] |= std::mem::take(&mut self.reads_since_send) > 0;
             self.pulse.sent();
+            self.start_timer();
             self.use_carrier(|carrier| carrier.send_held(&header));
         }
     }
 
-    fn send_bare(&mut self, kind: Kind) {
-        let header = self.flow.stamp(kind, false);
+    fn send_bare(&mut self, header: &Header, payload: &[u8]) {
         self.pulse.sent();
-        self.use_carrier(|carrier| carrier.send_bare(&header, &[]));
+        self.use_carrier(|carrier| carrier.send_bare(header, payload));
     }
-}
-
-fn peer_has_closed() -> io::Error {
-    io::Error::new(io::ErrorKind::BrokenPipe, "the peer has closed the stream")
 }
