@@ -58,15 +58,6 @@ impl Child {
     /// Starts `command`, which must come to run this binary, perhaps under a launcher.
     pub(crate) fn start_as(mut command: Command, row: Row, role: &str) -> anyhow::Result<Self> {
         command.env(ROLE_VARIABLE, format!("{row} {role}"));
-        // libfabric's sockets are inherited, and a child would keep other cases' links and ports open.
-        let keep_only_standard_streams = || {
-            let flags = libc::CLOSE_RANGE_CLOEXEC;
-            // SAFETY: it only marks descriptors.
-            unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, flags) };
-            Ok(())
-        };
-        // SAFETY: the closure makes one system call, which is safe after a fork.
-        unsafe { command.pre_exec(keep_only_standard_streams) };
         let mut process = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

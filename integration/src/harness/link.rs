@@ -15,6 +15,7 @@ use super::{Row, connected};
 pub(crate) struct Link {
     pub(crate) domain: Domain,
     pub(crate) receives: Receives,
+    pub(crate) max_send_size: Option<usize>,
     pub(crate) timeout: Duration,
     pub(crate) counters: Vec<(CounterEvents, Counter)>,
 }
@@ -37,9 +38,9 @@ macro_rules! configure {
         let builder = $builder
             .domain(&$link.domain)
             .receives($link.receives)
-            // The two ends are often given different receives.
-            .max_send_size(usize::MAX)
             .timeout($link.timeout);
+        let builder = ($link.max_send_size.iter())
+            .fold(builder, |builder, most| builder.max_send_size(*most));
         ($link.counters.iter()).fold(builder, |builder, (events, counter)| {
             builder.count(*events, counter)
         })
@@ -56,11 +57,12 @@ macro_rules! on_either {
 }
 
 impl Link {
-    /// The default settings.
+    /// The default settings, except that a send may be of any size, since ends often differ in their receives.
     pub(crate) fn on(domain: Domain) -> Self {
         Self {
             domain,
             receives: Receives::default(),
+            max_send_size: Some(usize::MAX),
             timeout: Duration::from_secs(30),
             counters: Vec::new(),
         }

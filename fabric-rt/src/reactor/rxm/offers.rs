@@ -122,8 +122,17 @@ impl Offers {
     }
 
     /// The core has failed an operation with this context, which rxm then ends by itself.
-    pub(super) fn note_failure(&mut self, context: *mut Offer) {
+    ///
+    /// # Safety
+    ///
+    /// rxm has yet to hear of it, and so has not reused the buffer.
+    pub(super) unsafe fn note_failure(&mut self, context: *mut Offer) {
         self.atomics.retain(|_, (offer, _)| *offer != context);
+        let is_offer = self.links.remove(&context).is_some() | self.orphans.remove(&context);
+        if is_offer && self.rxm_registers {
+            // SAFETY: the caller's promise, and the peer never got the offer.
+            unsafe { Offer::unregister(context) };
+        }
     }
 
     /// `link` has been closed.

@@ -1,6 +1,7 @@
 //! Situations that have broken other libraries. The book's chapter on guarantees leads to each.
 
 mod book;
+mod children;
 mod crowds;
 mod cut;
 mod cut_jobs;
@@ -9,8 +10,11 @@ mod cut_streams;
 mod cut_transfers;
 mod dead_peers;
 mod exhaustion;
+mod exit;
 pub(super) mod fate;
+mod footprint;
 mod hosts;
+mod keep_alive;
 mod kills;
 mod operation;
 mod pressure;
@@ -25,13 +29,18 @@ use crate::harness::{Case, Role, Row, Suite, reliable};
 
 pub(super) const CASES: &[&[Case]] = &[
     book::CASES,
+    children::APART_CASES,
     crowds::CASES,
     cut_jobs::CASES,
     cut_openings::CASES,
     cut_transfers::CASES,
     dead_peers::APART_CASES,
     exhaustion::APART_CASES,
+    exit::CASES,
+    footprint::APART_CASES,
     hosts::CASES,
+    keep_alive::APART_CASES,
+    keep_alive::CASES,
     kills::CASES,
     pressure::CASES,
     silence::CASES,
@@ -40,10 +49,14 @@ pub(super) const CASES: &[&[Case]] = &[
 /// These run on the bare socket too.
 pub(super) const STREAM_CASES: &[&[Case]] = &[cut_streams::CASES];
 pub(super) const ROLES: &[&[Role]] = &[
+    children::APART_ROLES,
     dead_peers::APART_ROLES,
     dead_peers::ROLES,
     exhaustion::APART_ROLES,
+    exit::ROLES,
     fate::ROLES,
+    footprint::APART_ROLES,
+    keep_alive::APART_ROLES,
     silence::ROLES,
 ];
 

@@ -12,12 +12,15 @@ use super::{PATIENT, TABLE, native, reliable_software, tags_of};
 use crate::cases::connections::support::assert_fails;
 use crate::cases::pattern;
 use crate::cases::streams::support::{KIB, MIB, client, meet, server};
-use crate::harness::{End, Outcome, Row, cases, reliable};
+use crate::harness::{End, Link, Outcome, Row, cases, connectionless, reliable};
 
 cases! {
     reliable_software => [
         a_read_follows_unread_messages_as_the_book_says,
         a_stalled_receiver_holds_its_sender_back_as_the_book_says,
+    ],
+    |row| connectionless(row) && (row.provider.starts_with("tcp") || row.provider.starts_with("verbs")) => [
+        a_sender_that_is_held_back_holds_up_no_other,
     ],
     // The book says that bulk traffic can stall sockets.
     |row| native(row) && reliable(row) && row.provider != "sockets" => [
@@ -115,6 +118,45 @@ async fn a_stalled_receiver_holds_its_sender_back_as_the_book_says(row: Row) -> 
         ensure!(*b.message().await? == message(number));
     }
     try_join_all(waiting).await?;
+    Ok(())
+}
+
+async fn a_sender_that_is_held_back_holds_up_no_other(row: Row) -> Outcome {
+    /// More than may wait, together with what the sockets hold.
+    const TOO_MANY: usize = 10_000;
+    let (a, b) = row.pair().await?;
+    let other = Link::on(row.domain()?).endpoint().await?;
+    let (c, from_c) = (
+        End::of_endpoint(&other, b.endpoint().address())?,
+        b.endpoint().insert(other.address())?.id(),
+    );
+    let message = |number: usize| number.to_le_bytes().repeat(512);
+    let mut sent = 0;
+    let waiting = loop {
+        let mut send = a.peer.send(message(sent)).tag(1).start();
+        sent += 1;
+        ensure!(sent < TOO_MANY, "nothing held the sender back");
+        // A loaded machine can seem to stall sooner, but fewer than these never have to.
+        let limit = if sent <= 4096 { PATIENT } else { STALL * 2 };
+        match tokio::time::timeout(limit, &mut send).await {
+            Ok(outcome) => drop(outcome?),
+            Err(_) => break send,
+        }
+    };
+    ensure!(sent > 4096, "only {sent} were sent");
+
+    // The same tag, before its receive.
+    for len in [8, 200 * KIB].repeat(row.repeats(150)) {
+        let send = c.peer.send(pattern(len, len)).tag(1).start();
+        let got = b.recv_matching(vec![0; len], Filter::tag(1).from_peer(from_c));
+        let (sent, got) = tokio::try_join!(send, got)?;
+        ensure!(got.is_some_and(|got| *got.buffer() == sent));
+    }
+    for number in 0..sent {
+        let got = b.recv_matching(vec![0; 4 * KIB], Filter::tag(1)).await?;
+        ensure!(got.is_some_and(|got| *got.buffer() == message(number)));
+    }
+    waiting.await?;
     Ok(())
 }
 

@@ -1,13 +1,16 @@
 //! When exposed memory is let go of, and what a peer can still reach by then.
 
 use std::sync::atomic::Ordering;
+use std::sync::mpsc;
 
 use bytes::Bytes;
-use fabric_async::{Access, Capabilities, ErrorKind};
+use fabric_async::{Access, Capabilities, ErrorKind, JoinHandle, TransferResult};
 use futures::future::join_all;
+use tokio::sync::oneshot;
 
 use super::{BRIEF, PAGE, TABLE, Watch, assert_fails, assert_same, limit_for, read_all, until};
-use crate::harness::{Link, Outcome, Row, cases, rma};
+use crate::cases::connections::support::block_thread_of;
+use crate::harness::{End, Link, Outcome, Row, cases, rma};
 
 cases! {
     rma => [
@@ -15,6 +18,11 @@ cases! {
         writes_in_flight_survive_a_revocation,
         dropped_regions_are_held_back_up_to_the_limit,
         a_released_region_is_not_held_back,
+    ],
+    |row| rma(row) && row.cell(TABLE, "Holds back") == "while in use" => [
+        a_region_that_is_dropped_under_a_read_is_freed_after_it,
+        a_region_that_is_dropped_under_a_write_is_freed_after_it,
+        a_region_that_is_dropped_under_a_transfer_is_freed_with_its_link,
     ],
     shm => [a_write_in_pieces_survives_a_revocation_between_two],
 }
@@ -123,6 +131,91 @@ async fn dropped_regions_are_held_back_up_to_the_limit(row: Row) -> Outcome {
     b.shutdown().await?;
     watch.dropped().await;
     later.register(1, Access::WRITE).await?;
+    Ok(())
+}
+
+/// A region of sevens that was dropped while its peer's thread stood still in the midst of a transfer.
+struct DroppedInUse {
+    ends: (End, End),
+    watch: Watch,
+    /// Dropping it lets the peer go on.
+    gate: mpsc::Sender<()>,
+    transfer: JoinHandle<TransferResult<Vec<u8>>>,
+}
+
+impl DroppedInUse {
+    /// More than the sockets hold.
+    const LEN: usize = 6144 * PAGE;
+
+    async fn new(row: Row, access: Access) -> anyhow::Result<Self> {
+        let (a, b) = row.pair().await?;
+        let (memory, mut watch) = Watch::over(vec![7; Self::LEN]);
+        let region = b.register(memory, Access::READ_WRITE).await?;
+        let (remote, peer) = (region.remote(), a.peer.clone());
+        read_all(&a, remote.slice(..1)?).await?;
+        // Nor does the target's thread run, or it would take a write as fast as it is posted.
+        let target_gate = block_thread_of(b.domain()).await?;
+        let ((gate, gated), (post, posted)) = (mpsc::channel(), oneshot::channel());
+        let transfer = a.domain().spawn(async move {
+            let transfer = match access {
+                Access::READ => peer.read(vec![0; Self::LEN], remote).start(),
+                _ => peer.write(vec![1; Self::LEN], remote).start(),
+            };
+            let _behind = (access == Access::READ).then(|| peer.send("asked").start());
+            let _ = (post.send(()), gated.recv());
+            transfer.await
+        });
+        posted.await?;
+        drop(target_gate);
+        if access == Access::READ {
+            b.message().await?;
+        } else {
+            let first = region.atomic_u64(0)?;
+            until(|| first.load(Ordering::Relaxed) as u8 == 1).await;
+        }
+        drop(region);
+        assert!(watch.is_kept());
+        assert_eq!(b.domain().metrics().held_back_bytes(), Self::LEN as u64);
+
+        // The peer holds up no other region.
+        let (memory, mut other) = Watch::over(vec![0; PAGE]);
+        drop(b.register(memory, Access::READ_WRITE).await?);
+        assert!(!other.is_kept());
+        Ok(Self {
+            ends: (a, b),
+            watch,
+            gate,
+            transfer,
+        })
+    }
+
+    async fn finish(self) -> anyhow::Result<Vec<u8>> {
+        drop(self.gate);
+        let bytes = self.transfer.await??;
+        self.watch.dropped().await;
+        assert_eq!(self.ends.1.domain().metrics().held_back_bytes(), 0);
+        Ok(bytes)
+    }
+}
+
+async fn a_region_that_is_dropped_under_a_read_is_freed_after_it(row: Row) -> Outcome {
+    let read = DroppedInUse::new(row, Access::READ).await?.finish().await?;
+    assert_same(&read, &vec![7; DroppedInUse::LEN]);
+    Ok(())
+}
+
+async fn a_region_that_is_dropped_under_a_write_is_freed_after_it(row: Row) -> Outcome {
+    DroppedInUse::new(row, Access::WRITE)
+        .await?
+        .finish()
+        .await
+        .map(drop)
+}
+
+async fn a_region_that_is_dropped_under_a_transfer_is_freed_with_its_link(row: Row) -> Outcome {
+    let dropped = DroppedInUse::new(row, Access::WRITE).await?;
+    dropped.ends.1.shutdown().await?;
+    dropped.watch.dropped().await;
     Ok(())
 }
 

@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use fabric_async::raw::sys;
-use fabric_async::{Address, CompletionLevel, Endpoint, ErrorKind, Filter, Peer, Receives};
+use fabric_async::{
+    Access, Address, CompletionLevel, Endpoint, ErrorKind, Filter, Peer, Receives, RemoteRegion,
+};
 use futures::poll;
 
 use super::{
@@ -12,7 +14,8 @@ use super::{
     reliable_and_connectionless,
 };
 use crate::harness::{
-    Child, End, Link, Outcome, Row, cases, connected, connectionless, every_row, reliable, roles,
+    Child, End, KeptPort, Link, Outcome, Row, cases, connected, connectionless, every_row,
+    reliable, roles,
 };
 
 cases! {
@@ -25,9 +28,12 @@ cases! {
     ],
     rxm => [
         a_sender_killed_within_a_vectored_message_spoils_no_later_receive,
+        a_sender_killed_within_a_fetch_costs_no_place_for_a_receive,
+        an_atomic_that_a_dead_peer_never_answered_fails,
         a_dead_peer_is_tried_seldom_however_busy_the_endpoint,
     ],
     endpoints_over_tcp => [
+        a_send_to_a_dead_peer_never_reaches_the_ports_next_owner,
         a_removed_peer_is_left_alone_though_a_send_to_another_is_stuck,
         a_removed_peer_is_left_alone_though_a_send_to_it_is_stuck,
     ],
@@ -418,6 +424,63 @@ async fn a_sender_killed_within_a_vectored_message_spoils_no_later_receive(row: 
         }
     }
     Ok(b.shutdown().await?)
+}
+
+/// rxm takes only so many receives at a time in 1.17, and one more would wait its turn.
+async fn a_sender_killed_within_a_fetch_costs_no_place_for_a_receive(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let mut cut_off = b.recv_matching(vec![0; LARGE], Filter::tag(1));
+    let mut child = Child::start(row, "offer_a_vectored_message")?;
+    child.write_line(b.endpoint().address()).await?;
+    b.recv_matching(vec![0; 8], Filter::tag(2)).await?;
+    child.kill().await?;
+    // It gets this once its fetch has failed, unless hardware had fetched it all in time.
+    let send = a.peer.send("other").tag(1).start();
+    if (&mut cut_off)
+        .await?
+        .is_some_and(|got| got.buffer().len() == LARGE)
+    {
+        b.recv_matching(vec![0; 8], Filter::tag(1)).await?;
+    }
+    send.await?;
+
+    let depth = b.domain().provider().receive_depth() as u64;
+    let receive = |tag| b.recv_matching(vec![0; 8], Filter::tag(tag));
+    let mut receives = Vec::from_iter((1..=depth).map(receive));
+    a.peer.send("last").tag(depth).await?;
+    assert!(receives.pop().expect("there are some").await?.is_some());
+    Ok(())
+}
+
+/// Left to itself, rxm never ends it, and so never gives its place in the endpoint back.
+async fn an_atomic_that_a_dead_peer_never_answered_fails(row: Row) -> Outcome {
+    let (end, child) = start_echo(row).await?;
+    child.freeze_at_rest()?;
+    let word = end
+        .peer
+        .atomic::<u64>(RemoteRegion::new(1, 0, 8, Access::READ_WRITE)?);
+    let mut loading = std::pin::pin!(word.load());
+    assert!(poll!(&mut loading).is_pending());
+    child.kill().await?;
+    assert_fails(loading.await, ErrorKind::ConnectionLost);
+    serves_others(end.endpoint()).await
+}
+
+async fn a_send_to_a_dead_peer_never_reaches_the_ports_next_owner(row: Row) -> Outcome {
+    let (link, port) = (Link::on(row.domain()?), KeptPort::new(row)?);
+    let peer = link.endpoint().await?.insert(&port.address.into())?;
+    let (send, behind) = (peer.send("for the dead").start(), peer.send("too").start());
+    for send in [send, behind] {
+        let error = assert_fails(send.await, ErrorKind::ConnectionLost);
+        assert!(error.to_string().contains("nobody listens"), "{error}");
+    }
+    let next = Endpoint::builder()
+        .domain(&link.domain)
+        .bind(port.address)
+        .await?;
+    peer.send("for the next").await?;
+    assert_eq!(next.recv().await?.as_deref(), Some(&b"for the next"[..]));
+    Ok(())
 }
 
 /// Offers a message with tag 1, says so with tag 2, and blocks the thread that would let it be fetched.

@@ -1,6 +1,8 @@
 //! Messages that outlive their sender, or its place among the peers, are never taken for another's.
 //! Those that outlive their receiver are given back.
 
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,6 +18,9 @@ use crate::harness::{Child, End, Link, Outcome, Row, cases, connectionless, role
 
 cases! {
     names_sources => [a_removed_peer_is_not_taken_for_the_next],
+    |row| connectionless(row) && (row.provider.starts_with("tcp") || rxm(row)) => [
+        a_removed_peer_gives_up_its_entry_once_nothing_names_it,
+    ],
     rxm => [
         what_a_dead_sender_left_keeps_its_source_or_is_dropped,
         what_a_dead_sender_left_is_dropped_where_nobody_asks_for_sources,
@@ -48,6 +53,40 @@ async fn a_removed_peer_is_not_taken_for_the_next(row: Row) -> Outcome {
     assert_eq!(own.message().await?.source(), None);
     new.insert(own.endpoint().address())?.send("new").await?;
     assert_eq!(own.message().await?.source(), Some(to_new.id()));
+    Ok(())
+}
+
+async fn a_removed_peer_gives_up_its_entry_once_nothing_names_it(row: Row) -> Outcome {
+    // SAFETY: it only reads the position.
+    let position = |peer: &Peer| unsafe { peer.with_raw(|raw| raw.address) };
+    let (old, own) = row.pair().await?;
+    let (endpoint, place) = (own.endpoint(), position(&own.peer)?);
+    old.peer.send("unread").tag(1).await?;
+    ping(&old, &own).await?;
+    endpoint.remove(own.peer.id())?;
+    old.shutdown().await?;
+
+    // Nothing is ever sent to these.
+    let mut addresses = (1..).map(|port| SocketAddr::new(row.ip(), port).into());
+    let mut visit = async || {
+        let peer = endpoint.insert(&addresses.next().expect("there are many"))?;
+        let position = position(&peer)?;
+        endpoint.remove(peer.id())?;
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        anyhow::Ok(position)
+    };
+    let mut positions = BTreeSet::new();
+    for _ in 0..100 {
+        positions.insert(visit().await?);
+    }
+    assert!(
+        positions.len() < 50 && !positions.contains(&place),
+        "{positions:?}"
+    );
+
+    let unread = filled(post(&own, 8, Filter::tag(1))).await?;
+    assert_eq!(unread.envelope().source(), None);
+    while visit().await? != place {}
     Ok(())
 }
 

@@ -1,11 +1,11 @@
 //! Many messages at once: their order, and the window that bounds them.
 
-use fabric_async::{ErrorKind, Receives};
+use fabric_async::{ErrorKind, Filter, Receives};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
-use super::{KIB, assert_same, number_of, numbered, pair_into, ping};
+use super::{KIB, assert_same, filled, number_of, numbered, pair_into, ping, post};
 use crate::cases::connections::support::block_thread_of;
-use crate::harness::{End, Outcome, Row, cases, reliable};
+use crate::harness::{End, Link, Outcome, Row, cases, reliable};
 
 cases! {
     reliable => [
@@ -13,6 +13,35 @@ cases! {
         tasks_share_a_link_in_both_directions,
         a_full_window_refuses_try_send_until_ready,
     ],
+    // Hardware fetches a message without its sender's help.
+    |row| row.provider == "tcp;ofi_rxm" => [a_slow_message_is_passed_only_by_those_of_other_senders],
+}
+
+async fn a_slow_message_is_passed_only_by_those_of_other_senders(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let other = Link::on(row.domain()?).endpoint().await?;
+    let c = End::of_endpoint(&other, b.endpoint().address())?;
+    ping(&a, &b).await?;
+
+    // The large one cannot be fetched while the sender's thread stands still.
+    let ((gate, gated), peer) = (std::sync::mpsc::channel::<()>(), a.peer.clone());
+    let sending = a.domain().spawn(async move {
+        let sends =
+            [(0, 60 * KIB), (1, 8)].map(|(number, len)| peer.send(numbered(number, len)).start());
+        let _notice = peer.send("").tag(1).start();
+        let _ = gated.recv();
+        futures::future::try_join_all(sends).await
+    });
+    filled(post(&b, 8, Filter::tag(1))).await?;
+    // More than the pool is deep.
+    for _ in 0..40 {
+        ping(&c, &b).await?;
+    }
+    drop(gate);
+    for sent in sending.await?? {
+        assert_same(&b.message().await?, &sent);
+    }
+    ping(&a, &b).await
 }
 
 async fn large_and_small_sends_in_flight_keep_their_order(row: Row) -> Outcome {

@@ -3,14 +3,15 @@
 use fabric_async::{ErrorKind, Receives};
 
 use super::{
-    BOOK, KIB, MIB, assert_fails, assert_same, at_most, filled, filter_for, multi_receive,
+    BOOK, KIB, MIB, assert_fails, assert_same, at_most, deliver, filled, filter_for, multi_receive,
     numbered, pair_into, ping, post, send_as, tagged,
 };
-use crate::harness::{End, Outcome, Row, cases, every_row, reliable};
+use crate::harness::{End, Link, Outcome, Row, cases, every_row, reliable};
 
 cases! {
     every_row => [a_small_pool_reports_it, a_small_buffer_reports_it],
     reliable => [a_middling_pool_reports_it, a_large_pool_reports_it, a_large_buffer_reports_it],
+    reliable => [a_send_that_the_peer_would_lose_is_refused],
     tagged => [a_tagged_receive_reports_it_also_if_it_came_first],
     multi_receive => [a_shared_buffer_reports_it],
 }
@@ -28,6 +29,35 @@ fn survives(row: Row) -> bool {
 fn excesses(row: Row, room: usize) -> impl Iterator<Item = usize> {
     let all = [room + 1, 2 * room, at_most(row, MIB)];
     all.into_iter().take(if survives(row) { 3 } else { 1 })
+}
+
+/// The two ends are built as a user builds them, with no limit of their own on a send.
+async fn a_send_that_the_peer_would_lose_is_refused(row: Row) -> Outcome {
+    for (receives, most) in [
+        (Receives::default(), 64 * KIB),
+        (Receives::pooled(LARGE, 2), LARGE),
+    ] {
+        let adjust = |link: &mut Link| (link.receives, link.max_send_size) = (receives, None);
+        let (a, b) = row.pair_with(adjust).await?;
+        let too_large = numbered(1, most + 1);
+        let error = assert_fails(
+            a.peer.send(too_large.clone()).await,
+            ErrorKind::MessageTooLarge,
+        );
+        assert!(error.to_string().contains("max_send_size"), "{error}");
+        assert_fails(
+            a.peer.send_slice(&too_large).await,
+            ErrorKind::MessageTooLarge,
+        );
+        let halves = vec![numbered(1, most / 2 + 1); 2];
+        assert_fails(
+            a.peer.send_vectored(halves).await,
+            ErrorKind::MessageTooLarge,
+        );
+        let fitting = numbered(2, most);
+        deliver(a.peer.send(fitting.clone()), &b, &fitting).await?;
+    }
+    Ok(())
 }
 
 async fn a_small_pool_reports_it(row: Row) -> Outcome {
