@@ -98,7 +98,8 @@ impl Link {
     /// its [`domain`](Peer::domain), once they have taken what had come. After an orderly end they give
     /// [`ConnectionLost`](ErrorKind::ConnectionLost), a moment later.
     ///
-    /// A transfer with a wrong or revoked key can break every stream to that process.
+    /// A transfer with a wrong or revoked key fails, and so may others that are under way to that process.
+    /// If the stream has a connection of its own, as on tcp, that stream fails too.
     ///
     /// # Errors
     ///

@@ -56,6 +56,7 @@ pub(super) const ROLES: &[&[Role]] = &[
     dead_peers::APART_ROLES,
     exit::ROLES,
     footprint::APART_ROLES,
+    remote_memory::ROLES,
     fork::APART_ROLES,
     like_tcp::ROLES,
     loans::ROLES,

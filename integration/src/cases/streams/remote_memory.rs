@@ -1,15 +1,33 @@
 //! Reads and writes of the peer's memory, beside a stream's bytes.
 
-use fabric_async::{Access, CompletionLevel, ErrorKind, RemoteRegion};
+use std::future::pending;
+use std::time::Duration;
+
+use fabric_async::ErrorKind::{ConnectionLost, InvalidInput, TimedOut};
+use fabric_async::net::FabricStream;
+use fabric_async::{Access, CompletionLevel, Error, ErrorKind, Peer, RemoteRegion};
+use futures::StreamExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::support::*;
-use crate::harness::{Outcome, Row, cases};
+use crate::harness::{Child, NEVER, Outcome, Row, Suite, cases, roles, short_limit};
 
 cases! {
-    fabric => [each_side_reaches_the_memory_of_the_other],
+    fabric => [
+        each_side_reaches_the_memory_of_the_other,
+        a_link_sends_no_messages,
+        transfers_and_waits_fail_with_a_stream_that_is_reset,
+        waits_end_with_a_stream_that_is_closed,
+    ],
+    // Hardware serves the memory of a frozen process.
+    |row| fabric(row) && row.suite != Suite::Verbs => [
+        transfers_and_waits_fail_when_the_peer_is_killed,
+        transfers_and_waits_fail_at_the_keep_alive,
+    ],
     socket => [the_socket_has_no_remote_memory],
 }
+
+roles!(exposes_a_region_on_a_stream);
 
 async fn each_side_reaches_the_memory_of_the_other(row: Row) -> Outcome {
     let (mut a, mut b) = pair(row).await?;
@@ -38,5 +56,135 @@ async fn the_socket_has_no_remote_memory(row: Row) -> Outcome {
     let (kind, reason) = (ErrorKind::Unsupported, "no remote memory access");
     assert_fails(a.link().peer(), kind, &[&reason]);
     assert_fails(a.link().register(1, Access::READ).await, kind, &[&reason]);
+    Ok(())
+}
+
+async fn a_link_sends_no_messages(row: Row) -> Outcome {
+    let (mut a, mut b) = pair(row).await?;
+    let peer = a.link().peer()?.clone().with_timeout(AMPLE);
+    for refusal in [
+        peer.send_slice(b"small").await,
+        peer.send_slice(&[0; 10 * KIB]).await,
+        peer.try_send("x").map_err(Error::from),
+        peer.send("x").tag(1).await.map(drop).map_err(Error::from),
+    ] {
+        assert_fails(refusal, InvalidInput, &[&"write messages to its stream"]);
+    }
+    exchange(&mut a, &mut b).await
+}
+
+/// Checks that each call that `peer` starts, and each wait on its domain, gives this error.
+async fn all_fail(peer: &Peer, remote: RemoteRegion, kind: ErrorKind, words: &str) {
+    let (domain, reserved) = (peer.domain(), peer.domain().assign_immediate());
+    let (read, write) = (peer.read(vec![0; 8], remote), peer.write([9; 8], remote));
+    let batch = peer.batch().write([9; 8], remote).build().immediate(1);
+    let (arrivals, mut stream) = (domain.arrivals(), domain.arrivals());
+    let outcomes = tokio::join!(
+        async { Ok(read.await.map(drop)?) },
+        async { Ok(write.await.map(drop)?) },
+        async { Ok(batch.await.map(drop)?) },
+        reserved.wait(1),
+        async { arrivals.recv().await.map(drop) },
+        async { stream.next().await.expect("it tells why").map(drop) },
+    );
+    let later = [
+        peer.ready().await,
+        peer.inject_write(b"x", remote, None).map(drop),
+        peer.atomic::<u64>(remote).load().await.map(drop),
+    ];
+    for outcome in <[_; 6]>::from(outcomes).into_iter().chain(later) {
+        assert_fails(outcome, kind, &[&words]);
+    }
+    assert!(stream.next().await.is_none());
+}
+
+/// The peer lives on, and so does a second stream between the same two domains.
+async fn transfers_and_waits_fail_with_a_stream_that_is_reset(row: Row) -> Outcome {
+    let (listener, client) = service(row).await?;
+    let (mut a, b) = meet(&listener, &client).await?;
+    let (mut c, mut d) = meet(&listener, &client).await?;
+    let (ours, theirs) = (
+        a.link().register(8, Access::WRITE).await?,
+        b.link().register(8, Access::READ_WRITE).await?,
+    );
+    let peer = a.link().peer()?.clone().with_timeout(NEVER);
+    let reserved = peer.domain().assign_immediate();
+    let write = b.link().peer()?.write([1; 8], ours.remote());
+    write.immediate(reserved.value()).await?;
+    // Neither of these is awaited when the stream fails.
+    let held = peer.write([2; 8], theirs.remote()).after(pending()).start();
+    let queued = peer.write(vec![3; 8], theirs.remote()).start();
+
+    b.reset("no input");
+    assert_fails(reserved.wait(2).await, ConnectionLost, &[&"no input"]);
+    reserved.wait(1).await?;
+    assert!(a.read_u8().await.is_err());
+    assert_fails(
+        held.await.map_err(Error::from),
+        ConnectionLost,
+        &[&"no input"],
+    );
+    assert_eq!(queued.await.unwrap_err().into_buffer(), Some(vec![3; 8]));
+    all_fail(&peer, theirs.remote(), ConnectionLost, "no input").await;
+
+    exchange(&mut c, &mut d).await?;
+    let region = c.link().register(8, Access::WRITE).await?;
+    let arrivals = peer.domain().unscoped().arrivals();
+    let write = d.link().peer()?.write([4; 8], region.remote());
+    write.immediate(7).await?;
+    assert_eq!(arrivals.recv().await?, 7);
+    assert_eq!(theirs.to_vec(), [0; 8], "nothing that failed has happened");
+    Ok(())
+}
+
+async fn waits_end_with_a_stream_that_is_closed(row: Row) -> Outcome {
+    let (a, b) = pair(row).await?;
+    let region = a.link().register(8, Access::WRITE).await?;
+    let reserved = a.link().peer()?.domain().assign_immediate();
+    let write = b.link().peer()?.write([1; 8], region.remote());
+    write.immediate(reserved.value()).await?;
+    drop(b);
+    assert_fails(reserved.wait(2).await, ConnectionLost, &[&"has ended"]);
+    Ok(reserved.wait(1).await?)
+}
+
+async fn exposes_a_region_on_a_stream(row: Row) -> Outcome {
+    let listener = server(row)?.bind(row.any_port()).await?;
+    println!("{}", listener.local_addr()?);
+    let (mut stream, _) = listener.accept().await?;
+    let region = stream.link().register(8, Access::READ_WRITE).await?;
+    stream.write_all(&region.remote().to_bytes()).await?;
+    pending().await
+}
+
+/// A stream to a process that is frozen, and that process's region.
+async fn frozen_peer(
+    row: Row,
+    keep_alive: Duration,
+) -> anyhow::Result<(Child, FabricStream, RemoteRegion)> {
+    let mut child = Child::start(row, "exposes_a_region_on_a_stream")?;
+    let (client, address) = (
+        client(row)?.keep_alive(keep_alive),
+        child.read_line().await?,
+    );
+    let mut stream = client.connect(address).await?;
+    let mut handle = [0; RemoteRegion::ENCODED_LEN];
+    stream.read_exact(&mut handle).await?;
+    child.freeze_at_rest()?;
+    Ok((child, stream, RemoteRegion::from_bytes(&handle)?))
+}
+
+async fn transfers_and_waits_fail_when_the_peer_is_killed(row: Row) -> Outcome {
+    let (child, stream, remote) = frozen_peer(row, NEVER).await?;
+    let peer = stream.link().peer()?.clone().with_timeout(NEVER);
+    // The provider may be the first to notice, and has its own words.
+    let failing = all_fail(&peer, remote, ConnectionLost, "");
+    tokio::join!(biased; failing, child.kill()).1
+}
+
+async fn transfers_and_waits_fail_at_the_keep_alive(row: Row) -> Outcome {
+    let (_child, stream, remote) = frozen_peer(row, short_limit(row)).await?;
+    let peer = stream.link().peer()?.clone().with_timeout(NEVER);
+    all_fail(&peer, remote, TimedOut, "frozen or cut off").await;
     Ok(())
 }
