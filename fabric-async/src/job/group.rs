@@ -7,11 +7,11 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
 
-use fabric_rt::driver::{Annotate, is_forked_child};
+use fabric_rt::driver::Annotate;
 
 use super::builder::GroupBuilder;
 use super::collective::Collectives;
-use super::health::{Alarm, Awaited, Health, is_missed};
+use super::health::{Alarm, Awaited, Health, check_process, is_missed};
 use super::mail::Mail;
 use super::membership::{Membership, Session};
 use super::tags::Protocol;
@@ -149,7 +149,7 @@ impl Group {
 
     /// Waits until the group fails, so that a wait of your own can be raced against that.
     ///
-    /// The error is [`ConnectionLost`](ErrorKind::ConnectionLost) for a rank that died or aborted,
+    /// The error is [`ConnectionLost`](ErrorKind::ConnectionLost) for a rank that died or aborted or a lost message,
     /// [`TimedOut`](ErrorKind::TimedOut) for one that froze or was cut off, and
     /// [`InvalidInput`](ErrorKind::InvalidInput) for collectives that did not match.
     ///
@@ -203,6 +203,7 @@ impl Group {
     ///
     /// Once polled, the rank has left. Another call waits again.
     pub async fn leave(&self) -> Result<()> {
+        check_process().during("leave the group")?;
         let shared = self.shared();
         shared.collectives.close(shared);
         let left = tokio::select! {
@@ -283,12 +284,17 @@ impl Shared {
         Ok(peer.get_or_init(|| Box::new(inserted)))
     }
 
+    pub(super) fn is_inserted(&self, rank: usize) -> bool {
+        self.members[rank].peer.get().is_some()
+    }
+
     /// Fails the group on every rank. It gives the failure, which may be an earlier one.
     pub(super) fn fail(&self, error: Error) -> Error {
         // A child shares the watch's sockets with the rank that it was forked from.
-        if !is_forked_child() {
-            self.watch.fail(error.clone());
+        if let Err(error) = check_process() {
+            return error;
         }
+        self.watch.fail(error.clone());
         self.health.fail(error)
     }
 

@@ -63,9 +63,7 @@ impl Health {
 
     #[inline]
     pub(super) fn check(&self) -> Result<()> {
-        if is_forked_child() {
-            return Err(inherited());
-        }
+        check_process()?;
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
@@ -175,8 +173,12 @@ pub(super) fn is_missed(rank: usize) -> Error {
     Error::new(ErrorKind::ConnectionLost, cause)
 }
 
-#[cold]
-fn inherited() -> Error {
+/// Fails in a forked child. That must take none of the group's locks, whose holders do not exist there.
+#[inline]
+pub(super) fn check_process() -> Result<()> {
+    if !is_forked_child() {
+        return Ok(());
+    }
     let cause = "this process was forked from a rank, and cannot use its group";
-    Error::new(ErrorKind::Unsupported, cause)
+    Err(Error::new(ErrorKind::Unsupported, cause))
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use fabric_rt::driver::{before_exit, is_forked_child};
 
 use super::group::Shared;
+use super::loss;
 use super::mail::Mail;
 use crate::background::{self, Task};
 use crate::{Endpoint, Error, ErrorKind};
@@ -24,13 +25,19 @@ pub(super) struct Membership {
 pub(super) struct Session {
     pub(super) shared: Arc<Shared>,
     pub(super) mail: Arc<Mail>,
-    _tasks: [Option<Task<()>>; 2],
+    _tasks: [Option<Task<()>>; 3],
 }
 
 impl Session {
     pub(super) fn start(shared: Arc<Shared>) -> Arc<Self> {
         let (mail, sweeping) = Mail::start(&shared);
-        let tasks = [sweeping, shared.collectives.start_progress(&shared)];
+        let detecting =
+            background::spawn(loss::detect(Arc::downgrade(&mail), shared.health.limit()));
+        let tasks = [
+            sweeping,
+            detecting,
+            shared.collectives.start_progress(&shared),
+        ];
         let _tasks = tasks.map(|task| task.map_err(|error| shared.fail(error)).ok());
         let session = Arc::new(Self {
             shared,

@@ -25,6 +25,7 @@ mod health;
 mod joining;
 mod launch;
 mod lend;
+mod loss;
 mod mail;
 mod membership;
 mod pairing;

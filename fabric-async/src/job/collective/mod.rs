@@ -17,7 +17,7 @@ use std::task::{Poll, ready};
 
 use bytemuck::Pod;
 use bytemuck::allocation::{BoxBytes, from_box_bytes, try_zeroed_slice_box};
-use fabric_rt::driver::Annotate;
+use fabric_rt::driver::{Annotate, is_forked_child};
 
 use self::call::{Call, Kind};
 use self::element::Element;
@@ -25,6 +25,7 @@ use self::operation::Operation;
 pub(super) use self::queue::Collectives;
 use self::reduction::Combine;
 pub use self::reduction::{Number, Reduction};
+pub(super) use self::run::Position;
 use super::Group;
 use super::group::Shared;
 use crate::{Error, ErrorKind, Result};
@@ -172,7 +173,7 @@ impl Group {
     ) -> impl Future<Output = Result<()>> + Send {
         let (shared, len) = (self.shared(), data.len());
         // Of two that worked in place, two ranks could each await a different one.
-        let copy = match len > COPY_LIMIT && shared.collectives.is_idle() {
+        let copy = match len > COPY_LIMIT && (is_forked_child() || shared.collectives.is_idle()) {
             true => Ok(None),
             false => copy_of(data).map(Some),
         };
@@ -234,6 +235,9 @@ impl Drop for Started<'_, '_> {
         let (Some(operation), shared) = (self.operation.take(), self.shared) else {
             return;
         };
+        if is_forked_child() {
+            return std::mem::forget(operation);
+        }
         let collectives = &shared.collectives;
         let detached = shared.health.check().and_then(|()| {
             let counted = collectives.count_dropped(shared.rank, operation.number, self.len);

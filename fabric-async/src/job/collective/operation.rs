@@ -9,7 +9,7 @@ use bytemuck::allocation::BoxBytes;
 use futures_util::task::AtomicWaker;
 
 use super::progress::Progress;
-use super::run::Run;
+use super::run::{Position, Run};
 use crate::{Error, ErrorKind, Result, background};
 
 /// It is also the waker of all that its run waits for, so it knows when a poll is due.
@@ -73,6 +73,18 @@ impl Operation {
 
     pub(super) fn is_in_place(&self) -> bool {
         self.is_in_place.load(Ordering::Relaxed)
+    }
+
+    /// `None` once it is over.
+    pub(super) fn position(&self) -> Option<Position> {
+        self.lock().run.as_ref().map(Run::position)
+    }
+
+    /// What it waits for, unless that may have come since its last poll.
+    pub(super) fn awaited(&self) -> Option<(usize, Position)> {
+        let state = self.lock();
+        let awaited = state.run.as_ref()?.awaited();
+        awaited.filter(|_| !self.is_due.load(Ordering::SeqCst))
     }
 
     /// The caller's poll. It gives the data, unless that is in `in_place`.

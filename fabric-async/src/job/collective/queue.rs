@@ -5,14 +5,13 @@ use std::future::pending;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::allocation::BoxBytes;
-use fabric_rt::driver::is_forked_child;
 
-use super::call::{Call, HEADER_LIMIT};
+use super::call::{Call, HEADER_LIMIT, Kind};
 use super::operation::Operation;
 use super::progress::Progress;
 use super::reduction::Combine;
-use super::run::{NUMBER_BITS, Run, Spares};
-use super::schedule::SMALL;
+use super::run::{NUMBER_BITS, Position, Run, Spares};
+use super::schedule::{SMALL, Schedule};
 use crate::background::{self, Task};
 use crate::job::group::Shared;
 use crate::raw::sys;
@@ -76,9 +75,6 @@ impl Collectives {
 
     /// Refuses any more. The others are told that this rank has left once the unfinished ones are over.
     pub(in crate::job) fn close(&self, shared: &Shared) {
-        if is_forked_child() {
-            return;
-        }
         let mut queue = self.lock();
         queue.is_closed = true;
         queue_changed(shared, queue);
@@ -110,6 +106,37 @@ impl Collectives {
         for entry in entries {
             entry.operation.cancel(error);
         }
+    }
+
+    /// Every step before this one has sent its message.
+    pub(in crate::job) fn position(&self) -> Position {
+        let queue = self.lock();
+        let oldest = queue
+            .entries
+            .front()
+            .map(|entry| Arc::clone(&entry.operation));
+        let number = oldest
+            .as_ref()
+            .map_or(queue.entered, |oldest| oldest.number);
+        drop(queue);
+        let position = oldest.and_then(|oldest| oldest.position());
+        position.unwrap_or(Position { number, step: 0 })
+    }
+
+    /// The steps that wait for a message, with the rank that is to send it.
+    pub(in crate::job) fn awaited(&self) -> Vec<(usize, Position)> {
+        let running = self.running();
+        running.iter().filter_map(|it| it.awaited()).collect()
+    }
+
+    /// The ranks to which its collectives may have sent: those of the opening exchange, and the ring's next.
+    pub(in crate::job) fn receivers(&self, shared: &Shared) -> Vec<usize> {
+        let (size, kind) = (shared.members.len(), Kind::Barrier);
+        let opening = Schedule::new(Call { kind, len: 0 }, shared.rank, size, self.small);
+        let steps = (0..).map_while(|number| opening.step(number));
+        let ranks = steps.filter_map(|step| Some(step.send?.rank));
+        let ranks = ranks.chain([(shared.rank + 1) % size]);
+        ranks.filter(|&rank| shared.is_inserted(rank)).collect()
     }
 
     pub(super) fn is_idle(&self) -> bool {

@@ -19,6 +19,13 @@ pub(super) const NUMBER_BITS: u32 = PROTOCOL_BITS - STEP_BITS;
 
 type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
+/// A step of a collective. Later ones compare greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::job) struct Position {
+    pub(in crate::job) number: u64,
+    pub(in crate::job) step: u64,
+}
+
 /// A collective under way. Each poll is given the data, so that it can go on with a copy.
 pub(super) struct Run {
     shared: Arc<Shared>,
@@ -72,6 +79,24 @@ impl Run {
 
     pub(super) fn number(&self) -> u64 {
         self.number
+    }
+
+    /// The first step whose send has not completed.
+    pub(super) fn position(&self) -> Position {
+        self.at(self.next_step - usize::from(self.send.is_some()))
+    }
+
+    /// The rank whose message it waits for, and in which step.
+    pub(super) fn awaited(&self) -> Option<(usize, Position)> {
+        let (_, leg, _) = self.receive.as_ref()?;
+        Some((leg.rank, self.at(self.next_step - 1)))
+    }
+
+    fn at(&self, step: usize) -> Position {
+        Position {
+            number: self.number,
+            step: step as u64,
+        }
     }
 
     /// Ends the run, and leaves its buffers to the next.

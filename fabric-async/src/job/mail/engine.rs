@@ -1,6 +1,6 @@
 //! A rank's links to the others, and who moves them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
@@ -8,15 +8,16 @@ use std::task::{Context, Wake, Waker};
 
 use fnv::FnvHashMap;
 
-use super::link::{Action, Limits, Link, Ticket, Wakers};
+use super::link::{Action, Gap, Limits, Link, Ticket, Wakers};
 use super::progress::InFlight;
 use crate::background::{self, Task};
+use crate::job::collective::Position;
 use crate::job::group::Shared;
 use crate::job::wire;
 use crate::{Error, ErrorKind, Result};
 
 pub(in crate::job) struct Mail {
-    pub(super) shared: Arc<Shared>,
+    pub(in crate::job) shared: Arc<Shared>,
     /// Never held during a call into the domain, which may run wakers.
     state: Mutex<State>,
     /// Locked only by whoever raised `wakes` from zero, who serves all the wakes that follow.
@@ -88,6 +89,29 @@ impl Mail {
     pub(in crate::job) fn stop(&self) {
         self.has_stopped.store(true, Ordering::SeqCst);
         self.sweep();
+    }
+
+    /// Tells each rank what it has been sent lately, and the `receivers` of collectives their `position`.
+    pub(in crate::job) fn report_progress(&self, position: Position, receivers: &[usize]) {
+        let mut ranks = BTreeSet::from_iter(self.lock().links.keys().copied());
+        ranks.extend(receivers);
+        for rank in ranks.into_iter().filter(|&rank| self.is_listening(rank)) {
+            let position = receivers.contains(&rank).then_some(position);
+            self.update(rank, |link, _| link.report_progress(position));
+        }
+    }
+
+    /// Whether `rank` has said that its send in this step of a collective has completed.
+    pub(in crate::job) fn has_sent(&self, rank: usize, step: Position) -> bool {
+        self.inspect(rank, |link| link.has_sent(step))
+    }
+
+    pub(in crate::job) fn gaps(&self) -> Vec<(usize, Gap)> {
+        let state = self.lock();
+        let links = (state.links.iter()).filter(|&(&rank, _)| self.is_listening(rank));
+        links
+            .filter_map(|(&rank, link)| Some((rank, link.gap()?)))
+            .collect()
     }
 
     pub(super) fn check(&self) -> Result<()> {

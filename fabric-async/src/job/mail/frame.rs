@@ -3,6 +3,7 @@
 use bytes::BufMut;
 
 use crate::Result;
+use crate::job::collective::Position;
 use crate::job::wire::{self, Reader};
 
 /// The largest message that goes in a frame. Larger ones go by rendezvous.
@@ -16,13 +17,14 @@ pub(super) type Tag = u64;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Header {
     pub(super) sender: usize,
-    /// `None` in a frame that only acknowledges, which takes no place in the order or in the window.
-    pub(super) sequence: Option<u16>,
+    pub(super) sequence: u16,
+    /// It takes a place in the window until it is acknowledged. The others carry no message or question.
+    pub(super) is_windowed: bool,
     pub(super) flags: Flags,
     pub(super) acks: Acks,
 }
 
-/// The sender's state. It holds until its next frame that has a sequence number.
+/// The sender's state. It holds until its next frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Flags {
     /// It has messages that it cannot send, so a receive must [request](Record::Request) its own.
@@ -66,6 +68,16 @@ pub(super) enum Record<'a> {
     Request {
         tag: Tag,
     },
+    Progress(Progress),
+}
+
+/// What the sender has sent outside its frames, so that the receiver can notice a loss.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Progress {
+    /// The large messages whose sends have completed.
+    pub(super) large: u64,
+    /// The sends of its collectives have completed up to here.
+    pub(super) position: Position,
 }
 
 impl Header {
@@ -73,13 +85,13 @@ impl Header {
 
     pub(super) fn put(&self, frame: &mut impl BufMut) {
         let bits = [
-            self.sequence.is_some(),
+            self.is_windowed,
             self.flags.is_blocked,
             self.flags.is_closing,
         ];
         frame.put_u32_le(self.sender as u32);
         frame.put_u8((0..3).map(|at| u8::from(bits[at]) << at).sum());
-        frame.put_u16_le(self.sequence.unwrap_or(0));
+        frame.put_u16_le(self.sequence);
         frame.put_u16_le(self.acks.frames);
         frame.put_u16_le(self.acks.fetched);
         frame.put_u32_le(self.acks.credit);
@@ -91,7 +103,8 @@ impl Header {
         let (sender, bits, sequence) = (reader.u32()?, reader.u8()?, u16(reader)?);
         Ok(Self {
             sender,
-            sequence: (bits & 1 != 0).then_some(sequence),
+            sequence,
+            is_windowed: bits & 1 != 0,
             flags: Flags {
                 is_blocked: bits & 2 != 0,
                 is_closing: bits & 4 != 0,
@@ -115,6 +128,7 @@ impl<'a> Record<'a> {
             Self::ClearToSend { id } => (2, id),
             Self::Reject { id } => (3, id),
             Self::Request { tag } => (4, tag),
+            Self::Progress(progress) => (5, progress.large),
         };
         frame.put_u8(code);
         frame.put_u64_le(first);
@@ -123,6 +137,10 @@ impl<'a> Record<'a> {
             Self::ReadyToSend { id, len, .. } => {
                 frame.put_u64_le(id);
                 frame.put_u64_le(len as u64);
+            }
+            Self::Progress(Progress { position, .. }) => {
+                frame.put_u64_le(position.number);
+                frame.put_u64_le(position.step);
             }
             _ => {}
         }
@@ -142,6 +160,13 @@ impl<'a> Record<'a> {
             (2, id) => Self::ClearToSend { id },
             (3, id) => Self::Reject { id },
             (4, tag) => Self::Request { tag },
+            (5, large) => Self::Progress(Progress {
+                large,
+                position: Position {
+                    number: reader.u64()?,
+                    step: reader.u64()?,
+                },
+            }),
             _ => return Err(wire::malformed("its frame has a record of no known kind")),
         })
     }

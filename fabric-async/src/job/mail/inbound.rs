@@ -24,6 +24,8 @@ pub(super) struct Inbound {
     replies: VecDeque<Record<'static>>,
     to_fetch: VecDeque<Fetch>,
     fetching: usize,
+    /// The large messages that have come.
+    pub(super) fetched: u64,
 }
 
 /// A large message that is to get a posted receive.
@@ -159,6 +161,7 @@ impl Inbound {
                 .and_then(|it| it.waker.take()),
         );
         self.fetching -= 1;
+        self.fetched += 1;
         self.acks.fetched += 1;
         Ok(())
     }

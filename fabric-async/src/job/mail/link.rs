@@ -8,14 +8,18 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::task::Waker;
 
-use super::frame::{Flags, Header, Record};
+use super::frame::{Flags, Header, Progress, Record};
 use super::inbound::{Fetch, Inbound};
 use super::outbound::Outbound;
 use crate::Result;
+use crate::job::collective::Position;
 use crate::job::wire::{self, Reader};
 
 /// Small messages share a frame up to this size, which rxm sends without a handshake.
 const BATCH_LIMIT: usize = 16 * 1024;
+
+/// Far more frames than the window and its acknowledgements come to.
+const MOST_EARLY: u16 = 1024;
 
 /// Names a send or a receive that waits. Later ones have higher tickets.
 pub(super) type Ticket = u64;
@@ -38,6 +42,14 @@ pub(super) enum Action {
     SendData { id: u64, data: Vec<u8> },
 }
 
+/// Something that has yet to come, though a later frame has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::job) enum Gap {
+    Frame(u16),
+    /// The data of a large message, after so many others.
+    Large(u64),
+}
+
 pub(super) struct Link {
     pub(super) inbound: Inbound,
     pub(super) outbound: Outbound,
@@ -49,9 +61,14 @@ pub(super) struct Link {
     told: Flags,
     next_expected: u16,
     /// Frames that overtook another, by their sequence number.
-    early: BTreeMap<u16, (Flags, Vec<u8>)>,
+    early: BTreeMap<u16, (Header, Vec<u8>)>,
     /// Large messages that the receiver has asked for.
     cleared: VecDeque<(u64, Vec<u8>)>,
+    ours: Progress,
+    theirs: Progress,
+    /// What was sent last is reported twice, in case the broken link takes the first report along.
+    reports_left: u8,
+    is_report_due: bool,
 }
 
 impl Limits {
@@ -77,12 +94,43 @@ impl Link {
             next_expected: 0,
             early: BTreeMap::new(),
             cleared: VecDeque::new(),
+            ours: Progress::default(),
+            theirs: Progress::default(),
+            reports_left: 0,
+            is_report_due: false,
         }
     }
 
     /// Whether the other rank is known to have all that was sent to it.
     pub(super) fn is_drained(&self) -> bool {
         self.outbound.is_drained() && self.unacked == 0
+    }
+
+    /// The send of a large message's `len` bytes has completed.
+    pub(super) fn on_data_sent(&mut self, len: usize, wakers: &mut Wakers) {
+        self.outbound.release(len, wakers);
+        self.ours.large += 1;
+        self.reports_left = 2;
+    }
+
+    /// Has a frame sent if something was sent lately. A rank that collectives send to is told their `position`.
+    pub(super) fn report_progress(&mut self, position: Option<Position>) {
+        if let Some(position) = position.filter(|&position| position > self.ours.position) {
+            (self.ours.position, self.reports_left) = (position, 2);
+        }
+        self.is_report_due = self.reports_left > 0;
+        self.reports_left = self.reports_left.saturating_sub(1);
+    }
+
+    /// Whether the other rank has said that its send in this step of a collective has completed.
+    pub(super) fn has_sent(&self, step: Position) -> bool {
+        step < self.theirs.position
+    }
+
+    pub(super) fn gap(&self) -> Option<Gap> {
+        let frame = (!self.early.is_empty()).then_some(Gap::Frame(self.next_expected));
+        let fetched = self.inbound.fetched;
+        frame.or((fetched < self.theirs.large).then_some(Gap::Large(fetched)))
     }
 
     pub(super) fn on_frame(
@@ -93,20 +141,17 @@ impl Link {
     ) -> Result<()> {
         self.unacked = self.unacked.saturating_sub(header.acks.frames);
         self.outbound.on_acks(header.acks);
-        let Some(sequence) = header.sequence else {
-            return Ok(());
-        };
-        if sequence.wrapping_sub(self.next_expected) >= self.limits.window {
-            return Err(wire::malformed("its frame is outside the window"));
+        if header.sequence.wrapping_sub(self.next_expected) >= MOST_EARLY {
+            return Err(wire::malformed("its frame is out of sequence"));
         }
-        if sequence != self.next_expected {
+        if header.sequence != self.next_expected {
             self.early
-                .insert(sequence, (header.flags, records.to_vec()));
+                .insert(header.sequence, (header, records.to_vec()));
             return Ok(());
         }
-        self.read(header.flags, records, wakers)?;
-        while let Some((flags, records)) = self.early.remove(&self.next_expected) {
-            self.read(flags, &records, wakers)?;
+        self.read(header, records, wakers)?;
+        while let Some((header, records)) = self.early.remove(&self.next_expected) {
+            self.read(header, &records, wakers)?;
         }
         Ok(())
     }
@@ -121,14 +166,22 @@ impl Link {
         }
         let has_news =
             self.inbound.has_records() || self.outbound.next().is_some() || self.has_new_flag();
-        let is_numbered = has_news && self.unacked < self.limits.window;
-        (is_numbered || self.is_ack_due())
-            .then(|| Action::SendFrame(self.frame(is_numbered, wakers)))
+        let is_windowed = has_news && self.unacked < self.limits.window;
+        if is_windowed || self.is_ack_due() {
+            self.reports_left = 2;
+            return Some(Action::SendFrame(self.frame(is_windowed, wakers)));
+        }
+        std::mem::take(&mut self.is_report_due).then(|| {
+            let mut frame = self.frame(false, wakers);
+            Record::Progress(self.ours).put(&mut frame);
+            Action::SendFrame(frame)
+        })
     }
 
-    fn read(&mut self, flags: Flags, records: &[u8], wakers: &mut Wakers) -> Result<()> {
+    fn read(&mut self, header: Header, records: &[u8], wakers: &mut Wakers) -> Result<()> {
+        let (flags, acks) = (header.flags, &mut self.inbound.acks);
+        acks.frames += u16::from(header.is_windowed);
         self.next_expected = self.next_expected.wrapping_add(1);
-        self.inbound.acks.frames += 1;
         let mut reader = Reader(records);
         while !reader.0.is_empty() {
             match Record::read(&mut reader)? {
@@ -145,6 +198,7 @@ impl Link {
                     self.outbound.release(data.len(), wakers);
                 }
                 Record::Request { tag } => self.outbound.on_request(tag, wakers),
+                Record::Progress(progress) => self.theirs = progress,
             }
         }
         self.inbound.set_blocked(flags.is_blocked);
@@ -172,30 +226,27 @@ impl Link {
         }
     }
 
-    fn frame(&mut self, is_numbered: bool, wakers: &mut Wakers) -> Vec<u8> {
-        let mut header = Header {
-            sender: self.own_rank,
-            acks: std::mem::take(&mut self.inbound.acks),
-            ..Header::default()
-        };
-        let first_len = self
-            .outbound
-            .next()
-            .filter(|_| is_numbered)
-            .map_or(0, |(_, len)| len);
-        let mut frame = Vec::with_capacity(Header::LEN + first_len);
+    fn frame(&mut self, is_windowed: bool, wakers: &mut Wakers) -> Vec<u8> {
+        let first = self.outbound.next().filter(|_| is_windowed);
+        let mut frame = Vec::with_capacity(Header::LEN + first.map_or(0, |(_, len)| len));
         frame.resize(Header::LEN, 0);
-        if is_numbered {
+        if is_windowed {
             self.put_records(&mut frame, wakers);
-            self.told = Flags {
-                is_blocked: self.outbound.is_blocked(),
-                is_closing: self.outbound.is_closing,
-            };
-            (header.sequence, header.flags) = (Some(self.next_sent), self.told);
-            self.next_sent = self.next_sent.wrapping_add(1);
             self.unacked += 1;
         }
+        self.told = Flags {
+            is_blocked: self.outbound.is_blocked(),
+            is_closing: self.outbound.is_closing,
+        };
+        let header = Header {
+            sender: self.own_rank,
+            sequence: self.next_sent,
+            is_windowed,
+            flags: self.told,
+            acks: std::mem::take(&mut self.inbound.acks),
+        };
         header.put(&mut &mut frame[..Header::LEN]);
+        self.next_sent = self.next_sent.wrapping_add(1);
         frame
     }
 

@@ -21,9 +21,10 @@ use tokio::task::coop;
 pub(super) use self::engine::Mail;
 use self::frame::Tag;
 use self::inbound::Delivery;
+pub(super) use self::link::Gap;
 use self::link::{Link, Ticket, Wakers};
 use super::Group;
-use super::health::{Alarm, Awaited};
+use super::health::{Alarm, Awaited, check_process};
 use crate::{Error, ErrorKind, Result};
 
 /// The place of a send or a receive among those with its rank and tag. Dropping it gives that up.
@@ -108,6 +109,7 @@ impl Group {
 
 impl Mail {
     pub(super) async fn send(&self, to: usize, tag: Tag, bytes: &[u8]) -> Result<()> {
+        self.shared.health.check()?;
         self.shared.peer(to)?;
         let (len, most) = (
             bytes.len(),
@@ -155,6 +157,7 @@ impl Mail {
 
     /// Takes a message of up to `room` bytes.
     pub(super) async fn recv(&self, from: usize, tag: Tag, room: usize) -> Result<Vec<u8>> {
+        check_process()?;
         self.shared.check_rank(from)?;
         let mut place = Place::new(self, from, tag, |link, tag, ticket, wakers| {
             link.inbound.cancel(tag, ticket, wakers);

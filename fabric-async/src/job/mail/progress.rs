@@ -140,7 +140,7 @@ impl InFlight {
             Completion::Send(rank, _, Err(error)) => return mail.blame(rank, error),
             Completion::Send(rank, held, Ok(())) => {
                 if let Some(len) = held {
-                    mail.update(rank, |link, wakers| link.outbound.release(len, wakers));
+                    mail.update(rank, |link, wakers| link.on_data_sent(len, wakers));
                 }
                 Ok(())
             }

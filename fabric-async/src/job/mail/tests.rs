@@ -9,7 +9,7 @@ use proptest::prelude::*;
 
 use super::frame::{EAGER_LIMIT, FRAME_LIMIT, Header, Tag, cost_of};
 use super::inbound::{Delivery, Fetch};
-use super::link::{Action, Limits, Link, Ticket, Wakers};
+use super::link::{Action, Gap, Limits, Link, Ticket, Wakers};
 use crate::job::wire::Reader;
 
 const LIMITS: Limits = Limits {
@@ -102,7 +102,7 @@ impl World {
                     let fetch = self
                         .fetches
                         .remove(posted.expect("data is never unexpected"));
-                    sender.outbound.release(data.len(), wakers);
+                    sender.on_data_sent(data.len(), wakers);
                     receiver.inbound.on_fetched(fetch, data, wakers).unwrap();
                 }
                 (_, Action::Fetch(_)) => unreachable!(),
@@ -203,5 +203,25 @@ fn a_receiver_that_takes_nothing_gets_only_its_credit() {
         // Nothing is delivered any more, so these find only what had come.
         (0..2 * fitting).for_each(|_| world.play(Step::Receive(0)));
         assert_eq!(world.left(0), fitting);
+    }
+}
+
+#[test]
+fn a_report_of_progress_shows_what_was_lost() {
+    // The frame with the message, and then the data that follows its announcement and the answer.
+    for (len, delivered, gap) in [(8, 0, Gap::Frame(0)), (EAGER_LIMIT + 1, 2, Gap::Large(0))] {
+        let mut world = World::new();
+        world.play(Step::Receive(0));
+        world.play(Step::Send { tag: 0, len });
+        (0..delivered).for_each(|_| world.play(Step::Deliver(0)));
+        let lost = world.under_way.iter().position(|(to, _)| *to == 1);
+        if let (_, Action::SendData { .. }) = world.under_way.remove(lost.unwrap()) {
+            world.links[0].on_data_sent(len, &mut world.wakers);
+        }
+        world.settle();
+        assert_eq!(world.links[1].gap(), None);
+        world.links[0].report_progress(None);
+        world.settle();
+        assert_eq!(world.links[1].gap(), Some(gap));
     }
 }

@@ -1,10 +1,10 @@
 //! Ranks that die, freeze, give up, or only seem to.
 
 use std::future::pending;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use fabric_async::ErrorKind;
-use fabric_async::job::Reduction;
+use fabric_async::job::{Group, Reduction};
+use fabric_async::{Access, ErrorKind};
 use futures::future::{join_all, try_join_all};
 
 use super::remote::{expect, group_with_remote};
@@ -20,6 +20,11 @@ cases! {
         a_frozen_rank_fails_the_others_by_number,
         a_rank_that_blocks_all_its_threads_is_not_dead,
     ],
+    // A wrong key breaks their link, and they connect again.
+    |row| grouped(row) && row.provider.starts_with("tcp") => [
+        a_message_that_a_broken_link_loses_fails_the_group,
+        a_rank_that_is_only_late_has_lost_nothing,
+    ],
     shm => [
         the_death_of_rank_0_reaches_ranks_that_await_no_collective,
         an_abort_or_a_panic_fails_every_rank,
@@ -33,7 +38,7 @@ async fn a_killed_rank_fails_the_others_by_number(row: Row) -> Outcome {
     try_join_all(ranks.iter().map(|group| exercise(group, LARGE))).await?;
     expect(&mut child, "exercised").await?;
 
-    let reduce = async |group: &fabric_async::job::Group| {
+    let reduce = async |group: &Group| {
         group
             .all_reduce(&mut vec![0_u64; LARGE], Reduction::Sum)
             .await
@@ -107,6 +112,57 @@ async fn an_abort_or_a_panic_fails_every_rank(row: Row) -> Outcome {
     assert!(unwinding.join().is_err());
     for group in &ranks {
         assert_eq!(group.failed().await.to_string(), "rank 2 panicked");
+    }
+    Ok(())
+}
+
+async fn a_message_that_a_broken_link_loses_fails_the_group(row: Row) -> Outcome {
+    let lose = async |is_collective: bool| {
+        let [a, b] = row.impatient_pair().await?;
+        let stale = b.endpoint().register(8, Access::READ_WRITE).await?.remote();
+        // Rank 1 reads nothing until the message is in its socket, behind the write that breaks the link.
+        let (gate, opened) = std::sync::mpsc::channel::<()>();
+        let (blocks, is_blocked) = tokio::sync::oneshot::channel();
+        let blocking = (b.domain()).spawn(async move { _ = (blocks.send(()), opened.recv()) });
+        is_blocked.await?;
+        let write = a.peer(1)?.write([0_u8; 8], stale).start();
+        if is_collective {
+            let mut barrier = Box::pin(a.barrier());
+            assert!(futures::poll!(&mut barrier).is_pending());
+        } else {
+            a.send(1, 0, &[1_u8]).await?;
+        }
+        drop(gate);
+        blocking.await?;
+        assert!(write.await.is_err());
+        let outcome = match is_collective {
+            true => b.barrier().await,
+            false => b.recv(0, 0, &mut [0_u8]).await.map(drop),
+        };
+        assert_fails(
+            outcome,
+            ErrorKind::ConnectionLost,
+            "from rank 0 to rank 1 was lost",
+        );
+        anyhow::Ok(())
+    };
+    tokio::try_join!(lose(false), lose(true)).map(drop)
+}
+
+/// Messages wait at both ends, and for a collective, for longer than it takes to notice a loss.
+async fn a_rank_that_is_only_late_has_lost_nothing(row: Row) -> Outcome {
+    let [a, b] = row.impatient_pair().await?;
+    a.send(1, 0, &[1_u8]).await?;
+    a.send(1, 0, &vec![2_u8; 8 * LARGE]).await?;
+    let mut early = Box::pin(exercise(&a, LARGE));
+    assert!(
+        tokio::time::timeout(Duration::from_secs(2), &mut early)
+            .await
+            .is_err()
+    );
+    tokio::try_join!(early, exercise(&b, LARGE))?;
+    for len in [1, 8 * LARGE] {
+        assert_eq!(b.recv(0, 0, &mut vec![0_u8; len]).await?, len);
     }
     Ok(())
 }

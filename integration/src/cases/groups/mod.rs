@@ -40,6 +40,7 @@ pub(super) const ROLES: &[&[Role]] = &[
     hosts::ROLES,
     joining::ROLES,
     launchers::ROLES,
+    leaving::ROLES,
     mail::ROLES,
     remote::ROLES,
 ];
