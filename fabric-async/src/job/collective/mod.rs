@@ -30,8 +30,8 @@ use super::Group;
 use super::group::Shared;
 use crate::{Error, ErrorKind, Result};
 
-/// The most data that is always copied at the call. Copying more would slow a large all-reduce down by
-/// a third, so that works in place unless other collectives are unfinished.
+/// The most data that is always copied at the call. Copying more would double the memory and add to the
+/// time of a large all-reduce, so that works in place unless other collectives are unfinished.
 const COPY_LIMIT: usize = 256 * 1024;
 
 /// The caller's hold on a collective that has its place. Dropping it leaves that to the background.
