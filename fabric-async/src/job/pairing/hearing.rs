@@ -21,9 +21,9 @@ pub(super) struct Heard {
 }
 
 impl Heard {
-    /// Takes the peer's notices, up to its goodbye.
+    /// Takes the peer's notices. It goes on after a goodbye, which may be repeated.
     pub(super) async fn hear(&self, endpoint: Endpoint, tag: u64) {
-        let sent = loop {
+        loop {
             let receive = endpoint.recv_matching(Vec::with_capacity(SETUP_LIMIT), Filter::tag(tag));
             let notice = match receive.await {
                 Ok(Some(received)) => Notice::decode(received.buffer()),
@@ -31,21 +31,24 @@ impl Heard {
                 Err(error) => Err(error.into()),
             };
             match notice {
-                Ok(Notice::Goodbye(sent)) => break sent,
+                Ok(Notice::Goodbye(sent)) => self.note_goodbye(sent),
                 Ok(Notice::Progress(sent)) => _ = self.sent.fetch_max(sent, Ordering::Relaxed),
                 Ok(Notice::End(count)) => _ = self.end.set(count),
                 Ok(notice) => _ = self.reply.set(Ok(Some(notice))),
                 Err(error) => {
                     _ = self.reply.set(Err(error));
-                    break None;
+                    self.note_goodbye(None);
+                    return self.news.notify_waiters();
                 }
             }
             self.news.notify_waiters();
-        };
+        }
+    }
+
+    fn note_goodbye(&self, sent: Option<u64>) {
         _ = self.reply.set(Ok(None));
         _ = self.goodbye.set(sent);
         self.sent.fetch_max(sent.unwrap_or(0), Ordering::Relaxed);
-        self.news.notify_waiters();
     }
 
     /// Once the peer has ended: the number of all its signals, or `None` if it failed.

@@ -317,6 +317,7 @@ impl Drop for Pairing {
         let (last_words, hearing) = (self.last_words.take(), self.hearing.take());
         let (remains, is_panicking) = (std::mem::take(&mut self.remains), std::thread::panicking());
         let heard = Arc::clone(&self.heard);
+        let mut total = Some(self.started.load(Ordering::Relaxed));
         self.reporting = None;
         let farewell = async move {
             if let Some(sent) = last_words {
@@ -327,16 +328,21 @@ impl Drop for Pairing {
                     }
                     Ok(sent)
                 };
-                let sent = notifier.deliver(sent, notifier.health.limit()).await?;
-                let goodbye = async { Ok(notifier.tell(&Notice::Goodbye(sent)).await?) };
+                total = notifier.deliver(sent, notifier.health.limit()).await?;
+                let goodbye = async { Ok(notifier.tell(&Notice::Goodbye(total)).await?) };
                 notifier.deliver(goodbye, LINGER).await?;
             }
             let has_keys = !remains.is_empty();
             let mut clearing_up = pin!(async {
-                if let Some(hearing) = hearing {
-                    hearing.await?;
+                let answer = || heard.until(|heard| heard.goodbye.get());
+                // A link that broke may have lost the goodbye. An end that never opened has no listener.
+                let answered = tokio::time::timeout(notifier.period(), answer()).await;
+                if answered.is_err() && has_keys {
+                    _ = notifier.tell(&Notice::Goodbye(total)).await;
                 }
+                answer().await;
                 tokio::time::sleep(LINGER).await;
+                drop(hearing);
                 for chore in remains {
                     chore.await;
                 }
@@ -385,6 +391,29 @@ pub(super) async fn unless<T, A: Future<Output = Error>>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_goodbye_that_is_lost_is_repeated() {
+        let heard = async {
+            let builder = Group::builder().provider("tcp;ofi_rxm");
+            let builder = builder.join_timeout(Duration::from_secs(30));
+            let builder = builder.timeout(Duration::from_millis(200));
+            let group = builder.join_at(0, 1, "127.0.0.1:0").await?;
+            let (kind, id) = ("ring", 0);
+            let end = |is_caller| Pairing::new(&group, 0, Subject { kind, id }, 0, is_caller);
+            let mut sender = end(true)?;
+            sender.afterwards(async {});
+            let filter = crate::Filter::tag(sender.notifier.tag);
+            let loss = (group.shared().endpoint).recv_matching(vec![0; 64], filter);
+            let receiver = end(false)?;
+            drop(sender);
+            loss.await?;
+            receiver.expect(0, pending::<Result<()>>()).await
+        };
+        let outcome = tokio::time::timeout(Duration::from_secs(30), heard).await;
+        let error = outcome.expect("it ends").unwrap_err();
+        assert!(error.to_string().contains("has dropped its end"), "{error}");
+    }
 
     #[tokio::test]
     async fn what_a_goodbye_announces_is_not_awaited_for_ever_from_a_rank_that_has_left() {

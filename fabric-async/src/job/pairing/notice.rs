@@ -21,7 +21,7 @@ pub(super) enum Notice {
     Refuse(Error),
     /// The caller is still there.
     Confirm,
-    /// The last notice: how many messages or epochs its sender has sent whole, or `None` if it failed.
+    /// The last notice, which may come twice: how many messages or epochs its sender has sent whole, or `None` if it failed.
     Goodbye(Option<u64>),
     /// This many signals have left.
     Progress(u64),

@@ -35,12 +35,16 @@ impl Notifier {
         self.peer.send(notice.encode()).tag(self.tag)
     }
 
+    /// The time between two reports, and before a goodbye is repeated.
+    pub(super) fn period(&self) -> Duration {
+        (self.health.limit() / 2).max(LEAST_PERIOD)
+    }
+
     /// Tells the peer now and then how many signals were started. It is silent while that stays the same.
     pub(super) async fn report(self, started: Arc<AtomicU64>) {
-        let period = (self.health.limit() / 2).max(LEAST_PERIOD);
         let (mut reported, mut repeats) = (0, 0);
         loop {
-            tokio::time::sleep(period).await;
+            tokio::time::sleep(self.period()).await;
             let count = started.load(Ordering::Relaxed);
             if count > reported {
                 (reported, repeats) = (count, REPEATS);
