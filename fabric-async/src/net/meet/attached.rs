@@ -114,16 +114,15 @@ impl Feed {
     async fn release(self, pipe: Arc<Pipe>) {
         match self {
             Self::Hub(route, member) => {
-                let closed = member.hub.closed();
-                let reclaim = async move {
-                    pipe.reclaim_loans(closed).await;
-                    drop((route, pipe));
+                let (closed, mut member) = (member.hub.closed(), Some(member));
+                // It runs only if loans wait for it. They are worth more than a client's quick return.
+                let leave = async {
+                    member = None;
+                    closed.await
                 };
-                let leave = async move {
-                    tokio::time::sleep(AFTERLIFE).await;
-                    drop(member);
-                };
-                tokio::join!(reclaim, leave);
+                pipe.reclaim_loans(leave).await;
+                drop((route, pipe));
+                tokio::time::sleep(AFTERLIFE).await;
             }
             Self::Connection(dispatcher, connection) => {
                 pipe.reclaim_loans(std::future::pending()).await;

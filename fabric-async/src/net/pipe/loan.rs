@@ -83,6 +83,7 @@ impl Pipe {
         // A time-out proves nothing, since a frozen peer goes on with its read when it wakes. But the
         // endpoint serves only that process, so it closes once no stream to it is left.
         tokio::select! {
+            biased;
             () = self.until(|state| state.machine.has_peer_stopped_reading().then_some(())) => {}
             () = endpoint_closed => {}
         }
