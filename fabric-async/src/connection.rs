@@ -283,7 +283,7 @@ impl ConnectionBuilder {
     /// Sets the time within which a peer whose host is down or cut off fails the connection: 15 s by default,
     /// and from 3 s to a day. The peer's kernel or card answers the probes, so its program may be busy.
     ///
-    /// On verbs, the card's own retries come on top. On tcp, it can take up to four minutes if the peer had
+    /// On verbs, a transfer that is in flight fails when the card gives up. On tcp, it can take up to four minutes if the peer had
     /// long stopped reading, because TCP then probes seldom.
     pub fn keep_alive(mut self, limit: Duration) -> Self {
         self.setup.settings.keep_alive = limit;

@@ -12,6 +12,7 @@ use super::completions::Completion;
 use super::contexts::Purpose;
 use super::endpoint::Status;
 use super::introductions::Unanswered;
+use super::keep_alive::cut_off_error;
 use super::queues::QueueId;
 use super::{Deadline, EndpointId, Reactor, Ticket, domain_stopped};
 use crate::error::{Error, ErrorKind, Result};
@@ -145,6 +146,7 @@ impl Reactor {
                 let error = match endpoint.status {
                     Status::Connecting => too_late("the peer did not answer"),
                     Status::Draining => endpoint.end_of_grace(),
+                    _ if !endpoint.closing => Some(cut_off_error()),
                     _ => too_late("what was sent was not delivered"),
                 };
                 expired.extend(error.map(|error| (EndpointId(id), error)));

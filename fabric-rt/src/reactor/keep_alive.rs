@@ -1,12 +1,12 @@
 //! Ends a connection whose peer is cut off, with nothing that the peer's program could see.
 //!
 //! On tcp the kernel probes the link. On verbs an idle link gets a write of no bytes, which the peer's card
-//! answers by itself, and which our card fails once it has used up its retries.
+//! answers by itself. A busy link needs none, since our card fails what gets no answer.
 
 use std::time::{Duration, Instant};
 
 use super::endpoint::Status;
-use super::{EndpointId, Reactor};
+use super::{Deadline, EndpointId, Reactor};
 use crate::error::{Error, ErrorKind};
 use crate::platform;
 
@@ -24,7 +24,7 @@ impl Reactor {
                 self.keep_alive_within(limit);
             }
         } else if self.provider.quirks.probes_with_writes {
-            self.keep_alive_within(limit / 2);
+            self.keep_alive_within(limit / 3);
         }
     }
 
@@ -48,6 +48,15 @@ impl Reactor {
         self.next_keep_alive.is_some_and(|due| now >= due)
     }
 
+    /// An orderly close by the peer fails a probe too, so its event gets some time to follow.
+    pub(super) fn probe_failed(&mut self, id: EndpointId) {
+        let endpoint = &mut self.endpoints[id.0];
+        if endpoint.status == Status::Open && !endpoint.deadline.is_running() {
+            endpoint.deadline = Deadline::Unstarted(endpoint.keep_alive / 8);
+            self.sweep_wanted = true;
+        }
+    }
+
     fn probe_idle_connections(&mut self) {
         for id in self.endpoint_ids() {
             let endpoint = &self.endpoints[id.0];
@@ -55,9 +64,9 @@ impl Reactor {
                 let limit = endpoint.keep_alive;
                 // Whatever is in flight is a probe already.
                 if endpoint.is_sending_nothing() && endpoint.lanes[0].queue.is_empty() {
-                    self.send_empty_write(id, 0);
+                    self.send_empty_write(id, 0, Some(limit / 2));
                 }
-                self.keep_alive_within(limit / 2);
+                self.keep_alive_within(limit / 3);
             }
         }
     }

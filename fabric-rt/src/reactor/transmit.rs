@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use super::completions::Completion;
 use super::endpoint::Status;
-use super::keep_alive::cut_off_error;
 use super::{Deadline, Destination, EndpointId, Hold, Plan, Reactor, Step, Ticket, Verb, WaitList};
 use crate::discovery::Injects;
 use crate::error::{Error, ErrorKind, Result};
@@ -160,14 +159,19 @@ impl Reactor {
         let state = &mut self.endpoints[endpoint.0].lanes[lane];
         let needed = std::mem::take(&mut state.unflushed) || !state.queue.is_empty();
         if needed && self.provider.quirks.injects == Injects::FlushedByEmptyWrite {
-            self.send_empty_write(endpoint, lane);
+            self.send_empty_write(endpoint, lane, None);
         }
     }
 
-    pub(super) fn send_empty_write(&mut self, endpoint: EndpointId, lane: usize) {
+    pub(super) fn send_empty_write(
+        &mut self,
+        endpoint: EndpointId,
+        lane: usize,
+        limit: Option<Duration>,
+    ) {
         let mut plan = Plan::default();
         plan.steps.push(Step::FLUSH);
-        self.enqueue(endpoint, lane, plan, None, Owner::Reactor(Box::new(())));
+        self.enqueue(endpoint, lane, plan, limit, Owner::Reactor(Box::new(())));
     }
 
     #[inline]
@@ -347,8 +351,12 @@ impl Reactor {
 
     fn conclude_detached(&mut self, id: usize, is_news: bool, is_over: bool) {
         let transfer = &self.transfers[id];
-        if let Some(failure) = transfer.failure.clone().filter(|_| is_news) {
-            self.report_undelivered(transfer.endpoint, failure);
+        match transfer.failure.clone() {
+            Some(failure) if is_news => self.report_undelivered(transfer.endpoint, failure),
+            Some(_) if transfer.is_flush() && self.provider.quirks.probes_with_writes => {
+                self.probe_failed(transfer.endpoint);
+            }
+            _ => {}
         }
         if is_over && let Owner::Reactor(memory) = self.transfers.remove(id).owner {
             self.waiters.discard_boxed(memory);
@@ -386,15 +394,6 @@ impl Reactor {
         let endpoint = &mut self.endpoints[id.0];
         if endpoint.status >= Status::Closed && (endpoint.closing || endpoint.failure.is_some()) {
             return endpoint.reason_for_loss();
-        }
-        // A probe is cancelled when the link ends in any other way.
-        if matches!(verb, Verb::Flush)
-            && self.provider.quirks.probes_with_writes
-            && completion.code != libc::ECANCELED
-            && endpoint.status == Status::Open
-        {
-            self.end_link(id, Some(cut_off_error()));
-            return cut_off_error();
         }
         let error = completion.error();
         let error = match (verb, error.kind()) {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use fabric_async::{CompletionLevel, Connection, ConnectionBuilder, ErrorKind, Listener, Receives};
+use tokio::process::Command;
 use tokio::time::timeout;
 
 use super::fate::{Fate, Victim};
@@ -52,30 +53,26 @@ async fn a_connection_notices_a_peer_that_is_cut_off(row: Row) -> Outcome {
     Ok(())
 }
 
-/// The peer gets a device of its own in the guest, whose interface then loses its address.
+/// The listener gets an address of its own on the guest's device, which is then taken away.
 async fn a_connection_notices_a_card_that_is_cut_off(row: Row) -> Outcome {
-    let run = async |script: &str| {
-        let mut shell = tokio::process::Command::new("sh");
-        let script = format!(r#"PATH="$PATH:/usr/sbin"; {script}"#);
-        ensure!(shell.args(["-ec", &script]).status().await?.success());
+    let address = async |verb: &str| {
+        let script = format!(r#"PATH="$PATH:/usr/sbin" ip address {verb} 198.18.1.1/32 dev roce0"#);
+        let status = Command::new("sh").args(["-c", &script]).status().await?;
+        ensure!(status.success(), "{script}");
         Ok(())
     };
-    run(
-        "ip link add roce1 mtu 4200 type dummy; ip address add 198.18.1.1/24 dev roce1
-         ip link set roce1 up; rdma link add rxe1 type rxe netdev roce1",
-    )
-    .await?;
-    let mut far = crate::harness::Child::launch(
-        row,
-        "take_everything",
-        &["env", "SOFTROCE_ADDR=198.18.1.1"],
-    )?;
-    far.write_line("").await?;
-    let connection = client(row)?.connect(far.read_line().await?).await?;
-    run("ip address flush dev roce1").await?;
-    assert_fails(connection.recv().await, ErrorKind::TimedOut, &[&"cut off"]);
-    far.kill().await?;
-    run("ip link delete roce1").await
+    address("add").await?;
+    let moved = row.domain_builder().address([198, 18, 1, 1]).build()?;
+    let listener = Listener::builder().domain(&moved).keep_alive(LIMIT);
+    let listener = listener.bind("198.18.1.1:0").await?;
+    let connecting = client(row)?
+        .keep_alive(PATIENT * 10)
+        .connect(listener.local_addr());
+    let (_a, (b, _)) = tokio::try_join!(connecting, listener.accept())?;
+    address("delete").await?;
+    // Its probes reach the client, whose answers cannot leave.
+    assert_fails(b.recv().await, ErrorKind::TimedOut, &[&"cut off"]);
+    Ok(())
 }
 
 async fn a_peer_that_is_idle_or_slow_is_not_cut_off(row: Row) -> Outcome {
