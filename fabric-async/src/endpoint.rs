@@ -95,7 +95,8 @@ impl Endpoint {
     }
 
     /// Forgets a peer. Operations that have begun go on; new ones fail. Dropping a [`Peer`] does not do
-    /// this. Most providers keep a small entry for its address until the endpoint closes.
+    /// this. On rxm, the peer's small entry in the address vector is freed once it has no link and no
+    /// unreceived message. Most other providers keep that entry until the endpoint closes.
     ///
     /// # Errors
     ///

@@ -53,7 +53,8 @@ impl Peer {
     ///
     /// # Errors
     ///
-    /// [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) above the provider's limit,
+    /// [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) above the provider's limit, or if the
+    /// message has no tag and exceeds the builder's [`max_send_size`](crate::EndpointBuilder::max_send_size),
     /// [`ConnectionLost`](crate::ErrorKind::ConnectionLost) or [`TimedOut`](crate::ErrorKind::TimedOut) if
     /// the peer is gone, and [`Closed`](crate::ErrorKind::Closed) after a shutdown.
     ///

@@ -78,9 +78,8 @@ pub(crate) struct Quirks {
     /// It moves everything over TCP sockets, which `tcp` can follow.
     pub(crate) uses_tcp: bool,
     /// It never closes the socket of a client that had yet to send its request when the listener closed.
+    /// Only the listener's event queue or an epoll set names that socket.
     pub(crate) forgets_silent_clients: bool,
-    /// Its connectionless endpoints say in each request for a link which port they listen at.
-    pub(crate) names_port_in_request: bool,
     /// One sender's untagged messages complete in the order in which they were sent.
     pub(crate) completes_in_order: bool,
     /// A write of no bytes needs no region, and fails if the peer's card does not answer.
@@ -186,7 +185,6 @@ impl Quirks {
         connects_on_retry: false,
         uses_tcp: false,
         forgets_silent_clients: false,
-        names_port_in_request: false,
         completes_in_order: false,
         probes_with_writes: false,
         region_close_lets_go: false,
@@ -211,10 +209,7 @@ impl Quirks {
         match core {
             "tcp" | "net" => {
                 quirks.uses_tcp = true;
-                // In the other versions its record of them may outlive the listener's event queue.
-                quirks.forgets_silent_clients = core == "tcp"
-                    && (connected || !layer.is_empty())
-                    && (library < version(1, 18) || !before_2);
+                quirks.forgets_silent_clients = core == "tcp";
                 quirks.injects = Injects::FlushedByEmptyWrite;
                 quirks.delivers_sends_early = layer == "ofi_rxm";
                 // Remote counters miss the writes that carry no immediate data.
@@ -229,7 +224,6 @@ impl Quirks {
                 quirks.walks_endpoints = core == "tcp" && connected && library < version(1, 18);
                 if !connected && layer.is_empty() {
                     quirks.connects_on_retry = true;
-                    quirks.names_port_in_request = core == "tcp";
                     quirks.completes_in_order = true;
                     quirks.directs_untagged = false;
                     quirks.poses_as_multi_receive = core == "tcp";

@@ -35,6 +35,9 @@ impl Reactor {
                 endpoint.deadline = Deadline::Unstarted(endpoint.linger);
                 self.sweep_wanted = true;
             }
+            if let Some(links) = &endpoint.rxm {
+                links.note_closing();
+            }
             let mut lanes = Vec::new();
             for (index, lane) in &mut endpoint.lanes {
                 self.waiters.wake_all(&mut lane.waiting);
@@ -380,8 +383,7 @@ impl Reactor {
                         .iter_mut()
                         .for_each(|inbox| inbox.leak_slot(slot));
                 }
-                Purpose::Inject { .. } | Purpose::Probe { .. } | Purpose::Removal { .. }
-                    if never_closed => {}
+                Purpose::Inject { .. } | Purpose::Probe { .. } if never_closed => {}
                 _ => {
                     self.complete(context, id, purpose, &Completion::VANISHED);
                     continue;

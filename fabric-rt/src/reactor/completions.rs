@@ -308,10 +308,6 @@ impl Reactor {
                 self.release_context(endpoint, context);
                 self.probe_completed(endpoint, turn, completion.code);
             }
-            Purpose::Removal { lane, requests } => {
-                self.release_context(endpoint, context);
-                self.removal_peek_completed((endpoint, lane), requests, completion.code);
-            }
             Purpose::Stranded => {}
         }
     }

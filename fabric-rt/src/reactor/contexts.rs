@@ -28,8 +28,6 @@ pub(super) enum Purpose {
     Receive { receive: usize },
     /// A peek for the receive of this turn, or else for the pool; see `leftovers`.
     Probe { turn: Option<u64> },
-    /// A peek for messages of a removed peer; see `removal`.
-    Removal { lane: usize, requests: u64 },
     /// The provider never gave it back, so it is never used again.
     Stranded,
 }

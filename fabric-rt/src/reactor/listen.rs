@@ -204,9 +204,12 @@ impl Reactor {
 
     /// Follows the closing of a listener or of a connectionless endpoint.
     pub(super) fn hang_up_on_silent_clients(&self) {
-        if let Some(sockets) = self.tcp.complete() {
-            // SAFETY: each has an event queue of its own, which has been closed with it.
-            unsafe { sockets.hang_up_on_orphans(self.provider.quirks.forgets_silent_clients) };
+        if let Some(sockets) = self.tcp.complete()
+            && self.provider.quirks.forgets_silent_clients
+        {
+            // SAFETY: each has an event queue of its own, which has been closed with it. Otherwise the quirk
+            // says that only an epoll set names those sockets.
+            unsafe { sockets.hang_up_on_orphans() };
         }
     }
 

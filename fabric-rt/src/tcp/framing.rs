@@ -40,8 +40,6 @@ pub(super) struct Framing {
     write: Words,
     /// The peer's reads whose answers have not all left, oldest first.
     reads: VecDeque<Words>,
-    /// Where a connectionless peer listens, as its request says.
-    listening_port: Option<u16>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -60,7 +58,6 @@ struct Parser {
 }
 
 enum Event<'a> {
-    Handshake { data: &'a [u8] },
     Begin { operation: u8, rest: &'a [u8] },
     End { operation: u8 },
 }
@@ -80,9 +77,6 @@ impl Framing {
         };
         match direction {
             Direction::Incoming => self.incoming.feed(len, copy, |event| match event {
-                Event::Handshake {
-                    data: &[_, _, high, low, ..],
-                } => self.listening_port = Some(u16::from_be_bytes([high, low])),
                 Event::Begin {
                     operation: WRITE,
                     rest,
@@ -120,10 +114,6 @@ impl Framing {
 
     pub(super) fn is_established(&self) -> bool {
         self.incoming.stage != Stage::Handshake && self.outgoing.stage != Stage::Handshake
-    }
-
-    pub(super) fn listening_port(&self) -> Option<u16> {
-        self.listening_port
     }
 }
 
@@ -199,8 +189,6 @@ impl Parser {
     fn begin(&mut self, report: &mut impl FnMut(Event<'_>)) {
         let header = &self.header[..self.filled];
         if self.stage == Stage::Handshake {
-            let data = &header[HANDSHAKE_LEN..];
-            report(Event::Handshake { data });
             (self.stage, self.filled) = (Stage::Messages, 0);
         } else {
             let (operation, rest) = (header[1], &header[BASE_LEN..]);
@@ -250,7 +238,7 @@ mod tests {
         let request = handshake(&[1, 0, 0x1d, 0x2f]);
         feed(&mut framing, Direction::Incoming, &request, step);
         feed(&mut framing, Direction::Outgoing, &handshake(&[]), step);
-        assert!(framing.is_established() && framing.listening_port() == Some(7471));
+        assert!(framing.is_established());
         framing
     }
 

@@ -37,8 +37,6 @@ pub(crate) struct Sockets {
     paused: RefCell<FnvHashSet<RawFd>>,
     refusals: RefCell<Vec<Refusal>>,
     last_named: Cell<Option<RawFd>>,
-    /// Counts the links that peers have asked for.
-    requests: Cell<u64>,
     /// The provider has opened a socket through our hook, which shows that the hooks reach it.
     is_hooked: Cell<bool>,
     has_lost_track: Cell<bool>,
@@ -73,8 +71,10 @@ impl Tracker {
     /// `sees_all` says that every call on a socket is reported.
     pub(crate) fn new(sees_all: bool) -> Self {
         let sockets = Sockets::default();
-        // With this setting, the provider moves its bytes through io_uring.
-        let is_bypassed = std::env::var_os("FI_TCP_IO_URING").is_some();
+        // With these settings, the provider moves its bytes through io_uring.
+        let is_bypassed = ["FI_TCP_IO_URING", "FI_NET_IO_URING"]
+            .iter()
+            .any(|name| std::env::var_os(name).is_some());
         sockets.has_lost_track.set(!sees_all || is_bypassed);
         Self(Some(Rc::new(sockets)))
     }
@@ -164,14 +164,10 @@ impl Sockets {
         let Some(socket) = all.get_mut(&fd) else {
             return;
         };
-        if !socket.is_probed {
-            self.requests
-                .set(self.requests.get() + u64::from(socket.framing.is_silent()));
-            // Not sooner, because libfabric 2 turns the probes off at the end of its handshake.
-            if socket.framing.is_established() {
-                socket.is_probed = true;
-                keep_alive::probe_seldom(borrow(&fd));
-            }
+        // Not sooner, because libfabric 2 turns the probes off at the end of its handshake.
+        if !socket.is_probed && socket.framing.is_established() {
+            socket.is_probed = true;
+            keep_alive::probe_seldom(borrow(&fd));
         }
         socket.framing.feed(direction, len, copy);
     }
@@ -245,22 +241,6 @@ impl Sockets {
         self.refusals.take()
     }
 
-    /// Whether there may be a link with the connectionless endpoint at `peer`.
-    pub(crate) fn may_link_to(&self, peer: SocketAddr) -> bool {
-        // The peer's own end of a link may have another of its host's IP addresses.
-        self.all
-            .borrow()
-            .values()
-            .any(|socket| match socket.origin {
-                Origin::Accepted { .. } => socket.framing.listening_port() == Some(peer.port()),
-                Origin::Connected { attempt } => attempt.is_none_or(|one| one.leads_to(peer)),
-            })
-    }
-
-    pub(crate) fn requests(&self) -> u64 {
-        self.requests.get()
-    }
-
     /// Has [`cut_off`](Self::cut_off) name `connection` once its peer has been silent for `limit`.
     pub(crate) fn watch(&self, fd: RawFd, connection: usize, limit: Duration) {
         if let Some(socket) = self.all.borrow_mut().get_mut(&fd) {
@@ -291,20 +271,18 @@ impl Sockets {
     ///
     /// # Safety
     ///
-    /// `are_forgotten` may be true only if the event queue of each such listener has been closed. The
-    /// provider kept its only record of those sockets there, and so will never close them itself.
-    pub(crate) unsafe fn hang_up_on_orphans(&self, are_forgotten: bool) {
+    /// The provider's only record of those sockets must be in an epoll set, or in an event queue that has
+    /// been closed. It then never closes them itself.
+    pub(crate) unsafe fn hang_up_on_orphans(&self) {
         self.all.borrow_mut().retain(|fd, socket| {
             let is_orphan = matches!(socket.origin, Origin::Accepted { listener: None })
                 && socket.framing.is_silent();
             if is_orphan {
-                let _ = rustix::net::shutdown(borrow(fd), rustix::net::Shutdown::Both);
-            }
-            if is_orphan && are_forgotten {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller's promise. A shutdown would make the socket readable, and the provider
+                // would then follow a pointer to the closed listener.
                 unsafe { rustix::io::close(*fd) };
             }
-            !(is_orphan && are_forgotten)
+            !is_orphan
         });
     }
 }

@@ -46,7 +46,7 @@ pub enum CompletionLevel {
 /// | Kind | Cause |
 /// |---|---|
 /// | `InvalidInput`, `PermissionDenied` | The remote range is too short, or lacks the right |
-/// | `MessageTooLarge`, `Unsupported` | The provider cannot do it |
+/// | `MessageTooLarge`, `Unsupported` | The provider cannot do it, or an untagged message exceeds `max_send_size` |
 /// | `TimedOut` | Its [time limit](Self::timeout) ran out. It may still happen |
 /// | `ConnectionLost`, `Closed` | The link broke, or was closed on this side |
 ///

@@ -99,14 +99,12 @@ impl Graves {
         let Peer {
             position, index, ..
         } = unsafe { (*record).peer.read() };
-        for Landing { words, packet } in landings {
-            let count = (packet.addr() - words.addr()) / size_of::<usize>();
+        for landing @ Landing { packet, .. } in landings {
             // SAFETY: all of the landing is rxm's, and was zeroed when it was made. A packet is written
             // only if it came over the closed link, so nothing is arriving in it.
             unsafe {
-                let mut all = (0..count).map(|index| words.add(index));
                 // Where nobody asks for sources, rxm finds the record by the packet, and only when it must.
-                let word = all.find(|&word| *word == record);
+                let word = landing.pointer_to(record);
                 let link_id = (&raw const (*packet).link_id).read_volatile();
                 if word.is_none() && link_id as c_int != index {
                     continue;
@@ -158,6 +156,21 @@ impl Record {
 }
 
 impl Landing {
+    /// The word, if any, that points to `record`.
+    ///
+    /// # Safety
+    ///
+    /// rxm still has the buffer, which was zeroed when it was made.
+    pub(super) unsafe fn pointer_to(self, record: *mut Record) -> Option<*mut *mut Record> {
+        let count = (self.packet.addr() - self.words.addr()) / size_of::<usize>();
+        // SAFETY: the caller's promise.
+        unsafe {
+            (0..count)
+                .map(|index| self.words.add(index))
+                .find(|&word| *word == record)
+        }
+    }
+
     /// Keeps what it last held from being taken for a message that waits.
     ///
     /// # Safety

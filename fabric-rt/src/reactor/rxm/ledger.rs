@@ -5,11 +5,13 @@
 //! Every link that is named here is open and has its hook on traffic: it is added by that hook's
 //! installation and removed before the link really closes.
 
+use std::ffi::c_void;
+
 use fabric_sys as sys;
 use smallvec::SmallVec;
 
 use super::fetches::Fetches;
-use super::graves::{Graves, Packet};
+use super::graves::{Graves, Landing, Packet};
 use super::link;
 use super::offers::Offers;
 use super::queue::Entry;
@@ -25,6 +27,7 @@ pub(super) struct Ledger {
     /// By the id that their packets carry. An endpoint has two links with itself.
     links: Vec<SmallVec<[Link; 1]>>,
     paused: Vec<Link>,
+    is_closing: bool,
 }
 
 impl Ledger {
@@ -36,6 +39,7 @@ impl Ledger {
             unexpected: Unexpected::default(),
             links: Vec::new(),
             paused: Vec::new(),
+            is_closing: false,
         }
     }
 
@@ -52,6 +56,7 @@ impl Ledger {
     pub(super) fn remove_link(&mut self, id: usize, link: Link) {
         self.links[id].retain(|other| *other != link);
         self.paused.retain(|other| *other != link);
+        self.unexpected.note_closed(id);
         for _ in self.fetches.abandon(link) {
             self.unexpected.remove(Some(source_of(link)));
         }
@@ -84,19 +89,47 @@ impl Ledger {
             return;
         };
         let source = source_of(*first);
-        self.unexpected.add(source);
-        if self.unexpected.is_full(source) {
+        self.unexpected.add(packet.link_id(), source);
+        if self.unexpected.is_full(source) && !self.is_closing {
             // SAFETY: the module's rule.
             let paused = links.iter().filter(|&&link| unsafe { link::pause(link) });
             self.paused.extend(paused);
         }
     }
 
+    /// After a refused transfer, 1.17's verbs flushes the link's receives but leaves it connected. rxm would
+    /// then never make another.
+    pub(super) fn end_link_of(&self, failed_context: *mut c_void, packet_offset: usize) {
+        let failed = Landing {
+            words: failed_context.cast(),
+            packet: Packet::at(failed_context, packet_offset),
+        };
+        for &link in self.links.iter().flatten() {
+            // SAFETY: the module's rule.
+            unsafe { link::shut_down_if_its(link, failed) };
+        }
+    }
+
+    pub(super) fn note_inserted(&mut self, position: sys::fi_addr_t) {
+        for (id, links) in self.links.iter().enumerate() {
+            if links.iter().any(|&link| source_of(link) == position) {
+                self.unexpected.note_inserted(id, position);
+            }
+        }
+        self.resume();
+    }
+
+    /// The acknowledgements that an orderly close waits for are behind what a paused sender has sent.
+    pub(super) fn note_closing(&mut self) {
+        self.is_closing = true;
+        self.resume();
+    }
+
     /// Lets the senders go on who are below the limit again.
     #[inline]
     pub(super) fn resume(&mut self) {
         self.paused.retain(|&link| {
-            let is_full = self.unexpected.is_full(source_of(link));
+            let is_full = self.unexpected.is_full(source_of(link)) && !self.is_closing;
             if !is_full {
                 // SAFETY: the module's rule.
                 unsafe { link::resume(link) };

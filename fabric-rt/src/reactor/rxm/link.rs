@@ -10,9 +10,11 @@ use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
 use std::os::fd::RawFd;
 use std::rc::Rc;
+use std::slice;
 
 use fabric_sys as sys;
 use fnv::FnvBuildHasher;
+use smallvec::SmallVec;
 
 use super::graves::{Landing, Record};
 use super::hook::Hook;
@@ -46,6 +48,7 @@ struct Traffic {
     /// Set once rxm has closed the link, and may have freed its record.
     last_source: Cell<Option<sys::fi_addr_t>>,
     pause: RefCell<Option<Pause>>,
+    is_shut_down: Cell<bool>,
 }
 
 /// How a link's sender is being held back.
@@ -188,6 +191,7 @@ unsafe fn note_traffic(
         id,
         last_source: Cell::new(None),
         pause: RefCell::new(None),
+        is_shut_down: Cell::new(false),
     };
     // SAFETY: the caller's promise.
     unsafe {
@@ -220,6 +224,35 @@ pub(super) unsafe fn source_of(link: *mut sys::fid_ep) -> sys::fi_addr_t {
     unsafe {
         let last = traffic_of(link).last_source.get();
         last.unwrap_or_else(|| (*Record::of(link.cast())).id_and_source().1)
+    }
+}
+
+/// Whether rxm takes the link to be closed.
+///
+/// # Safety
+///
+/// `link` has its hook on traffic.
+pub(super) unsafe fn is_closed(link: *mut sys::fid_ep) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { traffic_of(link) }.last_source.get().is_some()
+}
+
+/// Shuts the link down if `failed` is one of its own receives, so that rxm hears of its end.
+///
+/// # Safety
+///
+/// `link` has its hook on traffic.
+pub(super) unsafe fn shut_down_if_its(link: *mut sys::fid_ep, failed: Landing) {
+    // SAFETY: the caller's promise. Buffers go from link to link, so the record says whose this one is now.
+    unsafe {
+        let traffic = traffic_of(link);
+        if traffic.last_source.get().is_none()
+            && traffic.landings.borrow().contains(&failed)
+            && failed.pointer_to(Record::of(link.cast())).is_some()
+            && !traffic.is_shut_down.replace(true)
+        {
+            sys::fi_shutdown(link, 0);
+        }
     }
 }
 
@@ -299,7 +332,7 @@ unsafe extern "C" fn send(
 ) -> isize {
     // SAFETY: the module's rule.
     unsafe {
-        note_send(link, packet, context, |table| {
+        note_send(link, packet, context, move |table| {
             Some(table.send?(link, packet, len, descriptor, peer, context))
         })
     }
@@ -313,7 +346,7 @@ unsafe extern "C" fn inject(
 ) -> isize {
     // SAFETY: the module's rule.
     unsafe {
-        note_send(link, packet, std::ptr::null_mut(), |table| {
+        note_send(link, packet, std::ptr::null_mut(), move |table| {
             Some(table.inject?(link, packet, len, peer))
         })
     }
@@ -327,12 +360,12 @@ unsafe fn note_send(
     link: *mut sys::fid_ep,
     packet: *const c_void,
     context: *mut c_void,
-    post: impl FnOnce(&sys::fi_ops_msg) -> Option<isize>,
+    post: impl Fn(&sys::fi_ops_msg) -> Option<isize> + 'static,
 ) -> isize {
     // SAFETY: the caller's promise. The core calls no hook from within a send.
     unsafe {
         let hook = TrafficHook::of((*link).msg);
-        let post = || post(hook.original()).unwrap_or(NOT_THERE as isize);
+        let post = move || post(hook.original()).unwrap_or(NOT_THERE as isize);
         let Some(ledger) = &mut *hook.state.ledger.borrow_mut() else {
             return post();
         };
@@ -359,23 +392,31 @@ unsafe extern "C" fn fetch(
     // SAFETY: the module's rule. The context is the receive buffer that holds the offer.
     unsafe {
         let read = FetchHook::of((*link).rma).original().readv;
-        let returned = read.map_or(NOT_THERE as isize, |read| {
-            read(
-                link,
-                ranges,
-                descriptors,
-                count,
-                peer,
-                address,
-                key,
-                context,
-            )
-        });
+        // Copied, because the read may have to be made later.
+        let ranges = SmallVec::<[_; 4]>::from_slice(slice::from_raw_parts(ranges, count));
+        let descriptors = SmallVec::<[_; 4]>::from_slice(slice::from_raw_parts(descriptors, count));
+        let post = move || {
+            let (ranges, descriptors) = (ranges.as_ptr(), descriptors.as_ptr().cast_mut());
+            read.map_or(NOT_THERE as isize, |read| {
+                read(
+                    link,
+                    ranges,
+                    descriptors,
+                    count,
+                    peer,
+                    address,
+                    key,
+                    context,
+                )
+            })
+        };
         let Traffic { watch, ledger, .. } = traffic_of(link);
-        ledger.borrow_mut().as_mut().map_or(returned, |ledger| {
-            let buffer = (context, watch.packet_offset.get());
-            (ledger.fetches).note_read((link, source_of(link)), buffer, returned)
-        })
+        let Some(ledger) = &mut *ledger.borrow_mut() else {
+            return post();
+        };
+        let buffer = (context, watch.packet_offset.get());
+        (ledger.fetches).read((link, source_of(link)), buffer, post);
+        0
     }
 }
 

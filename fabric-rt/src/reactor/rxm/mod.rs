@@ -84,7 +84,11 @@ impl Links {
     }
 
     pub(super) fn note_inserted(&self, position: sys::fi_addr_t) {
-        self.with(|ledger| ledger.unexpected.note_inserted(position));
+        self.with(|ledger| ledger.note_inserted(position));
+    }
+
+    pub(super) fn note_closing(&self) {
+        self.with(Ledger::note_closing);
     }
 
     /// See [`Ledger::names`].

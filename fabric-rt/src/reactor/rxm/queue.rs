@@ -143,7 +143,10 @@ unsafe extern "C" fn read(queue: *mut sys::fid_cq, out: *mut c_void, count: usiz
         }
         while state.error.get().is_none() {
             let mut ledger = state.ledger.borrow_mut();
-            let substitute = (ledger.as_mut()).and_then(|ledger| ledger.fetches.next_substitute());
+            let substitute = (ledger.as_mut()).and_then(|ledger| {
+                ledger.fetches.retry(|link| link::is_closed(link));
+                ledger.fetches.next_substitute()
+            });
             drop(ledger);
             let returned = match substitute {
                 Some(entry) => {
@@ -171,8 +174,12 @@ unsafe extern "C" fn read(queue: *mut sys::fid_cq, out: *mut c_void, count: usiz
                     }
                     let mut ledger = state.ledger.borrow_mut();
                     let is_mended = (ledger.as_mut()).is_some_and(|ledger| {
-                        ledger.offers.note_failure(error.op_context.cast());
-                        (ledger.fetches).mend(error.op_context, state.watch.packet_offset.get())
+                        let (context, offset) = (error.op_context, state.watch.packet_offset.get());
+                        if state.watch.is_hardware {
+                            ledger.end_link_of(context, offset);
+                        }
+                        ledger.offers.note_failure(context.cast());
+                        ledger.fetches.mend(context)
                     });
                     state.error.set((!is_mended).then_some(error));
                 }

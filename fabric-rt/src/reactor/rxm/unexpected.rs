@@ -3,6 +3,7 @@
 //! Where it is not known whose message has gone, a count errs on the high side, until none is left.
 
 use fabric_sys::{FI_ADDR_NOTAVAIL, fi_addr_t};
+use fnv::FnvHashMap;
 
 /// How many of one peer's messages may wait. Each takes about 16 KiB, however small it is. Senders that are
 /// not in the address vector count as one peer.
@@ -12,13 +13,21 @@ const LIMIT: usize = 4096;
 pub(super) struct Unexpected {
     /// Unknown senders come first, and then each position in the address vector.
     by_source: Vec<usize>,
+    /// By the id of an open link: no fewer than those of its messages that count as an unknown sender's.
+    unknown_by_link: FnvHashMap<usize, usize>,
     total: usize,
     is_inexact: bool,
 }
 
 impl Unexpected {
     #[inline]
-    pub(super) fn add(&mut self, source: fi_addr_t) {
+    pub(super) fn add(&mut self, link: usize, source: fi_addr_t) {
+        if index(source) == 0 {
+            if self.of(source) == 0 {
+                self.unknown_by_link.clear();
+            }
+            *self.unknown_by_link.entry(link).or_default() += 1;
+        }
         *self.count_mut(source) += 1;
         self.total += 1;
     }
@@ -36,11 +45,16 @@ impl Unexpected {
         }
     }
 
-    /// Any message of an unknown sender may turn out to be from the peer that now has this position.
-    pub(super) fn note_inserted(&mut self, position: fi_addr_t) {
-        let unknown = self.of(FI_ADDR_NOTAVAIL);
+    /// The sender on this link now has a position, which its waiting messages may turn out to name.
+    pub(super) fn note_inserted(&mut self, link: usize, position: fi_addr_t) {
+        let on_link = self.unknown_by_link.remove(&link).unwrap_or(0);
+        let unknown = self.of(FI_ADDR_NOTAVAIL).min(on_link);
         *self.count_mut(position) += unknown;
         self.is_inexact |= unknown > 0;
+    }
+
+    pub(super) fn note_closed(&mut self, link: usize) {
+        self.unknown_by_link.remove(&link);
     }
 
     /// No fewer than there really are.
@@ -76,8 +90,8 @@ mod tests {
     #[test]
     fn each_peer_has_its_own_limit() {
         let mut counts = Unexpected::default();
-        (0..LIMIT).for_each(|_| counts.add(3));
-        counts.add(0);
+        (0..LIMIT).for_each(|_| counts.add(3, 3));
+        counts.add(0, 0);
         assert!(counts.is_full(3) && !counts.is_full(0) && !counts.is_full(FI_ADDR_NOTAVAIL));
         counts.remove(Some(0));
         assert!(counts.is_full(3));
@@ -88,15 +102,15 @@ mod tests {
     #[test]
     fn a_doubt_errs_high_and_ends_with_the_last_message() {
         let mut counts = Unexpected::default();
-        counts.add(FI_ADDR_NOTAVAIL);
-        counts.note_inserted(0);
-        counts.add(0);
-        counts.add(1);
+        counts.add(0, FI_ADDR_NOTAVAIL);
+        counts.note_inserted(0, 0);
+        counts.add(0, 0);
+        counts.add(1, 1);
         counts.remove(Some(0));
         counts.remove(None);
         assert_eq!([0, 1].map(|source| counts.of(source)), [1, 1]);
         counts.remove(Some(0));
-        counts.add(2);
+        counts.add(2, 2);
         let sources = [FI_ADDR_NOTAVAIL, 0, 1, 2];
         assert_eq!(sources.map(|source| counts.of(source)), [0, 0, 0, 1]);
     }

@@ -22,6 +22,10 @@ cases! {
     |row| connectionless(row) && (row.provider.starts_with("tcp") || row.provider.starts_with("verbs")) => [
         a_sender_that_is_held_back_holds_up_no_other,
     ],
+    |row| connectionless(row) && row.provider.ends_with("ofi_rxm") => [
+        an_unknown_senders_backlog_holds_up_no_new_peer,
+        a_sender_that_is_held_back_does_not_hold_up_the_closing,
+    ],
     // The book says that bulk traffic can stall sockets.
     |row| native(row) && reliable(row) && row.provider != "sockets" => [
         both_sides_may_start_16_mib_before_either_receives,
@@ -157,6 +161,45 @@ async fn a_sender_that_is_held_back_holds_up_no_other(row: Row) -> Outcome {
         ensure!(got.is_some_and(|got| *got.buffer() == message(number)));
     }
     waiting.await?;
+    Ok(())
+}
+
+/// Has `from` send `to` as many messages as may wait there, the last with a tag of its own.
+async fn fill_backlog(from: &End, to: &End) -> Outcome {
+    for tag in (1..4096).map(|_| 1).chain([2]) {
+        from.peer.send("").tag(tag).await?;
+    }
+    while to.peek(Filter::tag(2)).await?.is_none() {
+        tokio::task::yield_now().await;
+    }
+    Ok(())
+}
+
+async fn an_unknown_senders_backlog_holds_up_no_new_peer(row: Row) -> Outcome {
+    let open = async || Link::on(row.domain()?).endpoint().await;
+    let (own, unknown, early, late) = tokio::try_join!(open(), open(), open(), open())?;
+    let to_own = |endpoint| End::of_endpoint(endpoint, own.address());
+    to_own(&early)?.peer.send("before it is inserted").await?;
+    own.recv().await?;
+    let itself = to_own(&own)?;
+    fill_backlog(&to_own(&unknown)?, &itself).await?;
+
+    for sender in [&early, &late] {
+        let source = own.insert(sender.address())?.id();
+        for _ in 0..300 {
+            to_own(sender)?.peer.send("after").await?;
+            ensure!(itself.message().await?.source() == Some(source));
+        }
+    }
+    Ok(())
+}
+
+async fn a_sender_that_is_held_back_does_not_hold_up_the_closing(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    fill_backlog(&a, &b).await?;
+    b.peer.send("goodbye").await?;
+    b.shutdown().await?;
+    ensure!(a.message().await? == "goodbye");
     Ok(())
 }
 

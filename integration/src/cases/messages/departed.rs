@@ -14,14 +14,15 @@ use futures::FutureExt;
 
 use super::{BOOK, KIB, assert_fails, assert_same, filled, numbered, peek_until_found, ping, post};
 use crate::cases::connections::support::block_thread_of;
-use crate::harness::{Child, End, Link, Outcome, Row, cases, connectionless, roles};
+use crate::harness::{Child, End, KeptPort, Link, Outcome, Row, cases, connectionless, roles};
 
 cases! {
     names_sources => [a_removed_peer_is_not_taken_for_the_next],
     |row| connectionless(row) && (row.provider.starts_with("tcp") || rxm(row)) => [
-        a_removed_peer_gives_up_its_entry_once_nothing_names_it,
+        a_sender_that_returns_is_not_taken_for_a_later_peer,
     ],
     rxm => [
+        a_removed_peer_gives_up_its_entry_once_nothing_names_it,
         what_a_dead_sender_left_keeps_its_source_or_is_dropped,
         what_a_dead_sender_left_is_dropped_where_nobody_asks_for_sources,
         a_sender_may_die_before_its_messages_are_read,
@@ -53,6 +54,29 @@ async fn a_removed_peer_is_not_taken_for_the_next(row: Row) -> Outcome {
     assert_eq!(own.message().await?.source(), None);
     new.insert(own.endpoint().address())?.send("new").await?;
     assert_eq!(own.message().await?.source(), Some(to_new.id()));
+    Ok(())
+}
+
+async fn a_sender_that_returns_is_not_taken_for_a_later_peer(row: Row) -> Outcome {
+    let (port, domain) = (KeptPort::new(row)?, row.domain()?);
+    let own = Link::on(row.domain()?).endpoint().await?;
+    let visit = async || {
+        let sender = Endpoint::builder().domain(&domain);
+        let sender = sender.bind(port.address).await?;
+        sender.insert(own.address())?.send("hello").await?;
+        let source = own.recv().await?.map(|message| message.source());
+        sender.shutdown().await?;
+        anyhow::Ok(source)
+    };
+    let first = own.insert(&port.address.into())?.id();
+    assert_eq!(visit().await?, Some(Some(first)));
+    own.remove(first)?;
+    // Nothing is ever sent to these. One gets the sender's place, if it has given that up.
+    for port in 1..50 {
+        own.insert(&SocketAddr::new(row.ip(), port).into())?;
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    assert_eq!(visit().await?, Some(None));
     Ok(())
 }
 
