@@ -6,14 +6,13 @@ use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpStream, tcp};
 
 use super::Link;
 use super::pipe::{Chunk, Reader, Writer};
+use super::plain::{PlainReader, PlainWriter};
 use crate::background::ParentOnly;
 
 /// What a plain client's socket is read in, for callers that bring no buffer.
@@ -23,13 +22,13 @@ const PLAIN_CHUNK: usize = 8 << 10;
 pub struct OwnedReadHalf {
     /// What has been taken from the source, and not yet read.
     unread: Option<Chunk>,
-    pub(super) source: ParentOnly<Either<Reader, tcp::OwnedReadHalf>>,
+    pub(super) source: ParentOnly<Either<Reader, PlainReader>>,
     pub(super) link: Link,
 }
 
 /// The writing half of a [`FabricStream`](super::FabricStream). Dropping it ends that direction.
 pub struct OwnedWriteHalf {
-    pub(super) sink: ParentOnly<Either<Writer, tcp::OwnedWriteHalf>>,
+    pub(super) sink: ParentOnly<Either<Writer, PlainWriter>>,
     pub(super) link: Link,
     /// The user holds it by itself. Otherwise it is dropped as part of a whole stream, which must be able
     /// to end in a reset, so it sends no end of file first.
@@ -83,8 +82,8 @@ impl OwnedReadHalf {
     ///
     /// It takes nothing, so dropping it loses nothing.
     pub async fn peek(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if let (None, Either::Plain(socket)) = (&self.unread, self.source.get_mut()?) {
-            return socket.peek(buffer).await;
+        if let (None, Either::Plain(plain)) = (&self.unread, self.source.get_mut()?) {
+            return plain.socket.peek(buffer).await;
         }
         poll_fn(|cx| {
             let available = ready!(Pin::new(&mut *self).poll_fill_buf(cx))?;
@@ -95,11 +94,7 @@ impl OwnedReadHalf {
         .await
     }
 
-    pub(super) fn new(
-        link: Link,
-        source: Either<Reader, tcp::OwnedReadHalf>,
-        unread: Vec<u8>,
-    ) -> Self {
+    pub(super) fn new(link: Link, source: Either<Reader, PlainReader>, unread: Vec<u8>) -> Self {
         let unread = (!unread.is_empty()).then(|| unread.into());
         Self {
             unread,
@@ -118,8 +113,8 @@ impl OwnedReadHalf {
 
     /// Bytes that were taken from a plain socket will never be read, which its kernel cannot know.
     pub(super) fn abandon_unread(&self) {
-        if let Ok(Either::Plain(socket)) = self.source.get() {
-            reset_on_close(socket.as_ref(), true);
+        if let Ok(Either::Plain(plain)) = self.source.get() {
+            plain.abandon_unread();
         }
     }
 
@@ -136,7 +131,7 @@ impl OwnedReadHalf {
         match self.source.get_mut()? {
             _ if self.unread.is_some() => {}
             Either::Pipe(reader) => self.unread = ready!(reader.poll_chunk(cx))?,
-            Either::Plain(socket) => {
+            Either::Plain(PlainReader { socket, .. }) => {
                 let mut room = [std::mem::MaybeUninit::uninit(); PLAIN_CHUNK];
                 let mut room = ReadBuf::uninit(&mut room);
                 ready!(Pin::new(socket).poll_read(cx, &mut room))?;
@@ -155,7 +150,7 @@ impl AsyncRead for OwnedReadHalf {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.unread.is_none()
-            && let Either::Plain(socket) = self.source.get_mut()?
+            && let Either::Plain(PlainReader { socket, .. }) = self.source.get_mut()?
         {
             return Pin::new(socket).poll_read(cx, buffer);
         }
@@ -191,7 +186,7 @@ impl AsyncBufRead for OwnedReadHalf {
 impl OwnedWriteHalf {
     link_methods!(link);
 
-    pub(super) fn new(link: Link, sink: Either<Writer, tcp::OwnedWriteHalf>) -> Self {
+    pub(super) fn new(link: Link, sink: Either<Writer, PlainWriter>) -> Self {
         Self {
             sink: ParentOnly::new(sink),
             link,
@@ -212,15 +207,10 @@ impl Drop for OwnedWriteHalf {
     fn drop(&mut self) {
         match self.sink.take() {
             Some(Either::Pipe(writer)) if self.is_split => writer.finish(),
-            Some(Either::Plain(socket)) if !self.is_split => socket.forget(),
+            Some(Either::Plain(plain)) => plain.close(self.is_split),
             _ => {}
         }
     }
-}
-
-pub(super) fn reset_on_close(socket: &TcpStream, resets: bool) {
-    // It fails only if the socket is no longer connected.
-    let _ = rustix::net::sockopt::set_socket_linger(socket, resets.then_some(Duration::ZERO));
 }
 
 impl AsyncWrite for OwnedWriteHalf {
@@ -232,7 +222,7 @@ impl AsyncWrite for OwnedWriteHalf {
     ) -> Poll<io::Result<usize>> {
         match self.sink.get_mut()? {
             Either::Pipe(writer) => writer.poll_write(cx, &[IoSlice::new(bytes)]),
-            Either::Plain(socket) => Pin::new(socket).poll_write(cx, bytes),
+            Either::Plain(plain) => plain.for_writing().poll_write(cx, bytes),
         }
     }
 
@@ -244,7 +234,7 @@ impl AsyncWrite for OwnedWriteHalf {
     ) -> Poll<io::Result<usize>> {
         match self.sink.get_mut()? {
             Either::Pipe(writer) => writer.poll_write(cx, slices),
-            Either::Plain(socket) => Pin::new(socket).poll_write_vectored(cx, slices),
+            Either::Plain(plain) => plain.for_writing().poll_write_vectored(cx, slices),
         }
     }
 
@@ -256,14 +246,14 @@ impl AsyncWrite for OwnedWriteHalf {
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         match self.sink.get_mut()? {
             Either::Pipe(writer) => writer.poll_flush(cx),
-            Either::Plain(socket) => Pin::new(socket).poll_flush(cx),
+            Either::Plain(plain) => Pin::new(&mut plain.socket).poll_flush(cx),
         }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         match self.sink.get_mut()? {
             Either::Pipe(writer) => writer.poll_finish(cx),
-            Either::Plain(socket) => Pin::new(socket).poll_shutdown(cx),
+            Either::Plain(plain) => Pin::new(&mut plain.socket).poll_shutdown(cx),
         }
     }
 }

@@ -38,6 +38,7 @@ mod link;
 mod listener;
 mod meet;
 mod pipe;
+mod plain;
 mod settings;
 mod stream;
 

@@ -11,8 +11,9 @@ use fabric_rt::driver::Annotate;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::half::{Either, link_methods, reset_on_close};
+use super::half::{Either, link_methods};
 use super::pipe::{Reader, Writer};
+use super::plain::{self, reset_on_close};
 use super::settings::{Settings, settings_methods};
 use super::{Link, OwnedReadHalf, OwnedWriteHalf, Transport, meet};
 use crate::host_port::{self, HostPort};
@@ -122,7 +123,7 @@ impl FabricStream {
     pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
         match self.writer.sink.get()? {
             Either::Pipe(writer) => writer.set_eager(nodelay),
-            Either::Plain(socket) => socket.as_ref().set_nodelay(nodelay)?,
+            Either::Plain(plain) => plain.socket.as_ref().set_nodelay(nodelay)?,
         }
         Ok(())
     }
@@ -135,7 +136,7 @@ impl FabricStream {
     pub fn nodelay(&self) -> io::Result<bool> {
         match self.writer.sink.get()? {
             Either::Pipe(writer) => Ok(writer.is_eager()),
-            Either::Plain(socket) => socket.as_ref().nodelay(),
+            Either::Plain(plain) => plain.socket.as_ref().nodelay(),
         }
     }
 
@@ -146,7 +147,7 @@ impl FabricStream {
             Ok(Either::Pipe(reader)) => {
                 reader.abort(Error::new(ErrorKind::Closed, reason.to_string()))
             }
-            Ok(Either::Plain(socket)) => reset_on_close(socket.as_ref(), true),
+            Ok(Either::Plain(plain)) => reset_on_close(plain.socket.as_ref(), true),
             Err(_) => {}
         }
     }
@@ -187,7 +188,7 @@ impl FabricStream {
             Transport::Plain,
             None,
         );
-        let (reader, writer) = socket.into_split();
+        let (reader, writer) = plain::split(socket);
         Ok(Self {
             reader: OwnedReadHalf::new(link.clone(), Either::Plain(reader), unread),
             writer: OwnedWriteHalf::new(link, Either::Plain(writer)),

@@ -14,8 +14,8 @@ use super::hub::{self, Hub, lock};
 use super::wire::{self, MAGIC, Offer, PREAMBLE_LEN, Step};
 use crate::background::within;
 use crate::net::FabricStream;
-use crate::net::half::reset_on_close;
 use crate::net::pipe::Terms;
+use crate::net::plain::reset_on_close;
 use crate::net::settings::Settings;
 use crate::{Address, Error, ErrorKind, Result};
 
