@@ -1,7 +1,7 @@
 //! Takes a listener's TCP connections, and runs a bounded number of handshakes side by side.
 
 use std::collections::HashMap;
-use std::future::{pending, poll_fn};
+use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -86,7 +86,7 @@ impl Doorman {
                 () = exit::begun() => {
                     // Delivery may take a while, in which a successor should have the port.
                     stop_listening(&door);
-                    pending().await
+                    return exit::overdue().await;
                 }
             };
             match accepted {

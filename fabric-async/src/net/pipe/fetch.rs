@@ -19,23 +19,30 @@ const RETRY_MILLISECONDS: [u64; 8] = [1, 2, 5, 10, 20, 50, 100, 200];
 /// is the most that Linux buffers for a closed TCP socket.
 const PREFETCHED_WINDOWS: usize = 4;
 
-pub(super) type Fetch = Pin<Box<dyn Future<Output = Result<Bytes>> + Send + Sync>>;
+/// The read of one loan. It keeps its pipe, which therefore drops an unfinished one when it closes.
+pub(super) type Fetch = Pin<Box<dyn Future<Output = Result<Bytes>> + Send>>;
+
+pub(super) enum Claim {
+    Prefetched(Bytes),
+    /// The turn to read the loan, with the read if that has begun.
+    Turn(Option<Fetch>),
+}
 
 impl Pipe {
-    pub(super) async fn fetch(self: Arc<Self>, remote: RemoteRegion) -> Result<Bytes> {
-        self.read_with_retries(remote).await
+    pub(super) fn fetch(self: &Arc<Self>, remote: RemoteRegion) -> Fetch {
+        let pipe = Arc::clone(self);
+        Box::pin(async move { pipe.read_with_retries(remote).await })
     }
 
     /// Reads the loans of a peer that has closed, so that it need not wait for our program. Never returns.
-    pub(super) async fn prefetch(&self) {
+    pub(super) async fn prefetch(self: &Arc<Self>) {
         loop {
-            let remote = self.until(State::claim_recalled_loan).await;
-            let fetched = self.read_with_retries(remote).await.and_then(|message| {
+            let (remote, unfinished) = self.until(State::claim_recalled_loan).await;
+            let fetch = unfinished.unwrap_or_else(|| self.fetch(remote));
+            let fetched = fetch.await.and_then(|message| {
                 self.update(|state| {
                     state.machine.news[Side::Reader as usize] = true;
-                    state
-                        .return_loan()
-                        .map(|()| state.prefetched.push_back(message))
+                    (state.return_loan()).map(|()| state.prefetched.push_back(message.clone()))
                 })
             });
             match fetched {
@@ -100,7 +107,11 @@ impl Pipe {
     ) -> Result<B> {
         let read = peer.read(buffer, remote);
         // Under the lock, so that no read follows the frame that tells the peer that we have stopped.
-        let read = self.update(|state| state.machine.check_borrowing().map(|()| read.start()))?;
+        let (read, checked) = self.update(|state| match state.machine.check_borrowing() {
+            Ok(()) => (read.start(), Ok(())),
+            refusal => (read, refusal),
+        });
+        checked?;
         Ok(read.await?)
     }
 }
@@ -108,32 +119,37 @@ impl Pipe {
 impl State {
     /// For the reader: the next loan's bytes if they are here, or else the turn to fetch them. `None`
     /// while the background task is doing so.
-    pub(super) fn claim_loan(&mut self) -> Option<Result<Option<Bytes>>> {
+    pub(super) fn claim_loan(&mut self) -> Option<Result<Claim>> {
         if let Some(message) = self.prefetched.pop_front() {
             self.machine.news[Side::Task as usize] = true;
-            return Some(Ok(Some(message)));
+            return Some(Ok(Claim::Prefetched(message)));
         }
         if let Err(error) = self.machine.check_borrowing() {
             return Some(Err(error));
         }
-        (!std::mem::replace(&mut self.is_fetching, true)).then_some(Ok(None))
+        (!std::mem::replace(&mut self.is_fetching, true))
+            .then(|| Ok(Claim::Turn(self.unfinished.take())))
     }
 
-    /// Ends the turn that a claim gave.
+    /// Ends the turn that a claim gave, and leaves the read to whoever has the next.
+    pub(super) fn suspend_fetch(&mut self, fetch: Fetch) {
+        (self.is_fetching, self.unfinished) = (false, Some(fetch));
+        self.machine.news[Side::Task as usize] |= self.machine.recalled_loan().is_some();
+    }
+
+    /// Ends that turn once the loan has been read.
     pub(super) fn return_loan(&mut self) -> Result<()> {
         self.is_fetching = false;
         self.machine.return_loan()
     }
 
-    fn claim_recalled_loan(&mut self) -> Option<RemoteRegion> {
+    fn claim_recalled_loan(&mut self) -> Option<(RemoteRegion, Option<Fetch>)> {
         let remote = self.machine.recalled_loan()?;
         let kept: usize = self.prefetched.iter().map(Bytes::len).sum();
-        let room = self
-            .machine
-            .flow
-            .window()
-            .saturating_mul(PREFETCHED_WINDOWS)
-            - kept;
-        (remote.len() <= room && !std::mem::replace(&mut self.is_fetching, true)).then_some(remote)
+        let most = (self.machine.flow.window()).saturating_mul(PREFETCHED_WINDOWS);
+        // A read that has begun has its memory already.
+        let has_room = self.unfinished.is_some() || remote.len() <= most.saturating_sub(kept);
+        (has_room && !std::mem::replace(&mut self.is_fetching, true))
+            .then(|| (remote, self.unfinished.take()))
     }
 }

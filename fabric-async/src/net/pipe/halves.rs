@@ -9,7 +9,7 @@ use bytes::Bytes;
 use tokio::task::coop;
 
 use super::exit::hide_error;
-use super::fetch::Fetch;
+use super::fetch::Claim;
 use super::machine::Side;
 use super::{Chunk, Loan, Medium, Pipe, State};
 use crate::{Assist, Error, RemoteRegion, Result};
@@ -25,7 +25,6 @@ const MOST_LENT_BYTES: usize = 32 << 20;
 pub(crate) struct Reader {
     half: Half,
     waiting: Option<Waiting>,
-    fetch: Option<Fetch>,
 }
 
 #[derive(Clone, Copy)]
@@ -58,7 +57,6 @@ pub(super) fn split(pipe: &Arc<Pipe>) -> (Reader, Writer) {
     let reader = Reader {
         half: half(Side::Reader),
         waiting: None,
-        fetch: None,
     };
     (
         reader,
@@ -96,7 +94,7 @@ impl Reader {
             self.half.moved(chunk.len());
         }
         permit.made_progress();
-        hide_error(chunk)
+        hide_error(cx, chunk)
     }
 
     /// Says whether the program has yet to read part of what it was given. The peer of a stream that
@@ -113,26 +111,22 @@ impl Reader {
         remote: RemoteRegion,
     ) -> Poll<Result<Bytes>> {
         let message = ready!(self.poll_fetch(cx, remote));
-        self.fetch = None;
-        hide_error(message)
+        hide_error(cx, message)
     }
 
     fn poll_fetch(&mut self, cx: &mut Context<'_>, remote: RemoteRegion) -> Poll<Result<Bytes>> {
-        let fetch = match &mut self.fetch {
-            Some(fetch) => fetch,
-            None => match ready!(self.half.look_or_enlist(cx, State::claim_loan))? {
-                Some(prefetched) => return Poll::Ready(Ok(prefetched)),
-                None => self
-                    .fetch
-                    .insert(Box::pin(Arc::clone(&self.half.pipe).fetch(remote))),
-            },
+        let pipe = &self.half.pipe;
+        let mut fetch = match ready!(self.half.look_or_enlist(cx, State::claim_loan))? {
+            Claim::Prefetched(message) => return Poll::Ready(Ok(message)),
+            Claim::Turn(unfinished) => unfinished.unwrap_or_else(|| pipe.fetch(remote)),
         };
-        let refusal = |state: &mut State| state.machine.check_borrowing().err();
-        if let Poll::Ready(error) = self.half.look_or_enlist(cx, refusal) {
-            return Poll::Ready(Err(error));
+        match fetch.as_mut().poll(cx)? {
+            Poll::Ready(message) => Poll::Ready(pipe.update(State::return_loan).map(|()| message)),
+            Poll::Pending => self.half.look_or_enlist(cx, |state| {
+                state.suspend_fetch(fetch);
+                state.machine.check_borrowing().err().map(Err)
+            }),
         }
-        let message = ready!(fetch.as_mut().poll(cx))?;
-        Poll::Ready(self.half.pipe.update(State::return_loan).map(|()| message))
     }
 
     pub(crate) fn abort(&self, error: Error) {
@@ -183,10 +177,11 @@ impl Writer {
     pub(crate) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         // Not charged to the task's budget, since frameworks flush in every poll.
         let flush = |state: &mut State| state.machine.flush();
-        hide_error(match self.half.look(flush) {
+        let flushed = match self.half.look(flush) {
             Ok(flushed) => flushed,
             Err(seen) => ready!(self.half.wait(cx, seen, true, flush)),
-        })
+        };
+        hide_error(cx, flushed)
     }
 
     pub(crate) fn poll_finish(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -286,7 +281,7 @@ impl Half {
             Err(seen) => ready!(self.wait(cx, seen, true, attempt)),
         };
         permit.made_progress();
-        hide_error(output)
+        hide_error(cx, output)
     }
 
     /// Tries once. Failing that, it gives the count of news so far.

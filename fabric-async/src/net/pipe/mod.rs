@@ -31,6 +31,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 
 use self::carrier::{Carrier, Doorbell, FabricCarrier, SocketCarrier};
+use self::fetch::Fetch;
 pub(super) use self::frame::{Chunk, Header};
 pub(super) use self::halves::{Reader, Writer};
 pub(super) use self::loan::Loan;
@@ -40,7 +41,8 @@ pub(super) use self::upkeep::Supports;
 use crate::{Error, ErrorKind, Peer, Result};
 
 pub(super) struct Pipe {
-    /// It is held while transfers start, but never around anything that could find a frame.
+    /// It is held while transfers start, but never around anything that could find a frame. Nor is
+    /// a buffer freed or the scope failed under it, since that runs wakers, which may use the stream.
     state: Mutex<State>,
     /// How often each [`Side`] has had news. The halves spin on it without the lock.
     news: [AtomicU32; 3],
@@ -62,6 +64,8 @@ struct State {
     prefetched: VecDeque<Bytes>,
     /// The reader or the background task is reading a loan. They are returned in order.
     is_fetching: bool,
+    /// The reader's read between two of its polls. The next poll may never come.
+    unfinished: Option<Fetch>,
     phase: Phase,
     halves: u8,
 }
@@ -147,6 +151,7 @@ impl Pipe {
                 loan_announced_at: 0,
                 prefetched: VecDeque::new(),
                 is_fetching: false,
+                unfinished: None,
                 phase: Phase::Open,
                 halves: 2,
             }),
@@ -164,7 +169,8 @@ impl Pipe {
         let (unannounced, _unread) = self.update(|state| {
             let unannounced = state.take_unannounced_loan();
             (state.machine).close(has_unread, state.loans.iter().map(Loan::remote));
-            (unannounced, std::mem::take(&mut state.prefetched))
+            let prefetched = std::mem::take(&mut state.prefetched);
+            (unannounced, (prefetched, state.unfinished.take()))
         });
         unannounced.into_iter().for_each(Loan::release);
     }
@@ -188,8 +194,11 @@ impl Pipe {
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let output = change(&mut state);
+        let _spent = state.machine.carrier().and_then(Carrier::take_spent);
         if state.machine.news != [false; 3] || state.machine.phase() != state.phase {
             self.announce(state);
+        } else {
+            drop(state);
         }
         output
     }
@@ -210,13 +219,15 @@ impl Pipe {
         let returned = (state.loans.len()).saturating_sub(state.machine.flow.loans_out());
         let returned = (returned > 0).then(|| Vec::from_iter(state.loans.drain(..returned)));
         let phase = state.machine.phase();
+        let mut failure = None;
         if std::mem::replace(&mut state.phase, phase) != phase {
             self.phase.send_replace(phase);
-            if let (Some(scope), Some(error)) = (self.scope.get(), state.machine.failure()) {
-                scope.fail(error.clone());
-            }
+            failure = state.machine.failure().cloned();
         }
         drop(state);
+        if let (Some(scope), Some(error)) = (self.scope.get(), failure) {
+            scope.fail(error);
+        }
         returned.into_iter().flatten().for_each(Loan::release);
         // A waker's panic must not end the handler that brings the frames, perhaps of many streams.
         for waker in wakers.into_iter().flatten() {

@@ -1,10 +1,13 @@
 //! What a write or a send reported as done arrives, however the process ends.
 
+use std::sync::Mutex;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use fabric_async::net::Channel;
-use tokio::io::AsyncWriteExt;
+use futures::executor::block_on;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
 use super::apart::address_of;
@@ -17,6 +20,7 @@ cases! {
         every_way_to_exit_delivers,
         an_exit_waits_for_a_peer_that_stands_still,
         an_exit_with_nothing_to_deliver_does_not_wait_for_a_frozen_peer,
+        an_exit_handler_may_join_threads_that_use_streams,
     ],
     fabric => [an_exit_waits_until_a_large_message_is_received],
     |row| each_carrier(row) && fabric(row) => [an_exit_does_not_wait_for_a_dead_peer],
@@ -27,7 +31,8 @@ roles![
     send_large_and_exit,
     echo_once_and_exit,
     echo_until_end_of_file,
-    read_when_told
+    read_when_told,
+    join_threads_at_exit
 ];
 
 /// As much as can be written before anything is read, less a channel's own bytes.
@@ -174,6 +179,46 @@ async fn an_exit_with_nothing_to_deliver_does_not_wait_for_a_frozen_peer(row: Ro
     server.freeze_at_rest()?;
     client.write_line("exit").await?;
     timeout(Duration::from_secs(10), client.finish()).await??;
+    server.thaw()?;
+    server.finish().await
+}
+
+#[allow(unsafe_code, reason = "only libc registers an exit handler")]
+async fn join_threads_at_exit(row: Row) -> Outcome {
+    static THREADS: Mutex<Vec<JoinHandle<bool>>> = Mutex::new(Vec::new());
+    extern "C" fn join() {
+        let threads = std::mem::take(&mut *THREADS.lock().unwrap());
+        let have_failed = threads.into_iter().all(|thread| thread.join().unwrap());
+        println!("failed: {have_failed}");
+    }
+    // It is registered before the first stream, so it runs after the library's handler.
+    // SAFETY: the handler is a plain function, and a panic in it aborts.
+    unsafe { libc::atexit(join) };
+
+    let client = client(row)?.linger(NEVER).keep_alive(NEVER);
+    let mut stream = client.connect(Child::hear().await?).await?;
+    expect_echo(&mut stream, 10).await?;
+    let listener = server(row)?.bind(row.any_port()).await?;
+    THREADS.lock().unwrap().extend([
+        thread::spawn(move || block_on(stream.read_u8()).is_err()),
+        thread::spawn(move || block_on(listener.accept()).is_err()),
+    ]);
+    println!("echoed");
+    Child::hear().await?;
+    std::process::exit(0)
+}
+
+async fn an_exit_handler_may_join_threads_that_use_streams(row: Row) -> Outcome {
+    // A frozen peer sends nothing that would wake the reader.
+    let mut server = Child::start(row, "echo_until_end_of_file")?;
+    let mut client = Child::start(row, "join_threads_at_exit")?;
+    client.write_line(address_of(&mut server).await?).await?;
+    client.read_line().await?;
+    server.freeze_at_rest()?;
+    client.write_line("exit").await?;
+    let joined = timeout(Duration::from_secs(20), client.read_line()).await??;
+    assert_eq!(joined, "failed: true");
+    client.finish().await?;
     server.thaw()?;
     server.finish().await
 }

@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::support::*;
-use crate::harness::{Child, Outcome, Row, cases, roles};
+use crate::harness::{Child, NEVER, Outcome, Row, cases, roles};
 
 cases! {
     lends_in_place => [
@@ -17,6 +17,10 @@ cases! {
     ],
     |row| fabric(row) && !lends_in_place(row) => [a_copy_is_lent_where_a_loan_could_never_be_freed],
     |row| each_carrier(row) && fabric(row) => [a_cancelled_send_leaves_no_loan_to_wait_for],
+    // On shm a read can finish without its target's thread.
+    |row| fabric(row) && row.provider.starts_with("tcp") => [
+        a_cancelled_receive_does_not_hold_up_a_sender_that_closes,
+    ],
 }
 
 roles![connect_and_idle];
@@ -104,5 +108,33 @@ async fn a_cancelled_send_leaves_no_loan_to_wait_for(row: Row) -> Outcome {
     assert!(timeout(SOON, freed).await.is_ok());
     expect_message(&mut b, &filler).await?;
     assert_eq!(b.recv().await?, None);
+    Ok(())
+}
+
+async fn a_cancelled_receive_does_not_hold_up_a_sender_that_closes(row: Row) -> Outcome {
+    let listener = server(row)?.linger(NEVER).bind(row.any_port()).await?;
+    let client = client(row)?;
+    for keeps_receiver in [true, false] {
+        let (mut stream, lender) = meet(&listener, &client).await?;
+        let mut lender = Channel::new(lender);
+        let (last, freed) = watched(pattern(2, MIB));
+        lender.send(pattern(1, MIB)).await?;
+        lender.send(last).await?;
+        stream.peek(&mut [0]).await?;
+        let (_sender, mut receiver) = Channel::new(stream).into_split();
+
+        let blocker = block_thread_of(lender.link().peer()?.domain()).await?;
+        assert!(receiver.recv().now_or_never().is_none());
+        let receiver = keeps_receiver.then_some(receiver);
+        drop((blocker, lender));
+        assert!(timeout(SOON, freed).await.is_ok(), "the sender still waits");
+
+        if let Some(mut receiver) = receiver {
+            for seed in [1, 2] {
+                assert_same(&receiver.recv().await?.unwrap(), &pattern(seed, MIB));
+            }
+            assert_eq!(receiver.recv().await?, None);
+        }
+    }
     Ok(())
 }

@@ -22,6 +22,7 @@ mod plain;
 mod remote_memory;
 pub(super) mod support;
 mod upgrades;
+mod wakers;
 mod wrong_keys;
 
 use crate::harness::{Case, Role};
@@ -47,6 +48,7 @@ pub(super) const CASES: &[&[Case]] = &[
     plain::CASES,
     remote_memory::CASES,
     upgrades::CASES,
+    wakers::CASES,
     wrong_keys::CASES,
 ];
 pub(super) const ROLES: &[&[Role]] = &[

@@ -35,6 +35,7 @@ pub(in super::super) struct FabricCarrier {
     /// The next data frame, starting with room for its header.
     held: Option<Frame>,
     spare: Vec<u8>,
+    spent: Option<Vec<Buffer>>,
     in_flight: VecDeque<Sending>,
     /// `None` unless it keeps frames to send them again.
     kept: Option<Kept>,
@@ -89,6 +90,7 @@ impl FabricCarrier {
             send_limit: own.keep_alive.max(LEAST_SEND_LIMIT),
             held: None,
             spare: Vec::new(),
+            spent: None,
             in_flight: VecDeque::new(),
             doorbell: needs_ringing.then(|| (Arc::clone(doorbell), Instant::now())),
         }
@@ -165,7 +167,10 @@ impl FabricCarrier {
             {
                 kept.keep(frame)
             }
-            (Err((error, _)), _) => return Err(error),
+            (Err((error, frame)), _) => {
+                frame.into_iter().for_each(|frame| self.recycle(frame));
+                return Err(error);
+            }
         };
         if let Some(frame) = unneeded {
             self.recycle(frame);
@@ -175,10 +180,10 @@ impl FabricCarrier {
 
     #[inline]
     fn recycle(&mut self, frame: Frame) {
-        if let Frame::Heap(frame) = frame
-            && frame.capacity() <= 2 * SMALL_FRAME
-        {
-            self.spare = frame;
+        match frame {
+            Frame::Heap(frame) if frame.capacity() <= 2 * SMALL_FRAME => self.spare = frame,
+            Frame::Heap(_) => {}
+            Frame::Registered(buffer) => self.spent.get_or_insert_default().push(buffer),
         }
     }
 
@@ -255,6 +260,10 @@ impl Carrier for FabricCarrier {
         self.send(header, Frame::Heap(frame))
     }
 
+    fn take_spent(&mut self) -> Option<Vec<Buffer>> {
+        self.spent.take()
+    }
+
     fn tidy(&mut self) -> Result<()> {
         self.reap()?;
         self.in_flight.shrink_to_fit();
@@ -302,9 +311,11 @@ impl Carrier for FabricCarrier {
     fn retransmit(&mut self) -> Result<()> {
         self.reap()?;
         let frames = (self.kept.as_mut()).map(|kept| std::mem::take(&mut kept.frames));
-        (frames.into_iter().flatten()).try_for_each(|(_, frame)| self.post(frame))?;
+        let mut frames = frames.into_iter().flatten().map(|(_, frame)| frame);
+        let posted = frames.try_for_each(|frame| self.post(frame));
+        frames.for_each(|frame| self.recycle(frame));
         self.ring_if_quiet();
-        Ok(())
+        posted
     }
 }
 

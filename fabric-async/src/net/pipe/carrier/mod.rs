@@ -12,7 +12,7 @@ pub(super) use self::fabric::{Doorbell, FabricCarrier, Sending, Sent, may_lose_f
 pub(super) use self::recorder::recorder;
 pub(super) use self::socket::{SocketCarrier, read_frames};
 use super::frame::Header;
-use crate::Result;
+use crate::{Buffer, Result};
 
 /// Sends frames without ever waiting: credits bound what it has to queue. It may reorder them.
 pub(super) trait Carrier: Send {
@@ -61,6 +61,11 @@ pub(super) trait Carrier: Send {
     /// Sends the frames that it keeps again.
     fn retransmit(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// Hands over the buffers that it has finished with, to be freed outside the stream's lock.
+    fn take_spent(&mut self) -> Option<Vec<Buffer>> {
+        None
     }
 
     /// Goes on with what it had to queue, and frees what it no longer needs.

@@ -243,6 +243,6 @@ fn closed_with_unread_data() -> Error {
 }
 
 /// A half can outlive the closing of its stream only while the process exits.
-fn closed_here() -> Error {
+pub(in super::super) fn closed_here() -> Error {
     Error::new(ErrorKind::Closed, "the process is exiting")
 }

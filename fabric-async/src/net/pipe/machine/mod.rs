@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IoSlice};
 use std::time::Duration;
 
+pub(super) use self::closing::closed_here;
 use self::closing::{Closing, End};
 pub(super) use self::retransmit::Progress;
 use self::retransmit::Retransmit;
