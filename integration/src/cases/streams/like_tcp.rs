@@ -153,6 +153,7 @@ async fn play(mut socket: impl Socket, script: &[Step]) -> io::Result<()> {
         DropReaderFirst => socket.halves().into_iter().for_each(drop),
         DropWriterFirst => socket.halves().into_iter().rev().for_each(drop),
         Reset => socket.abort()?,
+        #[allow(clippy::mem_forget, reason = "the exit must find it open")]
         Exit => std::mem::forget(socket),
         DropChannel(messages) => socket.receive_and_drop(messages).await?,
         _ => unreachable!("{last:?} is no last step"),

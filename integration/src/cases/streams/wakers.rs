@@ -16,7 +16,10 @@ cases! {
 }
 
 /// The sender is dropped after the stream, which shows that the stream's drop has returned.
-struct Dropper(Mutex<Option<Option<(FabricStream, oneshot::Sender<()>)>>>);
+type Owned = (FabricStream, oneshot::Sender<()>);
+
+/// The outer option is empty once it has been woken.
+struct Dropper(Mutex<Option<Option<Owned>>>);
 
 impl Wake for Dropper {
     fn wake(self: Arc<Self>) {
@@ -29,13 +32,13 @@ impl Wake for Dropper {
 fn drop_when_woken(
     mut future: Pin<&mut impl Future>,
     stream: FabricStream,
-) -> Result<oneshot::Receiver<()>, FabricStream> {
+) -> Result<oneshot::Receiver<()>, Box<FabricStream>> {
     loop {
         let dropper = Arc::new(Dropper(Mutex::new(Some(None))));
         let waker = Waker::from(Arc::clone(&dropper));
         let polled = future.as_mut().poll(&mut Context::from_waker(&waker));
         if polled.is_ready() {
-            return Err(stream);
+            return Err(Box::new(stream));
         }
         // A future that spins has woken itself already.
         if let Some(slot) = &mut *dropper.0.lock().unwrap() {
@@ -70,7 +73,7 @@ async fn a_waker_may_drop_a_stream_that_freed_a_buffer(row: Row) -> Outcome {
                 assert!(dropped.await.is_err());
                 return Ok(whole_pool.await.map(drop)?);
             }
-            Err(stream) => a = stream,
+            Err(stream) => a = *stream,
         }
     }
 }
