@@ -14,7 +14,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use self::Step::*;
 use super::support::*;
-use crate::harness::{Child, Outcome, Row, cases, reliable, roles};
+use crate::harness::{Child, Outcome, Row, cases, forget, reliable, roles};
 
 cases! {
     reliable => [every_way_to_close_agrees_with_tcp],
@@ -153,8 +153,7 @@ async fn play(mut socket: impl Socket, script: &[Step]) -> io::Result<()> {
         DropReaderFirst => socket.halves().into_iter().for_each(drop),
         DropWriterFirst => socket.halves().into_iter().rev().for_each(drop),
         Reset => socket.abort()?,
-        #[allow(clippy::mem_forget, reason = "the exit must find it open")]
-        Exit => std::mem::forget(socket),
+        Exit => forget(socket),
         DropChannel(messages) => socket.receive_and_drop(messages).await?,
         _ => unreachable!("{last:?} is no last step"),
     }
