@@ -3,7 +3,7 @@
 # rustup's own directory, in case scripts/require has only just installed it.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-full-size test-model test-loom test-sanitize test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu fuzz check-fuzz bench bench-micro lint book \
+.PHONY: demo test test-full-size test-model test-loom test-sanitize test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu soak fuzz check-fuzz bench bench-micro lint book \
 	test-packages check-api api-listing check-oldest-rust licences
 
 ## Runs an echo server and its clients on loopback.
@@ -73,6 +73,14 @@ gpu-programs:
 ## Runs the device tests and the sweep on a real GPU, from the programs that were built.
 test-gpu:
 	scripts/test-gpu
+
+PROVIDER ?= tcp
+DURATION ?= 60
+
+## Runs checked traffic on PROVIDER for DURATION seconds, while futures are dropped and clients are killed.
+soak:
+	@scripts/require rust libfabric
+	cargo run --release --package fabric-soak -- --provider '$(PROVIDER)' --seconds '$(DURATION)'
 
 FUZZ_SECONDS ?= 120
 

@@ -48,11 +48,6 @@ pub(crate) enum Command {
     Epochs(crate::one_sided::epochs::Options),
     /// Ping-pong and one-way rate through rings
     Ringpong(crate::one_sided::ringpong::Options),
-    /// Mixed traffic with every payload checked, while futures are dropped and clients are killed
-    Soak(crate::soak::Options),
-    /// The server or a client of a soak
-    #[command(hide = true)]
-    SoakMember { job: String },
     /// One side of one run
     #[command(hide = true)]
     Worker { job: String },

@@ -15,7 +15,6 @@ mod paths;
 mod report;
 mod session;
 mod size;
-mod soak;
 mod stats;
 mod supervise;
 mod worker;
@@ -52,8 +51,6 @@ fn main() -> ExitCode {
         Command::Halo(options) => one_sided::halo::main(&options),
         Command::Epochs(options) => one_sided::epochs::main(&options),
         Command::Ringpong(options) => one_sided::ringpong::main(&options),
-        Command::Soak(options) => soak::main(&options),
-        Command::SoakMember { job } => soak::member::main(&job),
         Command::Worker { job } => worker::main(&job),
     };
     match result {

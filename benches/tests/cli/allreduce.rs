@@ -1,6 +1,6 @@
 //! `fabric-bench allreduce`. Its ranks check their sums themselves.
 
-use crate::process::{Bench, turn};
+use crate::process::{Program, turn};
 use crate::{assert_close, number};
 
 #[test]
@@ -8,7 +8,7 @@ fn allreduce_runs_on_the_library_and_on_mpich() {
     let _turn = turn();
     for provider in ["shm", "tcp"] {
         let args = format!("allreduce --provider {provider} --size 8,1M --iters 3 --json");
-        let rows = Bench::start(&args).json();
+        let rows = Program::start(&args).json();
         let labels = rows
             .iter()
             .map(|row| format!("{} {}", row["size"], row["via"]));
@@ -26,6 +26,6 @@ fn allreduce_runs_on_the_library_and_on_mpich() {
 
 #[test]
 fn allreduce_refuses_bad_input() {
-    Bench::start("allreduce --size 12").fails_with("multiple of 8");
-    Bench::start("allreduce --via library --provider nonesuch").fails_with("no provider matches");
+    Program::start("allreduce --size 12").fails_with("multiple of 8");
+    Program::start("allreduce --via library --provider nonesuch").fails_with("no provider matches");
 }

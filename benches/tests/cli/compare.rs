@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use crate::process::{Bench, turn};
+use crate::process::{Program, turn};
 
 #[test]
 fn every_contender_is_in_the_table_and_the_plots() {
     let (_turn, out) = (turn(), tempfile::tempdir().unwrap());
-    let printed = Bench::start(&format!(
+    let printed = Program::start(&format!(
         "compare --provider tcp --only paths,plots --runs 1 --shorten 100000 --size 1k --out {}",
         out.path().display()
     ))

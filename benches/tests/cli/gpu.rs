@@ -1,14 +1,14 @@
 //! `--memory cuda` and `--triggered`, on an imitation of the CUDA driver. The binary itself checks the data.
 
-use crate::process::{Bench, turn};
+use crate::process::{Program, turn};
 
 const BRIEF: &str = "--provider shm --iters 2 --warmup 1 --json";
 
-pub(crate) fn on_imitation(args: &str) -> Bench {
+pub(crate) fn on_imitation(args: &str) -> Program {
     let driver = std::env::current_exe()
         .unwrap()
         .with_file_name("libfabric_test_cuda.so");
-    Bench::start_with(args, &[("LD_PRELOAD", driver.as_os_str())])
+    Program::start_with(args, &[("LD_PRELOAD", driver.as_os_str())])
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::gpu::on_imitation;
-use crate::process::Bench;
+use crate::process::Program;
 
 fn problem<'a>(report: &'a Value, id: &str) -> Option<&'a str> {
     let problems = report["problems"].as_array().unwrap();
@@ -16,7 +16,7 @@ fn problem<'a>(report: &'a Value, id: &str) -> Option<&'a str> {
 
 #[test]
 fn providers_are_listed_with_what_works() {
-    let report = &Bench::start("info --json").json()[0];
+    let report = &Program::start("info --json").json()[0];
     assert!(Path::new(report["libfabric"]["path"].as_str().unwrap()).is_file());
     let providers = report["providers"].as_array().unwrap();
     let has = |name: &str, kind: &str, capability: &str| {
@@ -30,7 +30,7 @@ fn providers_are_listed_with_what_works() {
     assert!(has("shm", "reliable", "ATOMIC") && !has("shm", "reliable", "MULTI_RECV"));
     assert_eq!(problem(report, "cannot-open"), None);
 
-    let text = Bench::start("info").output();
+    let text = Program::start("info").output();
     let version = report["libfabric"]["version"].as_str().unwrap();
     assert!(text.contains(&format!("libfabric {version}")), "{text}");
     assert!(text.contains("shm (reliable) on "), "{text}");
@@ -39,7 +39,7 @@ fn providers_are_listed_with_what_works() {
 #[test]
 fn a_poor_host_is_told_why() {
     let setup = "ulimit -l 32 && export FI_PROVIDER=shm CUDA_VISIBLE_DEVICES=";
-    let report = &Bench::start_after(setup, "info --json").json()[0];
+    let report = &Program::start_after(setup, "info --json").json()[0];
     assert!(problem(report, "memlock").unwrap().contains("32 KiB"));
     assert!(problem(report, "narrowed").unwrap().contains("shm"));
     assert!(problem(report, "no-cuda").is_some());
@@ -57,8 +57,8 @@ fn a_staged_gpu_is_noticed() {
 
 #[test]
 fn without_libfabric_it_reports_and_fails() {
-    let bench = Bench::start_after("export FABRIC_ASYNC_LIBFABRIC=/nowhere", "info --json");
-    let report: Value = serde_json::from_str(&bench.output_of_failure()).unwrap();
+    let bench = Program::start_after("export FABRIC_ASYNC_LIBFABRIC=/nowhere", "info --json");
+    let report: Value = serde_json::from_str(&bench.output_with_code(1)).unwrap();
     assert!(
         problem(&report, "no-libfabric")
             .unwrap()
@@ -68,7 +68,7 @@ fn without_libfabric_it_reports_and_fails() {
 
 #[test]
 fn rust_log_shows_libfabrics_own_log() {
-    let bench = Bench::start_after("export RUST_LOG=libfabric=trace", "info");
-    let line = bench.remark();
+    let bench = Program::start_after("export RUST_LOG=libfabric=trace", "info");
+    let line = bench.stderr_line();
     assert!(line.contains("libfabric: "), "{line}");
 }

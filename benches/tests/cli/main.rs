@@ -1,12 +1,12 @@
 //! The binary from end to end, on loopback. Nothing here depends on how fast it runs.
 
 mod allreduce;
+mod bench;
 mod compare;
 mod gpu;
 mod info;
 mod one_sided;
 mod process;
-mod soak;
 
 use std::io::Write;
 use std::net::TcpStream;
@@ -14,16 +14,10 @@ use std::net::TcpStream;
 use rustix::process::{Signal, kill_process};
 use serde_json::Value;
 
-use crate::process::{Bench, eventually, is_running, status, turn};
+use crate::process::{Program, eventually, is_running, number, status, turn};
 
 /// A run that outlasts any test, in little memory.
 const ENDLESS: &str = "rate --provider tcp;ofi_rxm --via raw --iters 100000000";
-
-fn number(row: &Value, field: &str) -> f64 {
-    let value = row[field].as_f64();
-    let value = value.filter(|&value| value > 0.0);
-    value.unwrap_or_else(|| panic!("no positive {field} in {row}"))
-}
 
 fn assert_close(left: f64, right: f64) {
     assert!((left / right - 1.0).abs() < 1e-9, "{left} is not {right}");
@@ -45,7 +39,7 @@ fn check_raw(provider: &str, endpoint: &str, ops: &[&str]) {
                 "atomic" => ("8", &[8][..]),
                 _ => ("64,100k", &[64, 102_400][..]),
             };
-            let rows = Bench::start(&format!(
+            let rows = Program::start(&format!(
                 "{mode} --provider {provider} --endpoint {endpoint} --op {op} --via raw \
                  --size {sizes} --iters 20 --json"
             ))
@@ -71,7 +65,7 @@ fn check_library(provider: &str, endpoint: &str, ops: &[&str]) {
     for &op in ops {
         for (via, mode, size) in [("executor", "latency", "64"), ("tokio", "rate", "100k")] {
             let size = if op == "atomic" { "8" } else { size };
-            let rows = Bench::start(&format!(
+            let rows = Program::start(&format!(
                 "{mode} --provider {provider} --endpoint {endpoint} --op {op} --via {via} \
                  --size {size} --iters 20 --json"
             ))
@@ -107,7 +101,7 @@ fn services_on_tcp_shm_and_the_socket() {
     ];
     for (provider, carrier) in carriers {
         for (mode, size) in [("latency", "64"), ("rate", "300k")] {
-            let rows = Bench::start(&format!(
+            let rows = Program::start(&format!(
                 "{mode} --provider {provider} --via grpc-tcp,grpc,stream,channel,channel-flushed \
                  --size {size} --iters 20 --json"
             ))
@@ -138,7 +132,8 @@ fn an_echo_takes_more_links_than_tasks_and_more_tasks_than_links() {
             "raw,tokio",
         ),
     ] {
-        let rows = Bench::start(&format!("echo {setting} --via {paths} --iters 100 --json")).json();
+        let rows =
+            Program::start(&format!("echo {setting} --via {paths} --iters 100 --json")).json();
         let measured: Vec<_> = rows
             .iter()
             .map(|row| row["via"].as_str().unwrap())
@@ -152,7 +147,7 @@ fn an_echo_takes_more_links_than_tasks_and_more_tasks_than_links() {
         ("--via channel", "has no echo"),
         ("--tasks 0", "--tasks"),
     ] {
-        Bench::start(&format!("echo {args}")).fails_with(reason);
+        Program::start(&format!("echo {args}")).fails_with(reason);
     }
 }
 
@@ -176,7 +171,7 @@ fn raw_on_shm() {
 fn paths_are_compared_with_the_first() {
     let _turn = turn();
     let args = "bandwidth --via tokio-tcp,raw-no-fd --size 4k --iters 100 --runs 2 --json";
-    let [first, second] = &Bench::start(args).json()[..] else {
+    let [first, second] = &Program::start(args).json()[..] else {
         panic!("expected a line for each path");
     };
     assert_eq!([&first["via"], &second["via"]], ["tokio-tcp", "raw-no-fd"]);
@@ -196,7 +191,7 @@ fn paths_are_compared_with_the_first() {
 fn the_table_has_a_line_for_each_size() {
     let _turn = turn();
     let table =
-        Bench::start("latency --via tokio-tcp --size 512..2k --iters 20 --cores any").output();
+        Program::start("latency --via tokio-tcp --size 512..2k --iters 20 --cores any").output();
     let lines = table.lines().skip_while(|line| !line.contains("p50 us"));
     let size = |line: &str| line.split("tokio-tcp").next().unwrap().trim().to_owned();
     let sizes: Vec<_> = lines.skip(1).map(size).collect();
@@ -206,11 +201,11 @@ fn the_table_has_a_line_for_each_size() {
 #[test]
 fn a_listener_ignores_a_stranger_and_serves_a_whole_session() {
     let _turn = turn();
-    let (listener, address) = Bench::listen();
+    let (listener, address) = Program::listen();
     let mut stranger = TcpStream::connect(&address).unwrap();
     stranger.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     let args = format!("latency --connect {address} --via raw,tokio-tcp --iters 20 --json");
-    let rows = Bench::start(&args).json();
+    let rows = Program::start(&args).json();
     assert_eq!(rows.len(), 2);
     rows.iter().for_each(check_figures);
     assert_eq!(listener.output(), "");
@@ -235,16 +230,16 @@ fn bad_input_says_what_is_wrong() {
         ("--provider shm --endpoint msg", "no provider `shm`"),
         ("--connect 127.0.0.1", "HOST:PORT"),
     ] {
-        Bench::start(&format!("latency {args}")).fails_with(reason);
+        Program::start(&format!("latency {args}")).fails_with(reason);
     }
-    let (_listener, address) = Bench::listen();
-    Bench::start(&format!("latency --listen {address}")).fails_with("in use");
+    let (_listener, address) = Program::listen();
+    Program::start(&format!("latency --listen {address}")).fails_with("in use");
 }
 
 #[test]
 fn a_dead_worker_ends_the_run() {
     let _turn = turn();
-    let bench = Bench::start(ENDLESS);
+    let bench = Program::start(ENDLESS);
     let workers = bench.workers(2);
     kill_process(workers[1], Signal::KILL).unwrap();
     bench.fails_with("SIGKILL");
@@ -254,8 +249,8 @@ fn a_dead_worker_ends_the_run() {
 #[test]
 fn a_killed_listener_leaves_no_worker_on_either_side() {
     let _turn = turn();
-    let (listener, address) = Bench::listen();
-    let bench = Bench::start(&format!("{ENDLESS} --connect {address}"));
+    let (listener, address) = Program::listen();
+    let bench = Program::start(&format!("{ENDLESS} --connect {address}"));
     let (target, initiator) = (listener.workers(1)[0], bench.workers(1)[0]);
     drop(listener);
     bench.fails_with("the peer went away");
@@ -266,13 +261,13 @@ fn a_killed_listener_leaves_no_worker_on_either_side() {
 #[test]
 fn a_run_has_a_time_limit() {
     let _turn = turn();
-    Bench::start(&format!("{ENDLESS} --timeout 1")).fails_with("raise --timeout");
+    Program::start(&format!("{ENDLESS} --timeout 1")).fails_with("raise --timeout");
 }
 
 #[test]
 fn each_worker_has_a_core_of_its_own() {
     let _turn = turn();
-    let bench = Bench::start(ENDLESS);
+    let bench = Program::start(ENDLESS);
     let core = |pid| status(pid, "Cpus_allowed_list").unwrap().parse().unwrap();
     let cores: Vec<usize> = bench.workers(2).into_iter().map(core).collect();
     let mask = rustix::thread::sched_getaffinity(None).unwrap();

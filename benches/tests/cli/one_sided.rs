@@ -1,6 +1,6 @@
 //! `halo`, `epochs` and `ringpong`. The binary itself checks the payloads.
 
-use crate::process::{Bench, turn};
+use crate::process::{Program, turn};
 use crate::{assert_close, number};
 
 const BRIEF: &str = "--iters 3 --batches 2";
@@ -9,7 +9,7 @@ const BRIEF: &str = "--iters 3 --batches 2";
 fn halo_compares_each_path_with_the_first() {
     let _turn = turn();
     for (provider, size) in [("shm", "64"), ("tcp;ofi_rxm", "100k")] {
-        let rows = Bench::start(&format!(
+        let rows = Program::start(&format!(
             "halo --provider {provider} --size {size} {BRIEF} --json"
         ))
         .json();
@@ -27,7 +27,7 @@ fn halo_compares_each_path_with_the_first() {
 fn epochs_are_compared_with_tagged_messages() {
     let _turn = turn();
     let choice = "-r atomic -d am -c counter --provider shm";
-    let rows = Bench::start(&format!(
+    let rows = Program::start(&format!(
         "epochs {choice} --puts 3 --size 4,8k {BRIEF} --json"
     ))
     .json();
@@ -49,7 +49,8 @@ fn epochs_completes_a_partial_choice() {
         ("-r AM -d none", "am/none/cq_data"),
         ("-c order", "tag/cq_data/order"),
     ] {
-        let table = Bench::start(&format!("epochs {choice} --puts 128 --size 4 {BRIEF}")).output();
+        let table =
+            Program::start(&format!("epochs {choice} --puts 128 --size 4 {BRIEF}")).output();
         let line: Vec<_> = table.lines().nth(2).unwrap().split_whitespace().collect();
         assert_eq!(line[..4], [protocol, "128", "4", "B"], "{table}");
     }
@@ -59,7 +60,7 @@ fn epochs_completes_a_partial_choice() {
 fn ringpong_has_a_line_for_each_count_and_size() {
     let _turn = turn();
     let args = "ringpong --provider shm --slots 1,8 --size 4,64k --iters 20 --batches 2 --json";
-    let rows = Bench::start(args).json();
+    let rows = Program::start(args).json();
     let points: Vec<_> = rows
         .iter()
         .map(|row| [number(row, "slots"), number(row, "size")])
@@ -97,6 +98,6 @@ fn bad_choices_say_why() {
             "5000 slots are outside",
         ),
     ] {
-        Bench::start(args).fails_with(reason);
+        Program::start(args).fails_with(reason);
     }
 }

@@ -1,4 +1,4 @@
-//! Runs the binary under a deadline.
+//! Runs the package's binary under a deadline. The tests of `integration/soak` include this file too.
 
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader};
@@ -10,10 +10,11 @@ use std::{fs, thread};
 use rustix::process::Pid;
 use serde_json::Value;
 
+pub(crate) const BINARY: &str = env!(concat!("CARGO_BIN_EXE_", env!("CARGO_PKG_NAME")));
 const DEADLINE: Duration = Duration::from_secs(60);
 
-/// A running `fabric-bench`, killed on drop.
-pub(crate) struct Bench {
+/// A running [`BINARY`], killed on drop.
+pub(crate) struct Program {
     child: Child,
     stderr: mpsc::Receiver<String>,
 }
@@ -46,24 +47,25 @@ pub(crate) fn is_running(pid: Pid) -> bool {
     status(pid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']))
 }
 
-impl Bench {
+/// A field of a JSON object, which must be positive.
+pub(crate) fn number(row: &Value, field: &str) -> f64 {
+    let value = row[field].as_f64();
+    let value = value.filter(|&value| value > 0.0);
+    value.unwrap_or_else(|| panic!("no positive {field} in {row}"))
+}
+
+impl Program {
     pub(crate) fn start(args: &str) -> Self {
         Self::start_with(args, &[])
     }
 
     pub(crate) fn start_with(args: &str, variables: &[(&str, &OsStr)]) -> Self {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_fabric-bench"));
+        let mut command = Command::new(BINARY);
         command.args(args.split_whitespace());
         Self::spawn(command.envs(variables.iter().copied()))
     }
 
-    /// Starts it from a shell, after `setup`.
-    pub(crate) fn start_after(setup: &str, args: &str) -> Self {
-        let script = format!("{setup} && exec \"$0\" {args}");
-        Self::spawn(Command::new("sh").args(["-c", &script, env!("CARGO_BIN_EXE_fabric-bench")]))
-    }
-
-    fn spawn(command: &mut Command) -> Self {
+    pub(crate) fn spawn(command: &mut Command) -> Self {
         let mut child = command
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -75,16 +77,8 @@ impl Bench {
         Self { child, stderr }
     }
 
-    /// Starts a `--listen` on loopback and returns its address too.
-    pub(crate) fn listen() -> (Self, String) {
-        let bench = Self::start("latency --listen 127.0.0.1:0");
-        let line = bench.remark();
-        let address = line.strip_prefix("listening on ").expect(&line).to_owned();
-        (bench, address)
-    }
-
     /// The next line of its standard error.
-    pub(crate) fn remark(&self) -> String {
+    pub(crate) fn stderr_line(&self) -> String {
         self.stderr.recv_timeout(DEADLINE).unwrap()
     }
 
@@ -96,36 +90,20 @@ impl Bench {
             .collect()
     }
 
-    /// Waits until this many workers are spinning.
-    pub(crate) fn workers(&self, count: usize) -> Vec<Pid> {
-        // Set-up sleeps or runs in the kernel, so half a second of user time means the loop.
-        let spins = |pid: &Pid| {
-            let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero()));
-            stat.is_ok_and(|stat| stat.split(' ').nth(13).unwrap().parse::<u64>().unwrap() > 50)
-        };
-        eventually("the workers", || {
-            let workers: Vec<_> = self.children().into_iter().filter(spins).collect();
-            (workers.len() == count).then_some(workers)
-        })
+    /// Waits for success and returns the standard output.
+    pub(crate) fn output(self) -> String {
+        self.output_with_code(0)
     }
 
-    /// Waits for success and returns the standard output.
-    pub(crate) fn output(mut self) -> String {
+    pub(crate) fn output_with_code(mut self, expected: i32) -> String {
         let (code, stderr) = self.finish();
-        assert_eq!(code, Some(0), "{stderr}");
+        assert_eq!(code, Some(expected), "{stderr}");
         io::read_to_string(self.child.stdout.take().unwrap()).unwrap()
     }
 
     pub(crate) fn json(self) -> Vec<Value> {
         let parse = |line| serde_json::from_str(line).expect(line);
         self.output().lines().map(parse).collect()
-    }
-
-    /// Waits for a failure, and returns the standard output.
-    pub(crate) fn output_of_failure(mut self) -> String {
-        let (code, stderr) = self.finish();
-        assert_eq!(code, Some(1), "{stderr}");
-        io::read_to_string(self.child.stdout.take().unwrap()).unwrap()
     }
 
     /// Waits for a failure, not a panic or a signal, whose message holds `reason`.
@@ -143,7 +121,7 @@ impl Bench {
     }
 }
 
-impl Drop for Bench {
+impl Drop for Program {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();

@@ -13,54 +13,57 @@ use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::dice::Dice;
-use super::inlet::Inlet;
-use super::outlet::LARGEST_TAGGED;
 use super::payload::Header;
-use crate::soak::plan::{Flow, Kind, Plan};
-use crate::soak::{lock, member};
+use super::random::Random;
+use super::receiver::Receiver;
+use super::sender::LARGEST_TAGGED;
+use crate::config::{Config, Flow, Kind};
+use crate::{lock, worker};
 
 /// A tag whose sender is gone is taken to have no more messages after this long.
-const QUIET: Duration = Duration::from_millis(500);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 
 type Routes = Mutex<HashMap<u64, UnboundedSender<Bytes>>>;
 
-pub(in crate::soak) struct Exchange {
-    pub(in crate::soak) endpoint: Endpoint,
+pub(crate) struct SharedEndpoint {
+    pub(crate) endpoint: Endpoint,
     routes: Arc<Routes>,
-    _sorter: JoinSet<()>,
+    _dispatcher: JoinSet<()>,
 }
 
-impl Exchange {
+impl SharedEndpoint {
     /// `on_error` gets what comes in place of an untagged message.
-    pub(in crate::soak) async fn open(plan: &Plan, on_error: fn(Error)) -> Result<Self> {
-        let builder = Endpoint::builder().provider(&plan.provider);
-        let endpoint = builder.timeout(plan.stall).bind((plan.source, 0)).await?;
-        let (routes, mut sorter) = (Arc::default(), JoinSet::new());
-        sorter.spawn(sort(endpoint.clone(), Arc::clone(&routes), on_error));
+    pub(crate) async fn open(config: &Config, on_error: fn(Error)) -> Result<Self> {
+        let builder = Endpoint::builder().provider(&config.provider);
+        let endpoint = builder
+            .timeout(config.stall)
+            .bind((config.source, 0))
+            .await?;
+        let (routes, mut dispatcher) = (Arc::default(), JoinSet::new());
+        dispatcher.spawn(dispatch(endpoint.clone(), Arc::clone(&routes), on_error));
         Ok(Self {
             endpoint,
             routes,
-            _sorter: sorter,
+            _dispatcher: dispatcher,
         })
     }
 
     /// `None` for a flow that has no messages.
-    pub(in crate::soak) fn inlet(&self, flow: Flow) -> Option<Inlet> {
+    pub(crate) fn receiver(&self, flow: Flow) -> Option<Receiver> {
         match flow.kind {
-            Kind::Tags => Some(Inlet::Tagged(self.endpoint.clone(), flow.id)),
+            Kind::Tags => Some(Receiver::Tagged(self.endpoint.clone(), flow.id)),
             Kind::Endpoint => {
                 let (sender, receiver) = mpsc::unbounded_channel();
                 lock(&self.routes).insert(flow.id, sender);
-                Some(Inlet::Untagged(receiver))
+                Some(Receiver::Untagged(receiver))
             }
             _ => None,
         }
     }
 
-    /// Takes what a peer that is gone has left, since tagged messages would be kept for ever.
-    pub(in crate::soak) async fn forget(&self, flows: &[Flow]) {
-        let forget = async |flow: &Flow| {
+    /// Discards the messages of a peer that is gone, since tagged ones would be kept for ever.
+    pub(crate) async fn drain(&self, flows: &[Flow]) {
+        let drain = async |flow: &Flow| {
             lock(&self.routes).remove(&flow.id);
             if flow.kind != Kind::Tags {
                 return;
@@ -68,23 +71,23 @@ impl Exchange {
             loop {
                 let buffer = Vec::<u8>::with_capacity(LARGEST_TAGGED);
                 let receive = self.endpoint.recv_matching(buffer, Filter::tag(flow.id));
-                if !matches!(timeout(QUIET, receive).await, Ok(Ok(Some(_)))) {
+                if !matches!(timeout(DRAIN_TIMEOUT, receive).await, Ok(Ok(Some(_)))) {
                     break;
                 }
             }
         };
-        join_all(flows.iter().map(forget)).await;
+        join_all(flows.iter().map(drain)).await;
     }
 }
 
 /// Passes each untagged message to its flow.
-async fn sort(endpoint: Endpoint, routes: Arc<Routes>, on_error: fn(Error)) {
-    let (mut messages, mut dice) = (endpoint.messages(), Dice::new(0));
+async fn dispatch(endpoint: Endpoint, routes: Arc<Routes>, on_error: fn(Error)) {
+    let (mut messages, mut random) = (endpoint.messages(), Random::new(0));
     loop {
-        match dice.race(messages.next()).await {
+        match random.maybe_cancel(messages.next()).await {
             Some(Some(Ok(message))) => {
-                let header = Header::read(&message).unwrap_or_else(|fault| {
-                    member::fail(Error::new(fault).context("an untagged message"))
+                let header = Header::read(&message).unwrap_or_else(|error| {
+                    worker::fail(Error::new(error).context("an untagged message"))
                 });
                 // A flow whose peer is gone has no route.
                 if let Some(route) = lock(&routes).get(&header.flow) {

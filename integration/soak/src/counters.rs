@@ -1,29 +1,29 @@
-//! What has been done and checked.
+//! Counters of what has been done and checked.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
-use super::lock;
-use super::plan::Kind;
+use crate::config::Kind;
+use crate::lock;
 
 /// The field names are the JSON format.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Tally {
+pub(crate) struct Counters {
     /// Payloads received, and operations on memory.
-    pub(super) checked: BTreeMap<Kind, u64>,
-    pub(super) bytes: u64,
+    pub(crate) checked: BTreeMap<Kind, u64>,
+    pub(crate) bytes: u64,
     /// Those of the operations that were atomic.
-    pub(super) atomics: u64,
+    pub(crate) atomics: u64,
     /// Futures that were dropped before they were over.
-    pub(super) cancelled: u64,
+    pub(crate) cancelled: u64,
     /// Connections and streams that the server accepted.
-    pub(super) links: u64,
+    pub(crate) links: u64,
 }
 
-impl Tally {
-    pub(super) fn add(&mut self, other: Self) {
+impl Counters {
+    pub(crate) fn add(&mut self, other: Self) {
         for (kind, count) in other.checked {
             *self.checked.entry(kind).or_default() += count;
         }
@@ -35,14 +35,14 @@ impl Tally {
 }
 
 /// Works on what this process has yet to report.
-pub(super) fn with<T>(work: impl FnOnce(&mut Tally) -> T) -> T {
-    static TALLY: Mutex<Option<Tally>> = Mutex::new(None);
-    work(lock(&TALLY).get_or_insert_default())
+pub(crate) fn with<T>(work: impl FnOnce(&mut Counters) -> T) -> T {
+    static COUNTERS: Mutex<Option<Counters>> = Mutex::new(None);
+    work(lock(&COUNTERS).get_or_insert_default())
 }
 
-pub(super) fn checked(kind: Kind, bytes: usize) {
-    with(|tally| {
-        *tally.checked.entry(kind).or_default() += 1;
-        tally.bytes += bytes as u64;
+pub(crate) fn checked(kind: Kind, bytes: usize) {
+    with(|counters| {
+        *counters.checked.entry(kind).or_default() += 1;
+        counters.bytes += bytes as u64;
     });
 }

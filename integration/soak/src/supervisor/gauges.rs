@@ -99,7 +99,7 @@ impl Growth {
 }
 
 /// A process that is killed cannot do this itself. Gives their number.
-pub(in crate::soak) fn remove_shm_files(pid: Pid) -> usize {
+pub(crate) fn remove_shm_files(pid: Pid) -> usize {
     shm_files(pid).flat_map(fs::remove_file).count()
 }
 

@@ -1,4 +1,4 @@
-//! A plain TCP connection from each client, by whose end the server knows that the client is gone.
+//! The control connection: plain TCP from each client. Its closing tells the server that the client is gone.
 
 use anyhow::{Context, Result};
 use fabric_async::{Address, RemoteRegion};
@@ -7,47 +7,47 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
-use super::plan::Flow;
+use crate::config::Flow;
 
-/// From the client, first.
+/// The first message.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Hello {
-    pub(super) client: u64,
-    pub(super) endpoint: Option<Address>,
-    /// Those between the endpoints, which last as long as the client.
-    pub(super) flows: Vec<Flow>,
+pub(crate) struct ClientHello {
+    pub(crate) client: u64,
+    pub(crate) endpoint: Option<Address>,
+    /// The flows between the endpoints, which last as long as the client.
+    pub(crate) flows: Vec<Flow>,
 }
 
-/// The answer.
+/// The reply to a [`ClientHello`].
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Welcome {
-    pub(super) endpoint: Option<Address>,
+pub(crate) struct ServerHello {
+    pub(crate) endpoint: Option<Address>,
     /// One for each flow that needs one, in their order.
-    pub(super) regions: Vec<RemoteRegion>,
+    pub(crate) regions: Vec<RemoteRegion>,
 }
 
 /// From a client that has finished. The server repeats it once it has checked all that the client sent.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Farewell;
+pub(crate) struct Goodbye;
 
-pub(super) struct Lifeline(BufReader<TcpStream>);
+pub(crate) struct Control(BufReader<TcpStream>);
 
-impl Lifeline {
-    pub(super) fn new(socket: TcpStream) -> Self {
+impl Control {
+    pub(crate) fn new(socket: TcpStream) -> Self {
         Self(BufReader::new(socket))
     }
 
-    pub(super) async fn send(&mut self, message: &impl Serialize) -> Result<()> {
+    pub(crate) async fn send(&mut self, message: &impl Serialize) -> Result<()> {
         let line = serde_json::to_string(message)? + "\n";
         Ok(self.0.write_all(line.as_bytes()).await?)
     }
 
-    pub(super) async fn recv<T: DeserializeOwned>(&mut self) -> Result<T> {
+    pub(crate) async fn recv<T: DeserializeOwned>(&mut self) -> Result<T> {
         let line = (&mut self.0).lines().next_line().await?;
         Ok(serde_json::from_str(&line.context("the peer went away")?)?)
     }
 
-    pub(super) async fn end(&mut self) {
+    pub(crate) async fn closed(&mut self) {
         let _ = tokio::io::copy(&mut self.0, &mut tokio::io::sink()).await;
     }
 }

@@ -5,10 +5,10 @@ use fabric_async::net::{ChannelSender, OwnedWriteHalf};
 use fabric_async::{CompletionLevel, Connection, Peer, Transfer};
 use tokio::io::AsyncWriteExt;
 
-use super::dice::Dice;
 use super::payload::LARGEST;
+use super::random::Random;
 
-pub(super) enum Outlet {
+pub(super) enum Sender {
     Connection(Connection),
     Untagged(Peer),
     Tagged(Peer, u64),
@@ -20,7 +20,7 @@ pub(super) enum Outlet {
 const POOLED: usize = 64 << 10;
 pub(super) const LARGEST_TAGGED: usize = 256 << 10;
 
-impl Outlet {
+impl Sender {
     pub(super) fn largest(&self) -> usize {
         match self {
             Self::Connection(_) | Self::Untagged(_) => POOLED,
@@ -35,18 +35,20 @@ impl Outlet {
         mut payload: Vec<u8>,
         level: CompletionLevel,
         may_drop: bool,
-        dice: &mut Dice,
+        random: &mut Random,
     ) -> Result<bool> {
         let (peer, tag) = match self {
             Self::Connection(connection) => (connection.peer(), None),
             Self::Untagged(peer) => (&*peer, None),
             Self::Tagged(peer, tag) => (&*peer, Some(*tag)),
-            Self::Channel(sender) => return finish(sender.send(payload), may_drop, dice).await,
+            Self::Channel(sender) => return finish(sender.send(payload), may_drop, random).await,
             Self::Stream(writer) => {
                 let mut rest = &payload[..];
                 while !rest.is_empty() {
-                    let piece = &rest[..dice.size(16, LARGEST).min(rest.len())];
-                    if let Some(count) = dice.race(writer.write(piece)).await.transpose()? {
+                    let piece = &rest[..random.size(16, LARGEST).min(rest.len())];
+                    if let Some(count) =
+                        random.maybe_cancel(writer.write(piece)).await.transpose()?
+                    {
                         ensure!(count > 0, "a write took nothing");
                         rest = &rest[count..];
                     }
@@ -54,25 +56,25 @@ impl Outlet {
                 return Ok(true);
             }
         };
-        if dice.one_in(8) {
-            let tail = payload.split_off(dice.usize(..payload.len()));
+        if random.one_in(8) {
+            let tail = payload.split_off(random.usize(..payload.len()));
             let send = peer.send_vectored(vec![payload, tail]);
-            return finish(tagged(send, tag).completion(level), may_drop, dice).await;
+            return finish(tagged(send, tag).completion(level), may_drop, random).await;
         }
         finish(
             tagged(peer.send(payload), tag).completion(level),
             may_drop,
-            dice,
+            random,
         )
         .await
     }
 
     /// Ends this direction, or leaves that to the drop. Either must deliver all that was sent.
-    pub(super) async fn close(self, dice: &mut Dice) -> Result<()> {
+    pub(super) async fn close(self, random: &mut Random) -> Result<()> {
         match self {
-            Self::Connection(connection) => finish(connection.shutdown(), true, dice).await?,
-            Self::Stream(mut writer) => finish(writer.shutdown(), true, dice).await?,
-            Self::Channel(mut sender) => finish(sender.close(), true, dice).await?,
+            Self::Connection(connection) => finish(connection.shutdown(), true, random).await?,
+            Self::Stream(mut writer) => finish(writer.shutdown(), true, random).await?,
+            Self::Channel(mut sender) => finish(sender.close(), true, random).await?,
             Self::Untagged(_) | Self::Tagged(..) => true,
         };
         Ok(())
@@ -87,10 +89,10 @@ fn tagged<B: Send>(send: Transfer<B>, tag: Option<u64>) -> Transfer<B> {
 async fn finish<T, E: Into<anyhow::Error>>(
     work: impl Future<Output = Result<T, E>>,
     may_drop: bool,
-    dice: &mut Dice,
+    random: &mut Random,
 ) -> Result<bool> {
     let outcome = match may_drop {
-        true => dice.race(work).await,
+        true => random.maybe_cancel(work).await,
         false => Some(work.await),
     };
     Ok(outcome.transpose().map_err(Into::into)?.is_some())

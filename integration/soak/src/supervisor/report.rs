@@ -7,17 +7,16 @@ use serde::Serialize;
 
 use super::JUDGED_FROM;
 use super::gauges::Growth;
-use crate::case::name;
-use crate::soak::Options;
-use crate::soak::tally::Tally;
+use crate::Options;
+use crate::counters::Counters;
 
 /// The field names of both are the JSON format.
 #[derive(Clone, Default, Serialize)]
-pub(super) struct Record {
+pub(super) struct Totals {
     #[serde(flatten)]
-    pub(super) tally: Tally,
+    pub(super) counters: Counters,
     pub(super) killed: u64,
-    /// Clients that left in good order.
+    /// Clients that exited cleanly.
     pub(super) left: u64,
 }
 
@@ -28,19 +27,19 @@ pub(super) struct Report {
     seconds: u32,
     seed: u64,
     #[serde(flatten)]
-    record: Record,
+    totals: Totals,
     /// Empty if the soak was too short to judge.
     pub(super) growth: Vec<Growth>,
 }
 
 impl Report {
-    pub(super) fn new(options: &Options, seed: u64, record: &Record, growth: Vec<Growth>) -> Self {
+    pub(super) fn new(options: &Options, seed: u64, totals: &Totals, growth: Vec<Growth>) -> Self {
         Self {
             benchmark: "soak",
             provider: options.provider.clone(),
             seconds: options.seconds,
             seed,
-            record: record.clone(),
+            totals: totals.clone(),
             growth,
         }
     }
@@ -52,15 +51,15 @@ impl Report {
         }
         let (provider, seconds, seed) = (&self.provider, self.seconds, self.seed);
         writeln!(out, "soak of {provider} for {seconds} s, seed {seed}")?;
-        writeln!(out, "  {}", self.record)?;
-        let Record { tally, left, .. } = &self.record;
-        for (kind, count) in &tally.checked {
-            writeln!(out, "  {:>17}: {count}", name(kind))?;
+        writeln!(out, "  {}", self.totals)?;
+        let Totals { counters, left, .. } = &self.totals;
+        for (kind, count) in &counters.checked {
+            writeln!(out, "  {kind:>17}: {count}")?;
         }
         writeln!(
             out,
-            "  {} atomics; {left} clients left in good order",
-            tally.atomics
+            "  {} atomics; {left} clients exited cleanly",
+            counters.atomics
         )?;
         writeln!(
             out,
@@ -73,13 +72,13 @@ impl Report {
     }
 }
 
-impl fmt::Display for Record {
+impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Tally {
+        let Counters {
             cancelled, links, ..
-        } = self.tally;
-        let checked: u64 = self.tally.checked.values().sum();
-        let (gigabytes, killed) = (self.tally.bytes as f64 / 1e9, self.killed);
+        } = self.counters;
+        let checked: u64 = self.counters.checked.values().sum();
+        let (gigabytes, killed) = (self.counters.bytes as f64 / 1e9, self.killed);
         write!(
             f,
             "{checked} checked, {gigabytes:.2} GB, {cancelled} cancelled, {links} links, {killed} killed"

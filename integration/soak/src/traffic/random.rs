@@ -8,16 +8,16 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::soak::tally;
+use crate::counters;
 
-pub(in crate::soak) struct Dice(Rng);
+pub(crate) struct Random(Rng);
 
-impl Dice {
-    pub(in crate::soak) fn new(seed: u64) -> Self {
+impl Random {
+    pub(crate) fn new(seed: u64) -> Self {
         Self(Rng::with_seed(seed))
     }
 
-    pub(in crate::soak) fn one_in(&mut self, count: u32) -> bool {
+    pub(crate) fn one_in(&mut self, count: u32) -> bool {
         self.u32(..count) == 0
     }
 
@@ -35,20 +35,20 @@ impl Dice {
 
     /// Awaits `future`, or one time in four drops it after up to three polls. That is either at once, or
     /// when it has been woken, and so may hold a result that nobody has taken.
-    pub(in crate::soak) async fn race<T>(&mut self, future: impl Future<Output = T>) -> Option<T> {
+    pub(crate) async fn maybe_cancel<T>(&mut self, future: impl Future<Output = T>) -> Option<T> {
         if !self.one_in(4) {
             return Some(future.await);
         }
-        let (mut polls, is_hasty) = (self.u8(..=3), self.bool());
+        let (mut polls, wakes_at_once) = (self.u8(..=3), self.bool());
         let mut future = pin!(future);
         poll_fn(|cx| {
             let Some(fewer) = polls.checked_sub(1) else {
-                tally::with(|tally| tally.cancelled += 1);
+                counters::with(|counters| counters.cancelled += 1);
                 return Poll::Ready(None);
             };
             polls = fewer;
             let poll = future.as_mut().poll(cx);
-            if poll.is_pending() && is_hasty {
+            if poll.is_pending() && wakes_at_once {
                 cx.waker().wake_by_ref();
             }
             poll.map(Some)
@@ -56,20 +56,20 @@ impl Dice {
         .await
     }
 
-    /// Races attempt after attempt, until one is not dropped.
-    pub(in crate::soak) async fn persist<F: Future>(
+    /// Repeats `attempt` under [`Self::maybe_cancel`], until one is not dropped.
+    pub(crate) async fn retry_cancelled<F: Future>(
         &mut self,
         attempt: impl Fn() -> F,
     ) -> F::Output {
         loop {
-            if let Some(output) = self.race(attempt()).await {
+            if let Some(output) = self.maybe_cancel(attempt()).await {
                 return output;
             }
         }
     }
 }
 
-impl Deref for Dice {
+impl Deref for Random {
     type Target = Rng;
 
     fn deref(&self) -> &Rng {
@@ -77,7 +77,7 @@ impl Deref for Dice {
     }
 }
 
-impl DerefMut for Dice {
+impl DerefMut for Random {
     fn deref_mut(&mut self) -> &mut Rng {
         &mut self.0
     }

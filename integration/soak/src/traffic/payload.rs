@@ -9,9 +9,9 @@ use bytes::{Buf, BufMut};
 pub(super) const HEADER_LEN: usize = 32;
 pub(super) const LARGEST: usize = 1 << 20;
 
-/// Data that is wrong, which no death of a peer excuses.
+/// Wrong data, which is a failure even if the peer has died.
 #[derive(Debug, PartialEq)]
-pub(in crate::soak) enum Fault {
+pub(crate) enum DataError {
     Lost(u32),
     /// It came again, or after a later one.
     Repeated(u32),
@@ -33,16 +33,16 @@ pub(super) struct Header {
     /// From 1.
     number: u32,
     /// The last earlier payload whose send was not dropped. Those after it may be missing.
-    last_sure: u32,
+    last_confirmed: u32,
     pub(super) len: usize,
     then: Then,
 }
 
 /// Makes one direction's payloads.
-pub(super) struct Author {
+pub(super) struct Generator {
     flow: u64,
     number: u32,
-    last_sure: u32,
+    last_confirmed: u32,
 }
 
 /// Checks one direction's payloads.
@@ -52,36 +52,36 @@ pub(super) struct Checker {
 }
 
 /// Bytes that depend on `key`. Copying and comparing them is quick in any build.
-pub(super) fn noise(key: u64, len: usize) -> &'static [u8] {
-    static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-        let mut noise = vec![0; 2 * LARGEST];
-        fastrand::Rng::with_seed(0).fill(&mut noise);
-        noise
+pub(super) fn pattern(key: u64, len: usize) -> &'static [u8] {
+    static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        let mut pattern = vec![0; 2 * LARGEST];
+        fastrand::Rng::with_seed(0).fill(&mut pattern);
+        pattern
     });
-    &NOISE[key as usize % LARGEST..][..len]
+    &PATTERN[key as usize % LARGEST..][..len]
 }
 
-pub(super) fn compare(what: &str, found: &[u8], expected: &[u8]) -> Result<(), Fault> {
+pub(super) fn compare(what: &str, found: &[u8], expected: &[u8]) -> Result<(), DataError> {
     if found == expected {
         return Ok(());
     }
     let same = (found.iter().zip(expected)).take_while(|(found, expected)| found == expected);
     let (same, found, expected) = (same.count(), found.len(), expected.len());
-    Err(Fault::Corrupt(format!(
+    Err(DataError::Corrupt(format!(
         "{what} has {found} bytes of {expected}, and differs from byte {same} on"
     )))
 }
 
 impl Header {
-    pub(super) fn read(mut bytes: &[u8]) -> Result<Self, Fault> {
-        let corrupt = || Fault::Corrupt("a header is damaged".into());
+    pub(super) fn read(mut bytes: &[u8]) -> Result<Self, DataError> {
+        let corrupt = || DataError::Corrupt("a header is damaged".into());
         if bytes.len() < HEADER_LEN {
             return Err(corrupt());
         }
         let header = Self {
             flow: bytes.get_u64_le(),
             number: bytes.get_u32_le(),
-            last_sure: bytes.get_u32_le(),
+            last_confirmed: bytes.get_u32_le(),
             len: bytes.get_u32_le() as usize,
             then: *[Then::More, Then::EndOfRound, Then::EndOfFlow]
                 .get(bytes.get_u32_le() as usize)
@@ -98,16 +98,16 @@ impl Header {
     }
 
     fn body(&self) -> &'static [u8] {
-        noise(self.key(), self.len - HEADER_LEN)
+        pattern(self.key(), self.len - HEADER_LEN)
     }
 }
 
-impl Author {
+impl Generator {
     pub(super) fn new(flow: u64) -> Self {
         Self {
             flow,
             number: 0,
-            last_sure: 0,
+            last_confirmed: 0,
         }
     }
 
@@ -116,13 +116,18 @@ impl Author {
         let header = Header {
             flow: self.flow,
             number: self.number,
-            last_sure: self.last_sure,
+            last_confirmed: self.last_confirmed,
             len,
             then,
         };
         let mut bytes = Vec::with_capacity(len);
         bytes.put_u64_le(header.flow);
-        for field in [header.number, header.last_sure, len as u32, then as u32] {
+        for field in [
+            header.number,
+            header.last_confirmed,
+            len as u32,
+            then as u32,
+        ] {
             bytes.put_u32_le(field);
         }
         bytes.put_u64_le(header.key());
@@ -132,7 +137,7 @@ impl Author {
 
     /// The last payload's send has succeeded, so it must arrive.
     pub(super) fn confirm(&mut self) {
-        self.last_sure = self.number;
+        self.last_confirmed = self.number;
     }
 }
 
@@ -141,25 +146,25 @@ impl Checker {
         Self { flow, last_seen: 0 }
     }
 
-    pub(super) fn check(&mut self, bytes: &[u8]) -> Result<Then, Fault> {
+    pub(super) fn check(&mut self, bytes: &[u8]) -> Result<Then, DataError> {
         let header = Header::read(bytes)?;
         if header.flow != self.flow {
             let cause = format!("a payload belongs to flow {:016x}", header.flow);
-            return Err(Fault::Corrupt(cause));
+            return Err(DataError::Corrupt(cause));
         }
         compare("a payload's body", &bytes[HEADER_LEN..], header.body())?;
         if header.number <= self.last_seen {
-            return Err(Fault::Repeated(header.number));
+            return Err(DataError::Repeated(header.number));
         }
-        if header.last_sure > self.last_seen {
-            return Err(Fault::Lost(header.last_sure));
+        if header.last_confirmed > self.last_seen {
+            return Err(DataError::Lost(header.last_confirmed));
         }
         self.last_seen = header.number;
         Ok(header.then)
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for DataError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Lost(number) => write!(f, "payload {number} was lost or overtaken"),
@@ -169,19 +174,19 @@ impl fmt::Display for Fault {
     }
 }
 
-impl error::Error for Fault {}
+impl error::Error for DataError {}
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
     /// Delivers some of five payloads, of which the third's send was dropped.
-    fn deliver(numbers: &[usize]) -> Result<(), Fault> {
-        let mut author = Author::new(7);
-        let payloads = [true, true, false, true, true].map(|is_sure| {
-            let payload = author.write(100, Then::More);
-            if is_sure {
-                author.confirm();
+    fn deliver(numbers: &[usize]) -> Result<(), DataError> {
+        let mut generator = Generator::new(7);
+        let payloads = [true, true, false, true, true].map(|is_confirmed| {
+            let payload = generator.write(100, Then::More);
+            if is_confirmed {
+                generator.confirm();
             }
             payload
         });
@@ -193,26 +198,26 @@ mod tests {
     fn only_a_payload_whose_send_was_dropped_may_be_missing() {
         assert_eq!(deliver(&[1, 2, 3, 4, 5]), Ok(()));
         assert_eq!(deliver(&[1, 2, 4, 5]), Ok(()));
-        assert_eq!(deliver(&[2]), Err(Fault::Lost(1)));
-        assert_eq!(deliver(&[1, 3]), Err(Fault::Lost(2)));
-        assert_eq!(deliver(&[1, 4]), Err(Fault::Lost(2)));
-        assert_eq!(deliver(&[1, 2, 3, 5]), Err(Fault::Lost(4)));
+        assert_eq!(deliver(&[2]), Err(DataError::Lost(1)));
+        assert_eq!(deliver(&[1, 3]), Err(DataError::Lost(2)));
+        assert_eq!(deliver(&[1, 4]), Err(DataError::Lost(2)));
+        assert_eq!(deliver(&[1, 2, 3, 5]), Err(DataError::Lost(4)));
     }
 
     #[test]
     fn a_repeated_or_reordered_payload_is_caught() {
-        assert_eq!(deliver(&[1, 1]), Err(Fault::Repeated(1)));
-        assert_eq!(deliver(&[1, 2, 3, 4, 2]), Err(Fault::Repeated(2)));
-        assert_eq!(deliver(&[1, 2, 4, 3]), Err(Fault::Repeated(3)));
-        assert_eq!(deliver(&[1, 2, 5, 4]), Err(Fault::Lost(4)));
+        assert_eq!(deliver(&[1, 1]), Err(DataError::Repeated(1)));
+        assert_eq!(deliver(&[1, 2, 3, 4, 2]), Err(DataError::Repeated(2)));
+        assert_eq!(deliver(&[1, 2, 4, 3]), Err(DataError::Repeated(3)));
+        assert_eq!(deliver(&[1, 2, 5, 4]), Err(DataError::Lost(4)));
     }
 
     #[test]
     fn any_changed_bit_or_length_is_caught() {
         let is_corrupt =
-            |bytes: &[u8]| matches!(Checker::new(7).check(bytes), Err(Fault::Corrupt(_)));
+            |bytes: &[u8]| matches!(Checker::new(7).check(bytes), Err(DataError::Corrupt(_)));
         for len in [HEADER_LEN, 100] {
-            let payload = Author::new(7).write(len, Then::EndOfRound);
+            let payload = Generator::new(7).write(len, Then::EndOfRound);
             assert_eq!(Checker::new(7).check(&payload), Ok(Then::EndOfRound));
             for bit in 0..8 * len {
                 let mut changed = payload.clone();
@@ -221,16 +226,16 @@ mod tests {
                 assert!(is_corrupt(&payload[..bit / 8]), "cut to {}", bit / 8);
             }
             assert!(is_corrupt(&[&payload[..], &[0]].concat()));
-            assert!(is_corrupt(&Author::new(8).write(len, Then::More)));
+            assert!(is_corrupt(&Generator::new(8).write(len, Then::More)));
         }
     }
 
     #[test]
     fn the_body_of_an_earlier_payload_is_caught() {
-        let mut author = Author::new(7);
-        let [stale, mut fresh] = [(); 2].map(|()| author.write(LARGEST, Then::More));
+        let mut generator = Generator::new(7);
+        let [stale, mut fresh] = [(); 2].map(|()| generator.write(LARGEST, Then::More));
         fresh[LARGEST / 2..].copy_from_slice(&stale[LARGEST / 2..]);
         let outcome = Checker::new(7).check(&fresh);
-        assert!(matches!(outcome, Err(Fault::Corrupt(_))), "{outcome:?}");
+        assert!(matches!(outcome, Err(DataError::Corrupt(_))), "{outcome:?}");
     }
 }

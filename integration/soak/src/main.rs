@@ -1,31 +1,36 @@
-//! `fabric-bench soak`: mixed traffic for a long time, with futures dropped and clients killed.
+//! The soak test: mixed traffic for a long time, with futures dropped and clients killed.
 //!
-//! The process that the user starts only [`watch`]es. It starts a [`server`] and several [`client`]s,
-//! each of which is a [`member`], and they exchange the [`traffic`].
+//! The process that the user starts is the [`supervisor`]. It starts a [`server`] and several [`client`]s,
+//! each of which is a [`worker`] process, and they exchange the [`traffic`].
 
 mod client;
-mod lifeline;
-mod lodging;
-pub(crate) mod member;
-mod plan;
+mod config;
+mod control;
+mod counters;
 mod server;
-mod tally;
+mod session;
+mod supervisor;
 mod traffic;
-mod watch;
+mod worker;
 
+use std::io::{self, IsTerminal};
 use std::net::{IpAddr, Ipv4Addr};
+use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, value_parser};
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Parser, value_parser};
+use tracing_subscriber::EnvFilter;
 
-use self::plan::{Kind, Plan};
+use self::config::{Config, Kind};
 
-#[derive(Debug, Args)]
-pub(crate) struct Options {
+/// Runs mixed traffic with every payload checked, while futures are dropped and clients are killed
+#[derive(Debug, Parser)]
+struct Options {
     /// The libfabric provider, such as tcp, shm or "tcp;ofi_rxm"
-    #[arg(long, default_value = "tcp", value_parser = crate::cli::provider)]
+    #[arg(long, default_value = "tcp", value_parser = NonEmptyStringValueParser::new())]
     provider: String,
 
     /// How long the traffic lasts. The first fifth is warm-up, and growth is judged from 60 on
@@ -52,7 +57,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "MILLISECONDS", default_value_t = 50, value_parser = value_parser!(u32).range(..=1000))]
     pause: u32,
 
-    /// The mean time after which some client is replaced. Three in four are killed, and the rest leave
+    /// The mean time after which some client is replaced. Three in four are killed, and the rest exit cleanly
     #[arg(long, value_name = "MILLISECONDS", default_value_t = 2000, value_parser = value_parser!(u32).range(1..))]
     replace_every: u32,
 
@@ -67,11 +72,37 @@ pub(crate) struct Options {
     /// Print the result as one JSON object
     #[arg(long)]
     json: bool,
+
+    /// Run as the server or a client, with these arguments in JSON
+    #[arg(long, hide = true)]
+    worker: Option<String>,
 }
 
-pub(crate) fn main(options: &Options) -> Result<()> {
-    let plan = Plan {
-        kinds: plan::kinds(&options.provider, &options.only)?,
+fn main() -> ExitCode {
+    // Standard output carries the workers' events and the result.
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::from_default_env())
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .init();
+    let mut options = Options::parse();
+    options.provider.make_ascii_lowercase();
+    let result = match &options.worker {
+        Some(args) => worker::main(args),
+        None => supervise(&options),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn supervise(options: &Options) -> Result<()> {
+    let config = Config {
+        kinds: config::kinds(&options.provider, &options.only)?,
         provider: options.provider.clone(),
         source: options.source,
         flows: options.flows,
@@ -80,7 +111,7 @@ pub(crate) fn main(options: &Options) -> Result<()> {
     };
     // Small enough for any reader of JSON.
     let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
-    watch::run(options, &plan, seed)
+    supervisor::run(options, &config, seed)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

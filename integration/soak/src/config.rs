@@ -1,5 +1,6 @@
 //! What the server and the clients agree on beforehand.
 
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -8,21 +9,19 @@ use clap::ValueEnum;
 use fabric_async::{Capabilities, Domain, EndpointKind};
 use serde::{Deserialize, Serialize};
 
-use crate::case::name;
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Plan {
-    pub(super) provider: String,
-    pub(super) source: IpAddr,
-    pub(super) kinds: Vec<Kind>,
-    pub(super) flows: u8,
-    pub(super) pause: Duration,
-    pub(super) stall: Duration,
+pub(crate) struct Config {
+    pub(crate) provider: String,
+    pub(crate) source: IpAddr,
+    pub(crate) kinds: Vec<Kind>,
+    pub(crate) flows: u8,
+    pub(crate) pause: Duration,
+    pub(crate) stall: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     /// Messages on a connection
     Connection,
     /// Reads, writes and any atomics on a connection
@@ -41,28 +40,28 @@ pub(super) enum Kind {
 
 /// One conversation between a client and the server.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Flow {
+pub(crate) struct Flow {
     /// Random. It is also the flow's tag, and seeds its choices.
-    pub(super) id: u64,
-    pub(super) client: u64,
-    pub(super) kind: Kind,
+    pub(crate) id: u64,
+    pub(crate) client: u64,
+    pub(crate) kind: Kind,
 }
 
 /// Where the server listens.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Doors {
-    pub(super) lifelines: SocketAddr,
-    pub(super) connections: Option<SocketAddr>,
-    pub(super) streams: Option<SocketAddr>,
+pub(crate) struct ServerAddrs {
+    pub(crate) control: SocketAddr,
+    pub(crate) connections: Option<SocketAddr>,
+    pub(crate) streams: Option<SocketAddr>,
 }
 
-impl Plan {
-    pub(super) fn has(&self, test: fn(Kind) -> bool) -> bool {
+impl Config {
+    pub(crate) fn has(&self, test: fn(Kind) -> bool) -> bool {
         self.kinds.iter().copied().any(test)
     }
 
     /// Runs one step, and fails if it stalls.
-    pub(super) async fn step<T>(
+    pub(crate) async fn with_timeout<T>(
         &self,
         what: &str,
         step: impl Future<Output = Result<T>>,
@@ -73,29 +72,39 @@ impl Plan {
 }
 
 impl Kind {
-    pub(super) fn is_on_connection(self) -> bool {
+    pub(crate) fn is_on_connection(self) -> bool {
         matches!(self, Self::Connection | Self::ConnectionMemory)
     }
 
-    pub(super) fn is_on_endpoint(self) -> bool {
+    pub(crate) fn is_on_endpoint(self) -> bool {
         matches!(self, Self::Endpoint | Self::Tags | Self::EndpointMemory)
     }
 
-    pub(super) fn is_on_stream(self) -> bool {
+    pub(crate) fn is_on_stream(self) -> bool {
         matches!(self, Self::Stream | Self::Channel)
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(
+            self.to_possible_value()
+                .expect("no kind is skipped")
+                .get_name(),
+        )
     }
 }
 
 impl Flow {
     /// Short enough for a connection request on any provider.
-    pub(super) const ENCODED_LEN: usize = 17;
+    pub(crate) const ENCODED_LEN: usize = 17;
 
-    pub(super) fn to_bytes(self) -> Vec<u8> {
+    pub(crate) fn to_bytes(self) -> Vec<u8> {
         let ids = [self.id, self.client].map(u64::to_le_bytes);
         [ids.as_flattened(), &[self.kind as u8]].concat()
     }
 
-    pub(super) fn from_bytes(bytes: &[u8]) -> Option<Self> {
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let (&[id, client], &[kind]) = bytes.as_chunks() else {
             return None;
         };
@@ -106,13 +115,13 @@ impl Flow {
         })
     }
 
-    pub(super) fn label(self) -> String {
-        format!("{} flow {:016x}", name(self.kind), self.id)
+    pub(crate) fn label(self) -> String {
+        format!("{} flow {:016x}", self.kind, self.id)
     }
 }
 
 /// The kinds that the provider has, or `only` those.
-pub(super) fn kinds(provider: &str, only: &[Kind]) -> Result<Vec<Kind>> {
+pub(crate) fn kinds(provider: &str, only: &[Kind]) -> Result<Vec<Kind>> {
     let best = |kind| -> Result<Option<Capabilities>> {
         let builder = Domain::builder().provider(provider).endpoint_kind(kind);
         Ok(builder.providers()?.first().map(|best| best.capabilities()))
@@ -137,7 +146,7 @@ pub(super) fn kinds(provider: &str, only: &[Kind]) -> Result<Vec<Kind>> {
         offered.is_some_and(|offered| offered.contains(needed))
     };
     for kind in only {
-        ensure!(has(kind), "{provider} has no {} flows", name(kind));
+        ensure!(has(kind), "{provider} has no {kind} flows");
     }
     let all = Kind::value_variants().iter().copied().filter(has);
     Ok((all.filter(|kind| only.is_empty() || only.contains(kind))).collect())
