@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use fabric_rt::driver::{is_forked_child, own_runtime};
+use fabric_rt::internal::{is_forked_child, own_runtime};
 use tokio::task::JoinHandle;
 
 use crate::{Error, ErrorKind, Result};

@@ -5,14 +5,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_rt::driver::{Annotate, Port};
+use fabric_rt::internal::{Annotate, EndpointHandle, endpoint_of};
 use fabric_rt::{
     Access, Domain, EndpointKind, Envelope, Error, ErrorKind, Filter, Message, Messages, Receive,
     Receives, Registrable, Result, Source, Target, Transfer, TransferError,
 };
 
+use crate::Peer;
 use crate::host_port::{self, HostPort};
-use crate::peer::Peer;
 use crate::setup::{Setup, setup_methods};
 
 /// A link to one peer that carries whole messages, reliably and in order.
@@ -139,12 +139,12 @@ impl Connection {
     /// Dropping the future loses no message: the next call gets it.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Option<Message>>> + Send + Sync {
-        self.port().recv()
+        self.handle().recv()
     }
 
     /// The results of [`recv`](Self::recv), as a stream.
     pub fn messages(&self) -> Messages {
-        self.port().messages()
+        self.handle().messages()
     }
 
     /// Posts a receive into `buffer`, at once. The connection must have
@@ -159,7 +159,7 @@ impl Connection {
     /// connections.
     #[inline]
     pub fn recv_matching<B: Target>(&self, buffer: B, filter: Filter) -> Receive<B> {
-        self.port().recv_into(buffer, filter)
+        self.handle().recv_into(buffer, filter)
     }
 
     /// Describes a tagged message that has no receive yet.
@@ -172,7 +172,7 @@ impl Connection {
     ///
     /// It takes nothing, so dropping it loses nothing.
     pub async fn peek(&self, filter: Filter) -> Result<Option<Envelope>> {
-        self.port().peek(filter).await
+        self.handle().peek(filter).await
     }
 
     /// The other end, as the target of reads, writes and atomics.
@@ -195,7 +195,7 @@ impl Connection {
         memory: M,
         access: Access,
     ) -> Result<M::Registered> {
-        self.port().register(memory, access).await
+        self.handle().register(memory, access).await
     }
 
     /// Ends the connection in both directions, once all that was sent has been delivered.
@@ -213,7 +213,7 @@ impl Connection {
     ///
     /// Once polled, the shutdown goes on.
     pub async fn shutdown(&self) -> Result<()> {
-        self.port().shutdown().await
+        self.handle().shutdown().await
     }
 
     /// This end's address.
@@ -233,23 +233,23 @@ impl Connection {
 
     /// Where this end's messages go.
     pub fn receives(&self) -> Receives {
-        self.port().receives()
+        self.handle().receives()
     }
 
     /// The domain that the connection is on.
     pub fn domain(&self) -> &Domain {
-        self.port().domain()
+        self.handle().domain()
     }
 
     pub(crate) fn new(
-        port: &Port,
+        handle: &EndpointHandle,
         local: SocketAddr,
         remote: SocketAddr,
         handshake_data: Vec<u8>,
     ) -> Self {
-        tracing::debug!(provider = port.domain().provider().name(), %local, %remote, "connected");
+        tracing::debug!(provider = handle.domain().provider().name(), %local, %remote, "connected");
         Self {
-            peer: Peer::new(port.connected_route()),
+            peer: handle.connected_peer(),
             ends: Arc::new(Ends {
                 local,
                 remote,
@@ -259,8 +259,8 @@ impl Connection {
     }
 
     #[inline]
-    fn port(&self) -> &Port {
-        self.peer.route().port()
+    fn handle(&self) -> &EndpointHandle {
+        endpoint_of(&self.peer)
     }
 }
 
@@ -318,10 +318,10 @@ impl ConnectionBuilder {
                 remote.set_ip(local);
             }
             let connecting =
-                Port::connect(&domain, &self.setup.settings, (local, remote), &self.data);
-            let (port, bound, data) = connecting.await.map_err(suspect_the_server)?;
+                EndpointHandle::connect(&domain, &self.setup.settings, (local, remote), &self.data);
+            let (handle, bound, data) = connecting.await.map_err(suspect_the_server)?;
             Ok(Connection::new(
-                &port,
+                &handle,
                 bound.unwrap_or((local, 0).into()),
                 remote,
                 data,

@@ -5,14 +5,14 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
-use fabric_rt::driver::{Annotate, CancelScope, Port, Restriction, unblock};
+use fabric_rt::internal::{Annotate, CancelScope, EndpointHandle, Restriction, unblock};
 use fabric_rt::{
     Access, Address, Domain, EndpointKind, Envelope, Error, ErrorKind, Filter, Message, Messages,
     PeerId, Receive, Registrable, Result, Target,
 };
 
+use crate::Peer;
 use crate::host_port::{self, HostPort};
-use crate::peer::Peer;
 use crate::setup::{Place, Setup, setup_methods};
 
 /// Exchanges messages with any number of peers, without connections: reliably, or as datagrams.
@@ -33,7 +33,7 @@ use crate::setup::{Place, Setup, setup_methods};
 /// ```
 #[derive(Clone)]
 pub struct Endpoint {
-    port: Port,
+    handle: EndpointHandle,
     address: Arc<Address>,
     /// On a group's endpoint: whether an address is a rank's, whose peer must stay.
     is_rank: Option<Arc<AddressTest>>,
@@ -82,7 +82,7 @@ impl Endpoint {
     /// provider refuses it. On shm, [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if nothing has
     /// that address.
     pub fn insert(&self, address: &Address) -> Result<Peer> {
-        self.port.insert(address).map(Peer::new)
+        self.handle.insert(address)
     }
 
     /// The peer with this id, such as a message's [`source`](Message::source).
@@ -91,7 +91,7 @@ impl Endpoint {
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it was removed, or is another endpoint's.
     pub fn peer(&self, id: PeerId) -> Result<Peer> {
-        self.port.route(id).map(Peer::new)
+        self.handle.peer(id)
     }
 
     /// Forgets a peer. Operations that have begun go on; new ones fail. Dropping a [`Peer`] does not do
@@ -109,7 +109,7 @@ impl Endpoint {
             let cause = "it is a rank of the group, which still needs it";
             return Err(Error::new(ErrorKind::InvalidInput, cause).during("remove a peer"));
         }
-        self.port.remove(id)
+        self.handle.remove(id)
     }
 
     /// Takes the next untagged message from any peer, or `None` once the endpoint is shut down.
@@ -124,12 +124,12 @@ impl Endpoint {
     /// Dropping the future loses no message: the next call gets it.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Option<Message>>> + Send + Sync {
-        self.port.recv()
+        self.handle.recv()
     }
 
     /// The results of [`recv`](Self::recv), as a stream.
     pub fn messages(&self) -> Messages {
-        self.port.messages()
+        self.handle.messages()
     }
 
     /// Posts a receive for an untagged message from any peer, at once. The endpoint must have
@@ -146,7 +146,7 @@ impl Endpoint {
     /// [`Receives::caller_posted`](crate::Receives::caller_posted).
     #[inline]
     pub fn recv_matching<B: Target>(&self, buffer: B, filter: Filter) -> Receive<B> {
-        self.port.recv_into(buffer, filter)
+        self.handle.recv_into(buffer, filter)
     }
 
     /// Describes the oldest tagged message that `filter` accepts and that has no receive yet. It gives
@@ -161,7 +161,7 @@ impl Endpoint {
     ///
     /// It takes nothing, so dropping it loses nothing.
     pub async fn peek(&self, filter: Filter) -> Result<Option<Envelope>> {
-        self.port.peek(filter).await
+        self.handle.peek(filter).await
     }
 
     /// Registers memory that this endpoint's peers can reach, on any provider; see
@@ -179,7 +179,7 @@ impl Endpoint {
         memory: M,
         access: Access,
     ) -> Result<M::Registered> {
-        self.port.register(memory, access).await
+        self.handle.register(memory, access).await
     }
 
     /// Closes the endpoint once all that was sent has left. New transfers fail at once, and receives
@@ -195,21 +195,21 @@ impl Endpoint {
     ///
     /// Once polled, the shutdown goes on.
     pub async fn shutdown(&self) -> Result<()> {
-        self.port.shutdown().await
+        self.handle.shutdown().await
     }
 
     /// The domain that the endpoint is on.
     pub fn domain(&self) -> &Domain {
-        self.port.domain()
+        self.handle.domain()
     }
 
-    pub(crate) fn port(&self) -> &Port {
-        &self.port
+    pub(crate) fn handle(&self) -> &EndpointHandle {
+        &self.handle
     }
 
     /// Like [`peer`](Self::peer), for an id that is known to be good.
     pub(crate) fn known_peer(&self, id: PeerId) -> Peer {
-        Peer::new(self.port.known_route(id))
+        self.handle.known_peer(id)
     }
 
     /// The handle that a group gives its user, whose operations fail with the scope.
@@ -218,9 +218,9 @@ impl Endpoint {
         tag_limit: u64,
         is_rank: impl Fn(&Address) -> bool + Send + Sync + RefUnwindSafe + 'static,
     ) -> (Self, CancelScope) {
-        let (port, scope) = self.port.restricted(Restriction::Group(tag_limit));
+        let (handle, scope) = self.handle.restricted(Restriction::Group(tag_limit));
         let endpoint = Self {
-            port,
+            handle,
             address: Arc::clone(&self.address),
             is_rank: Some(Arc::new(is_rank)),
         };
@@ -238,7 +238,7 @@ impl EndpointBuilder {
         self
     }
 
-    /// Opens the endpoint at `address`. Port 0 takes any free port. An endpoint has one address, so a
+    /// Opens the endpoint at `address`. EndpointHandle 0 takes any free port. An endpoint has one address, so a
     /// wildcard takes the one that other hosts are likeliest to reach, usually on the interface with the
     /// default route; with a given [`domain`](Self::domain) it takes that domain's.
     /// Providers without IP addresses, such as shm and efa, take port 0 only.
@@ -289,10 +289,11 @@ impl EndpointBuilder {
     async fn open_on(&self, domain: Domain, address: Option<SocketAddr>) -> Result<Endpoint> {
         let settings = self.setup.settings.clone();
         // rxm takes up to a tenth of a second.
-        let (port, address) = unblock(move || Port::open(&domain, &settings, address)).await??;
-        tracing::debug!(provider = port.domain().provider().name(), %address, "opened an endpoint");
+        let (handle, address) =
+            unblock(move || EndpointHandle::open(&domain, &settings, address)).await??;
+        tracing::debug!(provider = handle.domain().provider().name(), %address, "opened an endpoint");
         Ok(Endpoint {
-            port,
+            handle,
             address: Arc::new(address),
             is_rank: None,
         })

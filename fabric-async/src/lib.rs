@@ -51,7 +51,6 @@
 
 #![deny(unsafe_code)]
 
-mod atomic;
 mod background;
 mod connection;
 mod endpoint;
@@ -61,7 +60,6 @@ mod host_port;
 pub mod job;
 mod listener;
 pub mod net;
-mod peer;
 pub mod raw;
 mod setup;
 
@@ -69,20 +67,19 @@ mod setup;
 pub use fabric_rt::cuda;
 pub use fabric_rt::device;
 pub use fabric_rt::{
-    Access, Address, Arrivals, Assist, Batch, Buffer, Cancelled, Capabilities, CompletionLevel,
-    Counter, CounterEvents, Dispatcher, Domain, DomainBuilder, EndpointKind, Envelope, Error,
-    ErrorKind, Filter, ForeignMemory, Immediate, JoinError, JoinHandle, Message, Messages, Metric,
-    Metrics, Ordering, PeerId, Policy, Provider, Receive, Received, Receives, Region, RegionMemory,
-    Registrable, RemoteRegion, Result, Source, Target, TrafficClass, Transfer, TransferError,
-    TransferResult, metrics, providers, spawn_local,
+    Access, Address, Arrivals, Assist, AtomicCall, AtomicOp, Batch, Buffer, Cancelled,
+    Capabilities, CompareOp, CompletionLevel, Counter, CounterEvents, Dispatcher, Domain,
+    DomainBuilder, Element, EndpointKind, Envelope, Error, ErrorKind, Filter, ForeignMemory,
+    Immediate, JoinError, JoinHandle, Message, Messages, Metric, Metrics, Ordering, Peer, PeerId,
+    Policy, Provider, Receive, Received, Receives, Region, RegionMemory, Registrable, RemoteAtomic,
+    RemoteRegion, Result, Source, Target, TrafficClass, Transfer, TransferError, TransferResult,
+    metrics, providers, spawn_local,
 };
 
-pub use crate::atomic::{AtomicCall, AtomicOp, CompareOp, Element, RemoteAtomic};
 pub use crate::connection::{Connection, ConnectionBuilder};
 pub use crate::endpoint::{Endpoint, EndpointBuilder};
 pub use crate::host_port::HostPort;
 pub use crate::listener::{Incoming, Listener, ListenerBuilder, Request};
-pub use crate::peer::Peer;
 
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]

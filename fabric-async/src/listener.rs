@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use fabric_rt::driver::{self, Annotate, PassivePort};
+use fabric_rt::internal::{self, Annotate, PassiveEndpoint};
 use fabric_rt::{Domain, EndpointKind, ErrorKind, Result};
 use futures_core::Stream;
 
@@ -37,7 +37,7 @@ use crate::setup::{Setup, setup_methods};
 /// ```
 #[derive(Clone)]
 pub struct Listener {
-    passive: PassivePort,
+    passive: PassiveEndpoint,
 }
 
 /// Configures a [`Listener`], and the connections that it accepts.
@@ -68,7 +68,7 @@ pub struct ListenerBuilder {
 /// ```
 #[derive(Debug)]
 #[must_use = "dropping a request rejects it"]
-pub struct Request(driver::Request);
+pub struct Request(internal::Request);
 
 /// The connections that a [`Listener`] accepts, as a [`Stream`]. It ends when the domain shuts down.
 #[must_use = "a stream does nothing unless it is polled"]
@@ -186,7 +186,7 @@ impl ListenerBuilder {
         self
     }
 
-    /// Listens at `address`. Port 0 takes any free port.
+    /// Listens at `address`. EndpointHandle 0 takes any free port.
     ///
     /// A listener serves one provider. On RDMA hardware it also serves one device, so a wildcard
     /// address takes the first; name the address or the domain on a host that has several.
@@ -203,7 +203,8 @@ impl ListenerBuilder {
     pub async fn bind(&self, address: impl HostPort) -> Result<Listener> {
         let text = host_port::text_of(address);
         let attempt = |domain: Domain, _, address| async move {
-            let passive = PassivePort::bind(&domain, &self.setup.settings, address, self.backlog)?;
+            let passive =
+                PassiveEndpoint::bind(&domain, &self.setup.settings, address, self.backlog)?;
             tracing::debug!(provider = domain.provider().name(), address = %passive.address(), "listening");
             Ok(Listener { passive })
         };
@@ -248,10 +249,10 @@ impl Request {
     pub fn accept_with(mut self, data: &[u8]) -> Result<Connection> {
         let accepted = self.0.accept(data);
         let (listener, peer) = (self.0.listener(), self.peer_addr());
-        let port = accepted
+        let handle = accepted
             .during(format_args!("accept {peer}"))
             .on(listener.domain().provider())?;
-        let bound = port
+        let bound = handle
             .local_address()
             .ok()
             .and_then(|address| address.socket_addr());
@@ -263,7 +264,7 @@ impl Request {
             local.set_ip(ip);
         }
         Ok(Connection::new(
-            &port,
+            &handle,
             local,
             peer,
             self.handshake_data().to_vec(),

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use fabric_rt::driver::{self, Annotate, PortSettings};
+use fabric_rt::internal::{self, Annotate, EndpointSettings};
 use fabric_rt::{Domain, EndpointKind, Error, ErrorKind, Provider, Result};
 use tracing::Instrument;
 
@@ -11,7 +11,7 @@ use crate::host_port;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Setup {
     pub(crate) place: Place,
-    pub(crate) settings: PortSettings,
+    pub(crate) settings: EndpointSettings,
 }
 
 /// Which domain to use.
@@ -86,7 +86,7 @@ impl Place {
             Self::Anywhere => None,
         };
         let providers =
-            driver::unblock(move || driver::candidates(name.as_deref(), kind, local)).await??;
+            internal::unblock(move || internal::candidates(name.as_deref(), kind, local)).await??;
         Ok(providers
             .into_iter()
             .map(Box::new)
@@ -100,7 +100,7 @@ impl Candidate {
         match self {
             Self::Given(domain) => Ok(domain),
             Self::Shared(provider) => {
-                driver::unblock(move || driver::default_domain(&provider)).await?
+                internal::unblock(move || internal::default_domain(&provider)).await?
             }
         }
     }

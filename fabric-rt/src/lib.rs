@@ -1,7 +1,7 @@
 //! The runtime under [`fabric-async`](https://docs.rs/fabric-async): domains, the reactor,
 //! operations in flight, registered memory and the executor.
 //!
-//! Depend on `fabric-async`, which re-exports all that is shown here. The hidden module `driver`
+//! Depend on `fabric-async`, which re-exports all that is shown here. The hidden module `internal`
 //! exists for that crate alone and is not a stable interface.
 //!
 //! # Rules of memory and order
@@ -28,56 +28,39 @@
 //! Every other call into libfabric rests on one more, cited as *the lock*: an open object is reached
 //! only through its owner in the reactor, under the domain's lock, and closed before its parent.
 
-mod address;
-mod counter;
-#[cfg(feature = "cuda")]
-pub mod cuda;
-mod descriptors;
-pub mod device;
-mod discovery;
-mod dispatch;
-mod domain;
-mod drive;
+// Each of these imports only those before it.
+mod base;
+
+mod mem;
+
+mod provider;
+
+mod reactor;
+
+mod runtime;
+
+mod api;
+
 #[doc(hidden)]
-pub mod driver;
-mod error;
-mod executor;
-mod fid;
-mod foreign;
-mod fork;
-mod immediate;
-mod interpose;
-mod library;
-mod memory;
-mod message;
-mod metrics;
+pub mod internal;
+
 #[cfg(all(test, fabric_loom))]
 mod models;
-#[cfg_attr(all(test, fabric_loom), path = "models/platform.rs")]
-mod platform;
-mod reactor;
-mod receive;
-#[cfg(feature = "serde")]
-mod serde;
-mod tcp;
-mod transfer;
 
-pub use address::Address;
-pub use counter::{Counter, CounterEvents};
-pub use discovery::{Capabilities, EndpointKind, Ordering, Provider, TrafficClass, providers};
-pub use dispatch::Dispatcher;
-pub use domain::{Domain, DomainBuilder, Policy, RawDomain};
-pub use drive::Assist;
-#[doc(inline)]
-pub use driver::route::{Batch, RawPeer};
-pub use error::{Error, ErrorKind, Result, TransferError, TransferResult};
-pub use executor::{JoinError, JoinHandle, spawn_local};
-pub use immediate::{Arrivals, Immediate};
-pub use memory::{
-    Access, Buffer, ForeignMemory, Region, RegionMemory, Registrable, RemoteRegion, Source, Target,
+#[cfg(feature = "cuda")]
+pub use api::cuda;
+pub use api::memory::{
+    Access, ForeignMemory, Region, RegionMemory, Registrable, RemoteRegion, Source, Target,
 };
-pub use message::{Envelope, Filter, Message, PeerId};
-pub use metrics::{Metric, Metrics, metrics};
-pub use reactor::Receives;
-pub use receive::{Cancelled, Messages, Receive, Received};
-pub use transfer::{CompletionLevel, Transfer};
+pub use api::transfer::{CompletionLevel, Transfer};
+pub use api::{
+    Arrivals, Assist, AtomicCall, AtomicOp, Batch, Cancelled, CompareOp, Counter, CounterEvents,
+    Dispatcher, Domain, DomainBuilder, Element, Immediate, Messages, Peer, RawDomain, RawPeer,
+    Receive, Received, RemoteAtomic, device, metrics,
+};
+pub use base::address::Address;
+pub use base::error::{Error, ErrorKind, Result, TransferError, TransferResult};
+pub use mem::{Buffer, Envelope, Filter, Message, PeerId};
+pub use provider::{Capabilities, EndpointKind, Ordering, Provider, TrafficClass, providers};
+pub use reactor::{Metric, Metrics, Receives};
+pub use runtime::{JoinError, JoinHandle, Policy, spawn_local};

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
 
-use fabric_rt::driver::Annotate;
+use fabric_rt::internal::Annotate;
 
 use super::builder::GroupBuilder;
 use super::collective::Collectives;

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use event_listener::{Event, EventListener};
-use fabric_rt::driver::is_forked_child;
+use fabric_rt::internal::is_forked_child;
 use tokio::time::Sleep;
 
 use crate::{Error, ErrorKind, Result, background};

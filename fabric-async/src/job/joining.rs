@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_rt::driver::unblock;
+use fabric_rt::internal::unblock;
 use tracing::Instrument;
 
 use super::card::{self, Contact, Introduction};

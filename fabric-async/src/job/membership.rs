@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use fabric_rt::driver::{before_exit, is_forked_child};
+use fabric_rt::internal::{before_exit, is_forked_child};
 
 use super::group::Shared;
 use super::loss;
@@ -93,7 +93,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         let shared = &self.shared;
         if shared.health.check().is_err() {
-            shared.endpoint.port().skip_delivery_at_exit();
+            shared.endpoint.handle().skip_delivery_at_exit();
         }
         let error = (shared.health).fail(Error::new(ErrorKind::Closed, "the group was dropped"));
         shared.collectives.cancel_all(&error);
@@ -119,7 +119,7 @@ fn drain_all(start: Instant) {
     for session in all {
         session.mail.stop();
         if session.shared.health.check().is_err() {
-            session.shared.endpoint.port().skip_delivery_at_exit();
+            session.shared.endpoint.handle().skip_delivery_at_exit();
         }
         // The exit closes the domains itself.
         std::mem::forget(session);

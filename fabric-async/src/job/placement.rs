@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::MetadataExt;
 use std::{env, fs};
 
-use fabric_rt::driver::Scope;
+use fabric_rt::internal::Scope;
 
 pub(super) use self::network::Network;
 use super::wire;

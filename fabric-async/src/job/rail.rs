@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tokio::sync::OnceCell;
 
-use fabric_rt::driver::assign_own_immediate;
+use fabric_rt::internal::assign_own_immediate;
 
 use super::Group;
 use super::epoch::Mailboxes;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use fabric_rt::driver::{CancelScope, Restriction};
+use fabric_rt::internal::{CancelScope, Restriction, restricted};
 
 use crate::{Access, Connection, Endpoint, Error, ErrorKind, Peer, Provider, Registrable, Result};
 
@@ -137,8 +137,7 @@ impl Link {
         reach: Option<Reach>,
     ) -> Self {
         let rma = reach.map(|reach| {
-            let (route, scope) = reach.peer().route().restricted(Restriction::Stream);
-            let peer = Peer::new(route);
+            let (peer, scope) = restricted(reach.peer(), Restriction::Stream);
             Rma { reach, peer, scope }
         });
         Self(Arc::new(Facts {

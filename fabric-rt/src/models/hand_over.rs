@@ -18,7 +18,7 @@ fn tireless() -> Scene {
 
 /// A receive that can move to another thread.
 fn next_message(stage: &Stage) -> impl Future<Output = Option<Result<Message>>> + Send + use<> {
-    let mut messages = Box::pin(stage.port.messages());
+    let mut messages = Box::pin(stage.endpoint.messages());
     std::future::poll_fn(move |cx| messages.as_mut().poll_next(cx))
 }
 
@@ -27,7 +27,7 @@ fn a_spinner_that_gives_up_hands_back_with_no_timer() {
     Scene::spinning().check(|stage| {
         race(Timers::Stopped);
         spawn_sender();
-        assert_message(Task::new(stage.port.recv()).finish());
+        assert_message(Task::new(stage.endpoint.recv()).finish());
     });
 }
 
@@ -37,7 +37,7 @@ fn a_spinner_that_gives_up_has_the_descriptor_armed_again() {
     Scene::spinning().check(|stage| {
         race(Timers::Stopped);
         stage.domain.rouse();
-        let mut receive = Task::pending(stage.port.recv());
+        let mut receive = Task::pending(stage.endpoint.recv());
         while receive.is_woken() {
             assert!(receive.poll().is_pending());
         }
@@ -50,7 +50,7 @@ fn a_spinner_that_gives_up_has_the_descriptor_armed_again() {
 fn a_spinner_that_is_dropped_hands_on_with_no_timer() {
     tireless().check(|stage| {
         let spinner = Task::pending(next_message(stage));
-        let standby = Task::pending(stage.port.recv());
+        let standby = Task::pending(stage.endpoint.recv());
         race(Timers::Stopped);
         drop(spinner);
         spawn_sender();
@@ -61,8 +61,8 @@ fn a_spinner_that_is_dropped_hands_on_with_no_timer() {
 #[test]
 fn an_heir_that_is_dropped_hands_on_with_no_timer() {
     tireless().check(|stage| {
-        let spinner = Task::pending(stage.port.recv());
-        let standby = Task::pending(stage.port.recv());
+        let spinner = Task::pending(stage.endpoint.recv());
+        let standby = Task::pending(stage.endpoint.recv());
         let heir = Task::pending(next_message(stage));
         race(Timers::Stopped);
         let dropping = spawn(move || drop(heir));
@@ -76,9 +76,9 @@ fn an_heir_that_is_dropped_hands_on_with_no_timer() {
 #[test]
 fn a_spinner_that_is_never_polled_again_loses_the_lease() {
     tireless().check(|stage| {
-        let _spinner = Task::pending(stage.port.recv());
+        let _spinner = Task::pending(stage.endpoint.recv());
         race(Timers::Running);
         spawn_sender();
-        assert_message(Task::new(stage.port.recv()).finish());
+        assert_message(Task::new(stage.endpoint.recv()).finish());
     });
 }

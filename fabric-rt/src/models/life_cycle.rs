@@ -53,7 +53,7 @@ fn spawn_completer() {
 fn a_dropped_sends_buffer_is_released_after_its_completion() {
     Scene::sleeping().check(|stage| {
         let (buffer, released) = Loan::on(stage);
-        let send = Task::pending(stage.route.send(buffer));
+        let send = Task::pending(stage.peer.send(buffer));
         race(Timers::Running);
         spawn_completer();
         drop(send);
@@ -64,7 +64,7 @@ fn a_dropped_sends_buffer_is_released_after_its_completion() {
 #[test]
 fn a_completion_wakes_the_latest_waker() {
     Scene::sleeping().check(|stage| {
-        let mut send = Task::pending(stage.route.send(Loan::on(stage).0));
+        let mut send = Task::pending(stage.peer.send(Loan::on(stage).0));
         race(Timers::Running);
         spawn_completer();
         match send.poll() {
@@ -81,7 +81,7 @@ fn a_dropped_receives_message_goes_to_the_next() {
         ..Scene::sleeping()
     };
     scene.check(|stage| {
-        let receive = || (stage.port).recv_into(Vec::with_capacity(1), Filter::untagged());
+        let receive = || (stage.endpoint).recv_into(Vec::with_capacity(1), Filter::untagged());
         let dropped = Task::pending(receive());
         race(Timers::Running);
         spawn_sender();
@@ -101,7 +101,7 @@ fn a_time_limit_never_runs_out_early() {
         stage.domain.rouse();
         World::pass(LIMIT);
         let start = World::now();
-        let send = Task::new(stage.route.send(vec![0; 1 << 16]).timeout(LIMIT));
+        let send = Task::new(stage.peer.send(vec![0; 1 << 16]).timeout(LIMIT));
         assert_eq!(send.finish().unwrap_err().kind(), ErrorKind::TimedOut);
         assert!(World::now() - start >= LIMIT);
     });

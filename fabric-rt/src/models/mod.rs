@@ -20,8 +20,8 @@ use loom::sync::{Condvar, Mutex};
 use loom::thread::JoinHandle;
 
 use self::world::{Timers, World};
-use crate::discovery::{Injects, Offer, Selection};
-use crate::driver::{Port, PortSettings, Route};
+use crate::api::{EndpointHandle, EndpointSettings, Peer};
+use crate::provider::{Injects, Offer, Selection};
 use crate::{Capabilities, Domain, EndpointKind, Policy, Receives};
 
 /// `LOOM_MAX_PREEMPTIONS` replaces it.
@@ -42,8 +42,8 @@ struct Scene {
 /// A domain whose thread is fast asleep, and its endpoint.
 struct Stage {
     domain: Domain,
-    port: Port,
-    route: Route,
+    endpoint: EndpointHandle,
+    peer: Peer,
 }
 
 /// A flag to wait for, which is also a waker.
@@ -93,7 +93,7 @@ impl Scene {
         provider.quirks.injects = Injects::LeaveAtOnce;
         provider.quirks.follows_ended_links = false;
         provider.quirks.variable = None;
-        crate::executor::own_runtime().unwrap();
+        crate::runtime::own_runtime().unwrap();
 
         let mut builder = loom::model::Builder::new();
         builder.preemption_bound.get_or_insert(PREEMPTIONS);
@@ -114,21 +114,21 @@ impl Scene {
     fn run(self, offer: Offer, model: fn(&Stage)) {
         let builder = Domain::builder().policy(self.policy);
         let domain = builder.spin_window(self.spin_window).open(offer).unwrap();
-        let settings = PortSettings {
+        let settings = EndpointSettings {
             receives: self.receives,
-            ..PortSettings::default()
+            ..EndpointSettings::default()
         };
-        let (port, _) = Port::open(&domain, &settings, None).unwrap();
+        let (endpoint, _) = EndpointHandle::open(&domain, &settings, None).unwrap();
         // Checking a time limit would keep waking the domain's thread.
-        let route = port
+        let peer = endpoint
             .insert(&provider::address(2))
             .unwrap()
-            .with_time_limit(Duration::MAX);
+            .with_timeout(Duration::MAX);
         World::settle();
         let stage = Stage {
             domain,
-            port,
-            route,
+            endpoint,
+            peer,
         };
         model(&stage);
         loom::stop_exploring();

@@ -54,9 +54,9 @@ pub(crate) struct Local<T: 'static>(pub(crate) &'static loom::thread::LocalKey<T
 
 macro_rules! local {
     ($($(#[$doc:meta])* static $name:ident: $Type:ty = const $initial:block;)*) => {$(
-        static $name: $crate::platform::Local<$Type> = {
+        static $name: $crate::base::platform::Local<$Type> = {
             loom::thread_local!(static KEY: $Type = $initial);
-            $crate::platform::Local(&KEY)
+            $crate::base::platform::Local(&KEY)
         };
     )*};
 }

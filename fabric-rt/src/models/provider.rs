@@ -62,8 +62,8 @@ impl Card {
     }
 }
 
-pub(super) fn address(port: u16) -> Address {
-    SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into()
+pub(super) fn address(endpoint: u16) -> Address {
+    SocketAddr::from((Ipv4Addr::LOCALHOST, endpoint)).into()
 }
 
 /// A static ops table whose other entries are null.

@@ -34,7 +34,7 @@ fn a_message_is_noticed_with_no_timer() {
     Scene::sleeping().check(|stage| {
         race(Timers::Stopped);
         spawn_sender();
-        assert_message(Task::new(stage.port.recv()).finish());
+        assert_message(Task::new(stage.endpoint.recv()).finish());
     });
 }
 
@@ -45,7 +45,7 @@ fn a_completion_that_no_descriptor_announces_is_found() {
         race(Timers::Running);
         stage.domain.rouse();
         let (buffer, released) = Loan::on(stage);
-        stage.route.send(buffer).try_detach().unwrap();
+        stage.peer.send(buffer).try_detach().unwrap();
         released.wait();
     });
 }
@@ -56,7 +56,7 @@ fn a_refused_post_is_tried_again() {
         World::with(|state| (state.card.is_prompt, state.card.refusals) = (true, 8));
         race(Timers::Running);
         let (buffer, released) = Loan::on(stage);
-        stage.route.send(buffer).try_detach().unwrap();
+        stage.peer.send(buffer).try_detach().unwrap();
         released.wait();
         assert_eq!(World::with(|state| state.card.sent), 1);
     });

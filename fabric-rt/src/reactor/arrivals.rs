@@ -8,7 +8,7 @@ use std::ops::Range;
 use slab::Slab;
 
 use super::{Ticket, WaitList, Waiters, domain_stopped};
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// How many arrivals wait for a reader. Nothing lets us slow their writers down, so more are lost.
 const BACKLOG: usize = 1 << 20;

@@ -7,13 +7,13 @@ use fabric_sys as sys;
 
 use super::post::{Answer, Wire, answer};
 use super::{EndpointId, Reactor};
-use crate::discovery::Capabilities;
-use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Span;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::mem::Span;
+use crate::provider::Capabilities;
 
 /// Which of libfabric's three atomic calls is meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AtomicForm {
+pub(crate) enum AtomicForm {
     /// `fi_atomic`.
     Plain,
     /// `fi_fetch_atomic`.
@@ -24,13 +24,13 @@ pub enum AtomicForm {
 
 /// An atomic operation on one type of element.
 #[derive(Clone, Copy, Debug)]
-pub struct AtomicKind {
+pub(crate) struct AtomicKind {
     /// The call.
-    pub form: AtomicForm,
+    pub(crate) form: AtomicForm,
     /// An `fi_datatype`.
-    pub datatype: sys::fi_datatype,
+    pub(crate) datatype: sys::fi_datatype,
     /// An `fi_op`.
-    pub op: sys::fi_op,
+    pub(crate) op: sys::fi_op,
 }
 
 impl AtomicKind {

@@ -15,10 +15,11 @@ use super::introductions::Unanswered;
 use super::keep_alive::cut_off_error;
 use super::queues::QueueId;
 use super::{Deadline, EndpointId, Reactor, Ticket, domain_stopped};
-use crate::error::{Error, ErrorKind, Result};
-use crate::foreign::log;
-use crate::memory::{Backing, keep_for_ever};
-use crate::tcp::Tracker;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::foreign::log;
+use crate::base::keep_for_ever;
+use crate::mem::Backing;
+use crate::provider::workarounds::tcp::Tracker;
 
 /// How many batches one turn reads in the hope of emptying the queues.
 pub(super) const DRAIN_LIMIT: usize = 64;
@@ -254,7 +255,7 @@ impl Reactor {
             let endpoint = &mut self.endpoints[id.0];
             if endpoint.status < Status::Ended {
                 (endpoint.fid, endpoint.status) = (None, Status::Closed);
-                endpoint.failure = Some(crate::fork::error());
+                endpoint.failure = Some(crate::base::fork::error());
                 self.fail_queued_transfers(id);
                 self.end_endpoint(id);
             }

@@ -9,9 +9,9 @@ use super::contexts::{Context, Purpose};
 use super::queues::{QueueId, is_tagged};
 use super::turnstile::Turnstile;
 use super::{EndpointId, Reactor};
-use crate::discovery::Capabilities;
-use crate::error::{Error, ErrorKind};
-use crate::foreign::log;
+use crate::base::error::{Error, ErrorKind};
+use crate::base::foreign::log;
+use crate::provider::Capabilities;
 
 /// Entries read in one call. It bounds how long a turn holds the lock.
 const BATCH: usize = 64;

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use fabric_sys::fi_context2;
 
 use super::EndpointId;
-use crate::memory::keep_for_ever;
+use crate::base::keep_for_ever;
 
 const FIRST_CHUNK: usize = 512;
 

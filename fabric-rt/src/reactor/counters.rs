@@ -7,9 +7,9 @@ use slab::Slab;
 
 use super::queues::Queues;
 use super::{Reactor, Ticket, WaitList, Waiters, domain_stopped};
-use crate::discovery::{Capabilities, Provider};
-use crate::error::{Error, Result, check};
-use crate::fid::Fid;
+use crate::base::error::{Error, Result, check};
+use crate::base::fid::Fid;
+use crate::provider::{Capabilities, Provider};
 
 const REMOTE_EVENTS: u64 = sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
 

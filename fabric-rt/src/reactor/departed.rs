@@ -11,8 +11,8 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open, test_kill_process};
 
 use super::Reactor;
 use super::endpoint::Status;
-use crate::address::Address;
-use crate::error::{Error, ErrorKind};
+use crate::base::address::Address;
+use crate::base::error::{Error, ErrorKind};
 
 /// What is known of a peer's process.
 #[derive(Clone, Copy, PartialEq, Eq)]

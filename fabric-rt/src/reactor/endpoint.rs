@@ -14,11 +14,11 @@ use super::peers::Peers;
 use super::queues::QueueId;
 use super::turnstile::Turnstile;
 use super::{Deadline, Reactor, Receives, Ticket, WaitList, rxm};
-use crate::address::{Address, MAX_ADDRESS_LEN};
-use crate::discovery::Info;
-use crate::error::{Error, ErrorKind, Result, check};
-use crate::fid::Fid;
-use crate::memory::Buffer;
+use crate::base::address::{Address, MAX_ADDRESS_LEN};
+use crate::base::error::{Error, ErrorKind, Result, check};
+use crate::base::fid::Fid;
+use crate::mem::Buffer;
+use crate::provider::Info;
 
 /// The most transfers that one peer has in flight. More would only cost memory.
 const MAX_WINDOW: usize = 256;

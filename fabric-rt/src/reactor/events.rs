@@ -7,8 +7,8 @@ use fabric_sys as sys;
 
 use super::endpoint::{Status, local_address};
 use super::{Deadline, EndpointId, Reactor};
-use crate::error::{Error, ErrorKind, Result};
-use crate::fid::Fid;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::fid::Fid;
 
 /// Events read from one queue at a time. It bounds how long a storm of them holds the lock.
 pub(super) const EVENT_BATCH: usize = 256;

@@ -13,11 +13,10 @@ use super::order::Order;
 use super::post::{Answer, Wire};
 use super::waiters::Line;
 use super::{EndpointId, Reactor, Receives, Ticket, Waiters};
-use crate::discovery::Provider;
-use crate::error::{Error, Result};
-
-use crate::memory::{Buffer, Span, keep_for_ever};
-use crate::message::{Body, Envelope, Filter, INLINE_CAPACITY, Message, PeerId};
+use crate::base::error::{Error, Result};
+use crate::base::keep_for_ever;
+use crate::mem::{Body, Buffer, Envelope, Filter, INLINE_CAPACITY, Message, PeerId, Span};
+use crate::provider::Provider;
 
 /// How many messages may wait, copied out, before their buffers are no longer posted again.
 const BACKLOG: usize = 256;
@@ -407,7 +406,7 @@ impl Reactor {
         }
         self.contexts.give_back(context);
         self.lease.note_size(completion.len);
-        self.figures.count_received(completion.len);
+        self.stats.count_received(completion.len);
         true
     }
 

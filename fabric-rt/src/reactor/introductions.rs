@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use super::departed::Process;
 use super::shm::file_of;
-use crate::address::Address;
+use crate::base::address::Address;
 
 // The provider's `smr_region`, and its `smr_peer_data`.
 const OFFSET_OF_PEERS: u64 = 96;

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::endpoint::Status;
 use super::{Deadline, EndpointId, Reactor};
-use crate::error::{Error, ErrorKind};
-use crate::platform;
+use crate::base::error::{Error, ErrorKind};
+use crate::base::platform;
 
 impl Reactor {
     /// The connection has just opened.

@@ -13,12 +13,11 @@ use super::endpoint::Status;
 use super::post::{Answer, Wire};
 use super::turnstile::Turnstile;
 use super::{EndpointId, Reactor, Step, Ticket, Verb, WaitList};
-use crate::discovery::Injects;
-use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Span;
-use crate::message::PeerId;
-use crate::platform;
-use crate::tcp::{Refusal, Sockets};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::platform;
+use crate::mem::{PeerId, Span};
+use crate::provider::Injects;
+use crate::provider::workarounds::tcp::{Refusal, Sockets};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Destination {
@@ -55,7 +54,7 @@ pub(super) struct Lane {
 
 /// Why a lane stopped posting.
 enum Halt {
-    /// A completion, or a hold that is released, will let it go on.
+    /// A completion, or a gate that is released, will let it go on.
     UntilCompletion,
     /// The provider refused, and will not say when to try again.
     UntilRetry,
@@ -145,7 +144,7 @@ impl Reactor {
         let answer = unsafe { self.inject(to.endpoint, to.peer.lane, step, span) };
         self.lease.touch();
         let answer = answer.inspect_err(|_| {
-            self.figures.errors += 1;
+            self.stats.errors += 1;
             self.endpoints[to.endpoint.0].lanes[to.peer.lane].has_failed_post = true;
         });
         Ok(answer? == Answer::Accepted)
@@ -221,7 +220,7 @@ impl Reactor {
     ) {
         self.endpoints[id.0].lanes[lane].taken -= places;
         if completion.code != 0 {
-            self.figures.errors += 1;
+            self.stats.errors += 1;
             let error = self.transmit_failed(id, Verb::Send { tag: None }, completion);
             self.report_undelivered(id, error);
         }
@@ -237,7 +236,7 @@ impl Reactor {
             let Some(step) = transfer.plan.steps.get(transfer.next_step) else {
                 return Ok(None);
             };
-            if (transfer.plan.hold.as_ref()).is_some_and(|hold| hold.released <= transfer.next_step)
+            if (transfer.plan.gate.as_ref()).is_some_and(|gate| gate.released <= transfer.next_step)
             {
                 return Ok(Some(Halt::UntilCompletion));
             }
@@ -299,7 +298,7 @@ impl Reactor {
                         let len = spans.iter().map(|span| span.len).sum::<usize>();
                         self.lease.note_size(len);
                         let len = len.saturating_sub(self.provider.prefix_size);
-                        self.figures.count_posted(&step.verb, len);
+                        self.stats.count_posted(&step.verb, len);
                     } else {
                         self.contexts.give_back(context);
                     }
@@ -371,7 +370,7 @@ impl Reactor {
             // SAFETY: the lock, and the caller's promise.
             let answer = unsafe { wire.inject(step, span)? };
             if answer == Answer::Accepted {
-                self.figures.count_posted(&step.verb, span.len);
+                self.stats.count_posted(&step.verb, span.len);
                 if injects != Injects::LeaveAtOnce {
                     lane.untracked += 1;
                     lane.unflushed = true;
@@ -416,7 +415,7 @@ impl Reactor {
             lane.users += 1;
             endpoint.posted += 1;
             endpoint.unfinished += 1;
-            self.figures.count_posted(&step.verb, span.len);
+            self.stats.count_posted(&step.verb, span.len);
         } else {
             self.contexts.give_back(context);
         }
@@ -424,7 +423,7 @@ impl Reactor {
     }
 
     fn block(&mut self, endpoint: EndpointId, lane: usize) {
-        self.figures.retries += 1;
+        self.stats.retries += 1;
         if !std::mem::replace(&mut self.endpoints[endpoint.0].lanes[lane].is_blocked, true) {
             self.blocked.push((endpoint, lane));
             self.lease.replan();

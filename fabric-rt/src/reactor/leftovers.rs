@@ -12,9 +12,8 @@ use super::contexts::Purpose;
 use super::endpoint::{Endpoint, Status};
 use super::post::{Answer, Wire};
 use super::{Deadline, EndpointId, Reactor};
-use crate::error::Error;
-use crate::memory::Span;
-use crate::message::Filter;
+use crate::base::error::Error;
+use crate::mem::{Filter, Span};
 
 /// How long an operation may stay with the provider after that. One that the shutdown cut off would for good.
 const GRACE: Duration = Duration::from_millis(250);

@@ -9,11 +9,11 @@ use slab::Slab;
 use super::endpoint::{check_handshake_data, local_address};
 use super::events::{EVENT_BATCH, Event, EventQueue};
 use super::{EndpointId, EndpointSetup, Opening, Reactor, Ticket, WaitList, domain_stopped};
-use crate::address::Address;
-use crate::discovery::Info;
-use crate::error::{Result, check};
-use crate::fid::Fid;
-use crate::foreign::log;
+use crate::base::address::Address;
+use crate::base::error::{Result, check};
+use crate::base::fid::Fid;
+use crate::base::foreign::log;
+use crate::provider::Info;
 
 pub(super) struct Listener {
     /// `None` once the domain has stopped.

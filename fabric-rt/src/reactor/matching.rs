@@ -12,9 +12,9 @@ use super::unclaimed::Unclaimed;
 use super::verdict::PEEK_ROOM;
 use super::{EndpointId, Outcome, Reactor, Ticket, WaitList, rxm};
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Span, keep_for_ever};
-use crate::message::{Envelope, Filter};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::keep_for_ever;
+use crate::mem::{Envelope, Filter, Span};
 
 /// How many messages dropped receives may leave behind before receives for others are refused.
 const UNCLAIMED_LIMIT: usize = 1024;
@@ -235,7 +235,7 @@ impl Reactor {
             }
             None if completion.code != 0 => Some(Err(completion.error())),
             // Only a receive takes it away, so peeking again would never end.
-            None if rxm::is_lost(completion) => {
+            None if rxm::is_lost(completion.flags, completion.data) => {
                 let empty = Completion {
                     flags: 0,
                     ..*completion

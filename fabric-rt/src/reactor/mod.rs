@@ -15,7 +15,7 @@ mod counters;
 mod departed;
 mod endpoint;
 mod events;
-mod holds;
+mod gates;
 mod inbox;
 mod introductions;
 mod keep_alive;
@@ -32,9 +32,9 @@ mod receives;
 mod registrations;
 mod removal;
 mod rest;
-mod rxm;
 mod scopes;
 mod shm;
+mod stats;
 mod transmit;
 mod turnstile;
 mod unclaimed;
@@ -50,9 +50,9 @@ use fabric_sys as sys;
 use slab::Slab;
 
 pub(crate) use self::arrivals::{Holder, refuse_own_immediate};
-pub use self::atomics::{AtomicForm, AtomicKind};
+pub(crate) use self::atomics::{AtomicForm, AtomicKind};
 pub(crate) use self::endpoint::{EndpointId, EndpointSetup, Opening};
-pub(crate) use self::holds::{Hold, HoldId};
+pub(crate) use self::gates::{GateId, PostGate};
 pub(crate) use self::inbox::Delivery;
 pub(crate) use self::lane::Destination;
 pub(crate) use self::matching::Match;
@@ -73,17 +73,19 @@ use self::listen::Listener;
 use self::matching::Receive;
 use self::queues::Queues;
 use self::registrations::Registrations;
+pub(crate) use self::stats::Stats;
+pub use self::stats::{Metric, Metrics};
 use self::transmit::Transfer;
 use self::words::Words;
-use crate::discovery::{EndpointKind, Info, Provider};
-use crate::drive::Lease;
-use crate::error::{Error, ErrorKind, Result};
-use crate::fid::Fid;
-use crate::library::without_registration_cache;
-use crate::memory::HeldBack;
-use crate::metrics::Figures;
-use crate::platform;
-use crate::tcp::Tracker;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::fid::Fid;
+use crate::base::platform;
+use crate::mem::Quarantine;
+use crate::provider::library::without_registration_cache;
+use crate::provider::workarounds::rxm;
+use crate::provider::workarounds::tcp::Tracker;
+use crate::provider::{EndpointKind, Info, Provider};
+use crate::runtime::Lease;
 
 /// How often the event queues are read while the reactor is being turned without a pause.
 const CHORES_PERIOD: Duration = Duration::from_millis(1);
@@ -95,7 +97,7 @@ pub(crate) struct Reactor {
     provider: Arc<Provider>,
     pub(crate) waiters: Waiters,
     pub(crate) lease: Lease,
-    pub(crate) figures: Figures,
+    pub(crate) stats: Stats,
 
     // What libfabric opened, children before parents, which is the order of dropping.
     listeners: Slab<Listener>,
@@ -115,7 +117,7 @@ pub(crate) struct Reactor {
     pub(crate) arrivals: Arrivals,
     words: Words,
     alarms: Alarms,
-    held_back: HeldBack,
+    held_back: Quarantine,
 
     /// Finds the endpoint that an event names, without following a pointer that may be stale.
     endpoints_by_fid: HashMap<usize, EndpointId>,
@@ -153,7 +155,7 @@ impl Reactor {
             sys::set_default_variable(variable);
         }
         // Discovery may have loaded more providers since this was last done.
-        let sees_all = crate::interpose::install(info.library());
+        let sees_all = crate::provider::workarounds::interpose::install(info.library());
         let tcp = match provider.quirks.uses_tcp {
             true => Tracker::new(sees_all),
             false => Tracker::default(),
@@ -187,7 +189,7 @@ impl Reactor {
         Ok(Self {
             waiters: Waiters::default(),
             lease: Lease::default(),
-            figures: Figures::default(),
+            stats: Stats::default(),
             listeners: Slab::new(),
             endpoints: Slab::new(),
             registrations: Registrations::default(),
@@ -207,7 +209,7 @@ impl Reactor {
             arrivals: Arrivals::default(),
             words: Words::default(),
             alarms: Alarms::default(),
-            held_back: HeldBack::new(held_back_limit),
+            held_back: Quarantine::new(held_back_limit),
             endpoints_by_fid: HashMap::new(),
             open_serials: BTreeSet::new(),
             next_serial: 0,
@@ -275,14 +277,14 @@ impl Reactor {
         found
     }
 
-    pub(crate) fn snapshot(&self) -> Figures {
+    pub(crate) fn snapshot(&self) -> Stats {
         let unfinished = self.endpoints.iter().map(|(_, one)| one.unfinished as u64);
-        Figures {
+        Stats {
             endpoints: self.endpoints.len() as u64,
             pending_transfers: unfinished.sum(),
             registered_bytes: self.registrations.bytes() as u64,
             held_back_bytes: self.held_back.bytes() as u64,
-            ..self.figures
+            ..self.stats
         }
     }
 

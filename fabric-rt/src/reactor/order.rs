@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::Deadline;
 use super::inbox::Delivery;
-use crate::message::PeerId;
+use crate::mem::PeerId;
 
 #[derive(Default)]
 pub(super) struct Order {

@@ -4,8 +4,8 @@
 use super::endpoint::Status;
 use super::matching::{Phase, Receive};
 use super::{EndpointId, Match, Reactor};
-use crate::error::{ErrorKind, Result};
-use crate::message::Envelope;
+use crate::base::error::{ErrorKind, Result};
+use crate::mem::Envelope;
 
 impl Reactor {
     /// Removes a receive that is done and has no handle, keeping its message for a later one.

@@ -13,11 +13,11 @@ use super::endpoint::{Endpoint, Status};
 use super::lane::Lane;
 use super::turnstile::Turnstile;
 use super::{Destination, EndpointId, Reactor};
-use crate::address::{Address, MAX_ADDRESS_LEN};
-use crate::error::{Error, ErrorKind, Result, check};
-use crate::fid::Fid;
-use crate::foreign::log;
-use crate::message::PeerId;
+use crate::base::address::{Address, MAX_ADDRESS_LEN};
+use crate::base::error::{Error, ErrorKind, Result, check};
+use crate::base::fid::Fid;
+use crate::base::foreign::log;
+use crate::mem::PeerId;
 
 pub(super) struct Peers {
     /// `None` once the endpoint has ended.

@@ -7,20 +7,19 @@ use std::{array, ptr};
 use fabric_sys as sys;
 use smallvec::SmallVec;
 
-use super::Hold;
+use super::PostGate;
 use super::atomics::{self, AtomicKind};
-use crate::discovery::{Injects, MAX_PARTS, Provider, Truncation};
-use crate::error::{Error, Result};
-use crate::memory::{Span, overflow_area};
-use crate::message::Filter;
+use crate::base::error::{Error, Result};
+use crate::mem::{Filter, Span, overflow_area};
+use crate::provider::{Injects, MAX_PARTS, Provider, Truncation};
 
 /// The libfabric operations that make up one transfer, in the order of posting.
 #[derive(Default)]
 pub(crate) struct Plan {
     pub(crate) steps: SmallVec<[Step; 1]>,
     pub(crate) spans: SmallVec<[Span; 1]>,
-    pub(crate) hold: Option<Box<Hold>>,
-    /// The id of the [scope](crate::driver::CancelScope) with which it fails.
+    pub(crate) gate: Option<Box<PostGate>>,
+    /// The id of the [scope](crate::internal::CancelScope) with which it fails.
     pub(crate) scope: Option<std::num::NonZeroU64>,
 }
 

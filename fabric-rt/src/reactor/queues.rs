@@ -15,9 +15,9 @@ use smallvec::SmallVec;
 
 use super::post::Answer;
 use super::turnstile::Turnstile;
-use crate::discovery::{Capabilities, EndpointKind, Provider};
-use crate::error::{Error, Result};
-use crate::fid::Fid;
+use crate::base::error::{Error, Result};
+use crate::base::fid::Fid;
+use crate::provider::{Capabilities, EndpointKind, Provider};
 
 /// The connections on a queue whose provider walks them. Each adds about 25 ns to a read, and each queue
 /// takes three descriptors.

@@ -4,9 +4,9 @@ use std::ffi::c_int;
 
 use fabric_sys as sys;
 
-use crate::discovery::{Capabilities, Provider};
-use crate::error::{Error, Result, check};
-use crate::fid::Fid;
+use crate::base::error::{Error, Result, check};
+use crate::base::fid::Fid;
+use crate::provider::{Capabilities, Provider};
 
 /// Where an endpoint's untagged messages go. The default is `pooled(64 * 1024, 16)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,9 +8,9 @@ use fabric_sys as sys;
 use slab::Slab;
 
 use super::{EndpointId, Reactor};
-use crate::error::{Error, ErrorKind, Result};
-use crate::fid::Fid;
-use crate::memory::{Backing, Hmem, Span};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::fid::Fid;
+use crate::mem::{Backing, Hmem, Span};
 
 #[derive(Default)]
 pub(super) struct Registrations {

@@ -7,7 +7,7 @@ use fabric_sys as sys;
 
 use super::Reactor;
 use super::endpoint::Status;
-use crate::tcp::Sockets;
+use crate::provider::workarounds::tcp::Sockets;
 
 /// What the domain's thread must watch while it sleeps.
 #[derive(Default)]

@@ -1,9 +1,9 @@
-//! Fails the transfers of a [scope](crate::driver::CancelScope).
+//! Fails the transfers of a [scope](crate::internal::CancelScope).
 
 use std::num::NonZeroU64;
 
 use super::Reactor;
-use crate::error::Error;
+use crate::base::error::Error;
 
 impl Reactor {
     /// What is not yet posted never will be, whether or not anybody awaits it.

@@ -12,9 +12,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use fabric_sys as sys;
 
-use crate::address::Address;
-use crate::error::{Error, ErrorKind, Result};
-use crate::fid::Fid;
+use crate::base::address::Address;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::fid::Fid;
 
 /// Enough of the file to hold the fields that say where it is mapped, and how long it is.
 const HEADER_LEN: usize = 256;
@@ -43,7 +43,7 @@ pub(super) fn introduce(own: &Address, peer: &Address) -> Result<()> {
         return Err(Error::new(ErrorKind::ConnectionRefused, cause));
     }
     // The provider would take a file that it cannot open for a missing one.
-    crate::descriptors::check()?;
+    crate::base::descriptors::check()?;
     let prefix = format!("/dev/shm/{}:", std::process::id());
     if own != peer && peer.to_string_lossy().starts_with(&prefix) {
         for (user, used) in [(&own, &peer), (&peer, &own)] {

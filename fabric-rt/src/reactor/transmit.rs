@@ -4,11 +4,13 @@ use std::time::{Duration, Instant};
 
 use super::completions::Completion;
 use super::endpoint::Status;
-use super::{Deadline, Destination, EndpointId, Hold, Plan, Reactor, Step, Ticket, Verb, WaitList};
-use crate::discovery::Injects;
-use crate::error::{Error, ErrorKind, Result};
-use crate::foreign::log;
-use crate::memory::keep_for_ever;
+use super::{
+    Deadline, Destination, EndpointId, Plan, PostGate, Reactor, Step, Ticket, Verb, WaitList,
+};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::foreign::log;
+use crate::base::keep_for_ever;
+use crate::provider::Injects;
 
 pub(super) struct Transfer {
     pub(super) endpoint: EndpointId,
@@ -70,7 +72,7 @@ impl Transfer {
 
     #[inline]
     fn is_over(&self) -> bool {
-        self.is_done_with_provider() && self.plan.hold.is_none()
+        self.is_done_with_provider() && self.plan.gate.is_none()
     }
 }
 
@@ -184,8 +186,8 @@ impl Reactor {
         let transfer = &mut self.transfers[id];
         let (endpoint, lane) = (transfer.endpoint, transfer.lane);
         transfer.in_flight -= 1;
-        if let Some(hold) = &mut transfer.plan.hold {
-            hold.landed.push(step);
+        if let Some(gate) = &mut transfer.plan.gate {
+            gate.landed.push(step);
         }
         self.endpoints[endpoint.0].lanes[lane].taken -= places;
         if completion.code != 0 {
@@ -206,9 +208,9 @@ impl Reactor {
         };
         let reason = self.endpoints[transfer.endpoint.0].reason_for_loss();
         transfer.failure.get_or_insert(reason);
-        self.figures.errors += u64::from(transfer.is_counted && !transfer.is_flush());
-        if let Some(hold) = &mut transfer.plan.hold {
-            self.waiters.wake_all(&mut hold.waiting);
+        self.stats.errors += u64::from(transfer.is_counted && !transfer.is_flush());
+        if let Some(gate) = &mut transfer.plan.gate {
+            self.waiters.wake_all(&mut gate.waiting);
         }
         // It must never look at its endpoint again, which may be removed.
         (transfer.stuck, transfer.deadline, transfer.is_counted) =
@@ -248,9 +250,9 @@ impl Reactor {
         for (id, limit) in expired {
             let transfer = &mut self.transfers[id];
             lanes.push((transfer.endpoint, transfer.lane));
-            let is_held = |hold: &Hold| hold.released <= transfer.next_step;
+            let is_held = |gate: &PostGate| gate.released <= transfer.next_step;
             let cause = match transfer.next_step {
-                _ if transfer.plan.hold.as_deref().is_some_and(is_held) => format!(
+                _ if transfer.plan.gate.as_deref().is_some_and(is_held) => format!(
                     "the condition, kernel or copy that it waits for did not end within {limit:?}"
                 ),
                 0 => format!(
@@ -325,8 +327,8 @@ impl Reactor {
     #[inline]
     pub(super) fn conclude(&mut self, id: usize) {
         let transfer = &mut self.transfers[id];
-        if let Some(hold) = &mut transfer.plan.hold {
-            self.waiters.wake_all(&mut hold.waiting);
+        if let Some(gate) = &mut transfer.plan.gate {
+            self.waiters.wake_all(&mut gate.waiting);
         }
         let is_over = transfer.is_over();
         if !is_over && transfer.stuck.is_none() {
@@ -336,7 +338,7 @@ impl Reactor {
         transfer.deadline = Deadline::Never;
         let was_counted = std::mem::take(&mut transfer.is_counted);
         let is_news = was_counted && transfer.failure.is_some() && !transfer.is_flush();
-        self.figures.errors += u64::from(is_news);
+        self.stats.errors += u64::from(is_news);
         match &mut transfer.owner {
             Owner::Future(waiting) => self.waiters.wake_all(waiting),
             Owner::Reactor(_) => self.conclude_detached(id, is_news, is_over),

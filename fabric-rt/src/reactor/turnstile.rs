@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::address::Address;
+use crate::base::address::Address;
 
 /// How long to wait for a holder that is presumably running. It covers a batch of small messages; while
 /// a large one is copied, the caller has better things to do.

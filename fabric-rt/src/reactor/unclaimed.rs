@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Span;
-use crate::message::{Envelope, Filter};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::mem::{Envelope, Filter, Span};
 
 /// In the order in which their receives were made, which is the order in which they matched.
 #[derive(Default)]

@@ -6,11 +6,10 @@ use super::completions::Completion;
 use super::endpoint::Status;
 use super::unclaimed::too_large;
 use super::{EndpointId, Reactor, post, rxm};
-use crate::discovery::Truncation;
-use crate::error::{Error, ErrorKind, Result};
-use crate::foreign::log;
-use crate::memory::overflow_area;
-use crate::message::Envelope;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::foreign::log;
+use crate::mem::{Envelope, overflow_area};
+use crate::provider::Truncation;
 
 /// A peek has no buffer, and so room for any message.
 pub(super) const PEEK_ROOM: usize = usize::MAX;
@@ -30,7 +29,7 @@ impl Reactor {
         }
         // A write with immediate data used the receive up, and has been counted as an arrival. Or a
         // message did that never will be whole.
-        if completion.has(sys::FI_REMOTE_WRITE) || rxm::is_lost(completion) {
+        if completion.has(sys::FI_REMOTE_WRITE) || rxm::is_lost(completion.flags, completion.data) {
             return None;
         }
         let endpoint = &mut self.endpoints[id.0];
@@ -38,7 +37,7 @@ impl Reactor {
         self.lease.note_size(completion.len);
         let size = completion.len.saturating_sub(self.provider.prefix_size);
         if room != PEEK_ROOM {
-            self.figures.count_received(size);
+            self.stats.count_received(size);
         }
         Some(Ok(Envelope {
             size,
@@ -73,7 +72,7 @@ impl Reactor {
         if completion.has(sys::FI_REMOTE_WRITE) && completion.code == 0 {
             return None;
         }
-        self.figures.errors += u64::from(completion.code != libc::ECANCELED);
+        self.stats.errors += u64::from(completion.code != libc::ECANCELED);
         let room = room.saturating_sub(self.provider.prefix_size);
         let own_codes = self.provider.quirks.truncation_codes;
         if completion.code == 0

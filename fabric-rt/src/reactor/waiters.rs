@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use smallvec::SmallVec;
 
-use crate::foreign::contain;
+use crate::base::foreign::contain;
 
 /// The longest [`Line`] that is woken whole.
 const SHORT_LINE: usize = 8;

@@ -1,7 +1,7 @@
 //! Words of exposed memory that are awaited. A peer's atomic leaves no entry, so they are polled.
 
 use super::{Reactor, Ticket, WaitList, Waiters, domain_stopped};
-use crate::error::Result;
+use crate::base::error::Result;
 
 #[derive(Default)]
 pub(super) struct Words(Vec<Watch>);

@@ -17,7 +17,7 @@ use std::task::{Poll, ready};
 
 use bytemuck::Pod;
 use bytemuck::allocation::{BoxBytes, from_box_bytes, try_zeroed_slice_box};
-use fabric_rt::driver::{Annotate, is_forked_child};
+use fabric_rt::internal::{Annotate, is_forked_child};
 
 use self::call::{Call, Kind};
 use self::element::Element;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytemuck::Pod;
 use futures_util::future::try_join_all;
 
-use fabric_rt::driver::assign_own_immediate;
+use fabric_rt::internal::assign_own_immediate;
 
 use super::signal::{Caller, Listener};
 use super::tally::Tally;

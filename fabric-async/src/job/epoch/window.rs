@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
-use fabric_rt::driver::Annotate;
+use fabric_rt::internal::Annotate;
 use futures_util::future::{join_all, select_all};
 
 use super::signal::{Caller, Listener, Started};

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use bytemuck::Pod;
-use fabric_rt::driver::Annotate;
+use fabric_rt::internal::Annotate;
 
 use super::{Halo, Sender};
 use crate::Result;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Pod;
-use fabric_rt::driver::Annotate;
+use fabric_rt::internal::Annotate;
 
 pub use self::builder::HaloBuilder;
 pub use self::device::DeviceHalo;

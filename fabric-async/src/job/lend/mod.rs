@@ -26,7 +26,7 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use fabric_rt::driver::{glance_at, own_immediate, without_key};
+use fabric_rt::internal::{fast_poll, own_immediate, without_key};
 use futures_util::future::Either;
 use rustix::mm::{Advice, madvise};
 
@@ -379,7 +379,7 @@ impl Incoming {
         let slot = self.shape.slot_of(self.turn.taken());
         if self.turn.held().is_some()
             || self.stripes_landed > 0
-            || !glance_at(&self.arrivals[0][slot], 1)
+            || !fast_poll(&self.arrivals[0][slot], 1)
         {
             return false;
         }
@@ -512,7 +512,7 @@ pub(super) fn inject_signal(
     immediate: u64,
 ) -> Result<bool> {
     // SAFETY: as for `signal`.
-    unsafe { peer.route.inject_own_write(bytes, to, Some(immediate)) }
+    unsafe { fabric_rt::internal::inject_own_write(peer, bytes, to, immediate) }
 }
 
 #[cold]

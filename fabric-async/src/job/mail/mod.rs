@@ -15,7 +15,7 @@ use std::future::poll_fn;
 use std::task::{Poll, ready};
 
 use bytemuck::Pod;
-use fabric_rt::driver::Annotate;
+use fabric_rt::internal::Annotate;
 use tokio::task::coop;
 
 pub(super) use self::engine::Mail;

@@ -6,7 +6,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use fabric_rt::driver::{poll_receive_passively, poll_transfer_passively};
+use fabric_rt::internal::{poll_receive_passively, poll_transfer_passively};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use bytes::BufMut;
-use fabric_rt::driver::{LocalAddresses, Scope, is_in_subnet};
+use fabric_rt::internal::{LocalAddresses, Scope, is_in_subnet};
 
 use crate::Result;
 use crate::job::wire::{self, Reader};

@@ -4,7 +4,7 @@ mod builder;
 
 use std::fmt;
 
-use fabric_rt::driver::Annotate;
+use fabric_rt::internal::Annotate;
 
 pub use self::builder::RingBuilder;
 use super::slots::{Inbound, Outbound};

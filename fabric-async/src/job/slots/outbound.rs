@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_rt::driver::glance_at;
+use fabric_rt::internal::fast_poll;
 
 use super::Terms;
 use super::flow::{self, Sending, Shape};
@@ -95,7 +95,7 @@ impl Outbound {
     #[inline]
     pub(in crate::job) async fn await_credit(&mut self) -> Result<()> {
         if !self.turn.has_credit() {
-            if !glance_at(&self.credits, 1) {
+            if !fast_poll(&self.credits, 1) {
                 // The credit for a write that has failed never comes.
                 let credit = unless(self.credits.wait(1), || self.buffers.failed());
                 self.pairing

@@ -324,7 +324,7 @@ async fn list(name: Option<&String>) -> Result<Vec<Provider>> {
     if let Some(name) = &name {
         builder = builder.provider(name);
     }
-    let found = fabric_rt::driver::unblock(move || match builder.providers()? {
+    let found = fabric_rt::internal::unblock(move || match builder.providers()? {
         // Its error lists what there is instead.
         none if none.is_empty() => builder.build().map(|_| none),
         found => Ok(found),

@@ -9,7 +9,7 @@
 )]
 
 use bytes::Bytes;
-use fabric_rt::driver::releases_dropped_regions;
+use fabric_rt::internal::releases_dropped_regions;
 
 use super::Pipe;
 use crate::net::Link;

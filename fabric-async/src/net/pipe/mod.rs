@@ -26,7 +26,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Poll, Waker};
 
 use bytes::Bytes;
-use fabric_rt::driver::CancelScope;
+use fabric_rt::internal::CancelScope;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 
@@ -86,7 +86,7 @@ impl Pipe {
     /// A pipe that sends to `peer`. Its owner must pass it the frames that come.
     pub(super) fn over_fabric(own: &Terms, theirs: &Terms, peer: Peer) -> Arc<Self> {
         // The stream knows better than its endpoint whether anything is left to deliver.
-        peer.route().port().skip_delivery_at_exit();
+        fabric_rt::internal::endpoint_of(&peer).skip_delivery_at_exit();
         let doorbell = Doorbell::default();
         let carrier = FabricCarrier::new(peer.clone(), own, theirs, &doorbell);
         Self::new(own, theirs, carrier, Medium::Fabric { peer, doorbell })

@@ -1,0 +1,253 @@
+//! Registered GPU memory with one owner.
+
+use std::fmt;
+use std::mem::{self, ManuallyDrop};
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceRepr};
+
+use super::{Allocation, Gpu};
+use crate::api::device::{Device, DeviceMemory, DeviceRegion, Path, Work};
+use crate::api::memory::{Part, Registrable, RemoteRegion, Site, Source, Target};
+use crate::base::error::{Error, Result, TransferError, TransferResult};
+use crate::mem::{Direction, Memory};
+use crate::provider::Annotate;
+
+/// Registered memory on a GPU, or a range of it, from [registering](crate::Domain::register) a
+/// [`CudaSlice`] or an [`Allocation`].
+///
+/// It is a [`Source`] and a [`Target`]. A transfer takes it by value, so no kernel can be given it
+/// meanwhile, and first waits for the kernels that were given its [views](Self::view). To keep working
+/// on the rest, [split](Self::split_off) it.
+///
+/// ```compile_fail,E0382
+/// # fn send(route: fabric_rt::driver::Peer, mut buffer: fabric_rt::cuda::CudaBuffer<f32>) {
+/// let send = route.send(buffer);
+/// let view = buffer.view_mut();
+/// # }
+/// ```
+///
+/// What peers reach on the staged path is as for a [`DeviceRegion`].
+pub struct CudaBuffer<T> {
+    /// It owns no memory. It is there for the events with which cudarc tracks this range's kernels.
+    slice: ManuallyDrop<CudaSlice<T>>,
+    range: DeviceRegion,
+    gpu: Gpu,
+}
+
+impl<T: Pod + DeviceRepr> CudaBuffer<T> {
+    /// What has used the range so far must be on the GPU's stream, or awaited by it.
+    fn new(gpu: &Gpu, range: DeviceRegion) -> Result<Self> {
+        let stream = gpu.stream();
+        // cudarc panics where this fails, as it does after a fault.
+        drop(gpu.context().new_event(None)?);
+        let len = range.len() / size_of::<T>();
+        // SAFETY: `range` keeps the memory alive, and the slice is never dropped or lent as a whole. Any
+        // bytes are a `T`.
+        let mut slice =
+            ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(range.address(), len) });
+        drop(slice.device_ptr_mut(stream));
+        Ok(Self {
+            slice,
+            range,
+            gpu: gpu.clone(),
+        })
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.slice.len()
+    }
+
+    /// Whether it has no elements, which only a part that was split off can.
+    pub fn is_empty(&self) -> bool {
+        self.slice.is_empty()
+    }
+
+    /// The GPU.
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    /// The path that registering chose.
+    pub fn path(&self) -> Path {
+        self.range.path()
+    }
+
+    /// The handle that lets a peer reach this range.
+    pub fn remote(&self) -> RemoteRegion {
+        self.range.remote()
+    }
+
+    /// The elements, for a kernel or a copy that reads them.
+    pub fn view(&self) -> CudaView<'_, T> {
+        self.slice.as_view()
+    }
+
+    /// The elements, for a kernel or a copy that writes them.
+    pub fn view_mut(&mut self) -> CudaViewMut<'_, T> {
+        self.slice.as_view_mut()
+    }
+
+    /// The same memory as a handle that can be cloned, for prepared puts and for revoking. Nothing keeps
+    /// its transfers and this buffer's kernels apart, beyond what [`DeviceRegion`] says.
+    pub fn region(&self) -> DeviceRegion {
+        self.range.clone()
+    }
+
+    /// Gives the elements from `at` on a buffer of their own. Nothing is copied, and the memory is freed
+    /// with the last of its parts.
+    ///
+    /// Both parts count as written by all that is on the GPU's stream now. So split before you launch.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `at` is beyond the end. Nothing has changed
+    /// after an error.
+    pub fn split_off(&mut self, at: usize) -> Result<Self> {
+        let at = at.saturating_mul(size_of::<T>());
+        let (head, tail) = (self.range.slice(..at)?, self.range.slice(at..)?);
+        self.hand_kernels_to_stream();
+        let tail = Self::new(&self.gpu, tail).during("split_off")?;
+        *self = Self::new(&self.gpu, head).during("split_off")?;
+        Ok(tail)
+    }
+
+    /// Undoes [`split_off`](Self::split_off).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `tail` is of the same allocation, and
+    /// begins where this ends. The error gives it back.
+    pub fn unsplit(&mut self, mut tail: Self) -> std::result::Result<(), TransferError<Self>> {
+        self.hand_kernels_to_stream();
+        tail.hand_kernels_to_stream();
+        let apart = || Error::invalid("the buffers do not adjoin");
+        let both = self.range.join(&tail.range).ok_or_else(apart);
+        match both.and_then(|both| Self::new(&self.gpu, both)) {
+            Ok(both) => *self = both,
+            Err(error) => return Err(TransferError::new(error.during("unsplit"), Some(tail))),
+        }
+        Ok(())
+    }
+
+    /// Waits for this range's kernels, and lets peers see it; see [`DeviceRegion::publish`].
+    ///
+    /// # Errors
+    ///
+    /// Fails if a kernel or the copy does.
+    ///
+    /// # Cancel safety
+    ///
+    /// Like a transfer it takes the buffer, since a copy that has begun goes on. Dropping the future drops
+    /// the buffer.
+    pub async fn publish(self) -> TransferResult<Self> {
+        self.reconcile(Direction::Outgoing, "publish").await
+    }
+
+    /// Lets kernels see what peers have written; see [`DeviceRegion::collect`].
+    ///
+    /// # Errors
+    ///
+    /// Fails if a kernel or the copy does.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`publish`](Self::publish).
+    pub async fn collect(self) -> TransferResult<Self> {
+        self.reconcile(Direction::Incoming, "collect").await
+    }
+
+    async fn reconcile(mut self, direction: Direction, call: &str) -> TransferResult<Self> {
+        let kernels = self.kernels(direction);
+        match self.range.reconcile(kernels, direction).await {
+            Ok(()) => Ok(self),
+            Err(error) => Err(TransferError::new(error.during(call), Some(self))),
+        }
+    }
+
+    /// The kernels that write the range, and for `Incoming` those that read it.
+    fn kernels(&mut self, direction: Direction) -> Option<Work> {
+        if !self.gpu.context().is_managing_stream_synchronization() {
+            return self.gpu.kernels();
+        }
+        self.gpu.side.run(|side| {
+            // The guards would record the side stream as a user, in place of a kernel still to be awaited.
+            match direction {
+                Direction::Outgoing => mem::forget(self.slice.device_ptr(side)),
+                Direction::Incoming => mem::forget(self.slice.device_ptr_mut(side)),
+            }
+            Ok(side.context().check_err()?)
+        })
+    }
+
+    fn hand_kernels_to_stream(&mut self) {
+        mem::forget(self.slice.device_ptr_mut(self.gpu.stream()));
+    }
+}
+
+impl<T: Pod + DeviceRepr> Registrable for Allocation<T> {
+    type Registered = CudaBuffer<T>;
+
+    async fn register(self, site: Site<'_>) -> Result<CudaBuffer<T>> {
+        CudaBuffer::new(&self.gpu, self.memory.register(site).await?).during("register")
+    }
+}
+
+impl<T: Pod + DeviceRepr> Registrable for CudaSlice<T> {
+    type Registered = CudaBuffer<T>;
+
+    async fn register(mut self, site: Site<'_>) -> Result<CudaBuffer<T>> {
+        let stream = self.stream().clone();
+        let gpu = crate::base::fork::unblock(move || Gpu::on_stream(&stream)).await;
+        let gpu = gpu.and_then(|gpu| gpu).during("register")?;
+        // This also has the stream wait for the slice's kernels on others.
+        let (len, address) = (self.num_bytes(), self.device_ptr_mut(gpu.stream()).0);
+        // SAFETY: the slice owns that range, and any bytes are a `T`.
+        let memory = unsafe { DeviceMemory::new(gpu.clone(), address, len, self) };
+        CudaBuffer::new(&gpu, memory.register(site).await?).during("register")
+    }
+}
+
+impl<T: Pod + DeviceRepr> Source for CudaBuffer<T> {}
+impl<T: Pod + DeviceRepr> Target for CudaBuffer<T> {}
+
+// SAFETY: as for the region, which it keeps.
+unsafe impl<T: Pod + DeviceRepr> Part for CudaBuffer<T> {
+    fn contents(&self) -> Memory {
+        self.range.contents()
+    }
+
+    fn room(&mut self) -> Result<Memory> {
+        self.range.room()
+    }
+
+    fn device_range(
+        &mut self,
+        direction: Direction,
+        _: bool,
+    ) -> Option<(DeviceRegion, Option<Work>)> {
+        Some((self.range.clone(), self.kernels(direction)))
+    }
+}
+
+// Its elements are on the device, so nothing of them is ever pinned.
+impl<T> Unpin for CudaBuffer<T> {}
+
+impl<T> Drop for CudaBuffer<T> {
+    /// Leaking frees only the events, and has the stream wait for them, as the memory's owner then does.
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::take(&mut self.slice) }.leak();
+    }
+}
+
+impl<T> fmt::Debug for CudaBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CudaBuffer")
+            .field("len", &self.slice.len())
+            .field("path", &self.range.path())
+            .field("gpu", &self.gpu)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,80 @@
+//! The domains that are opened on demand, for users who name none, and shared by all of them.
+
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use super::{Domain, DomainBuilder, Handle};
+use crate::base::error::Result;
+use crate::provider::{EndpointKind, LocalAddresses, Provider, Selection};
+
+/// The providers to try for traffic from `local`, best first and each once. It blocks.
+///
+/// # Errors
+///
+/// Fails if there is none.
+pub fn candidates(name: Option<&str>, kind: EndpointKind, local: IpAddr) -> Result<Vec<Provider>> {
+    let mut selection = Selection {
+        provider: name.map(str::to_owned),
+        kind: Some(kind),
+        ..Selection::default()
+    };
+    // Each connect comes here, and the routing table can be long, so only a wildcard reads it.
+    let addresses = local.is_unspecified().then(LocalAddresses::read);
+    let unranked = LocalAddresses::default();
+    let offers = selection.offers_ranked_by(addresses.as_ref().unwrap_or(&unranked))?;
+    let mut providers: Vec<_> = offers.into_iter().map(|offer| offer.provider).collect();
+    // A device serves its own addresses only, whereas a software domain can be given any.
+    let is_local = |address: IpAddr| {
+        address == local || local.is_unspecified() && address.is_ipv4() == local.is_ipv4()
+    };
+    providers.retain(|provider| !provider.is_hardware() || provider.address().is_none_or(is_local));
+
+    // A wildcard prefers its own family, but not at the price of an address that fewer peers reach.
+    let misfit = |provider: &Provider| match (provider.address(), &addresses) {
+        (Some(own), Some(all)) => (Some(all.scope_of(own)), own.is_ipv4() != local.is_ipv4()),
+        (own, _) => (None, own != Some(local)),
+    };
+    let mut chosen: Vec<Provider> = Vec::new();
+    for provider in providers {
+        match chosen
+            .iter_mut()
+            .find(|other| other.name() == provider.name())
+        {
+            Some(other) if misfit(&provider) < misfit(other) => *other = provider,
+            Some(_) => {}
+            None => chosen.push(provider),
+        }
+    }
+    // Falling back from hardware is worth it; trying every software provider in turn is not.
+    if let Some(first_software) = chosen.iter().position(|provider| !provider.is_hardware()) {
+        chosen.truncate(first_software + 1);
+    }
+    if chosen.is_empty() {
+        selection.address = Some(local).filter(|ip| !ip.is_unspecified());
+        return Err(selection.nothing_matches());
+    }
+    Ok(chosen)
+}
+
+/// The shared domain on one of the [`candidates`], opened if nobody has it. It blocks.
+///
+/// # Errors
+///
+/// Fails if the domain cannot be opened.
+pub fn default_domain(provider: &Provider) -> Result<Domain> {
+    static OPEN: Mutex<Vec<Weak<Handle>>> = Mutex::new(Vec::new());
+    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    open.retain(|handle| handle.strong_count() > 0);
+    let fits = |handle: &Arc<Handle>| {
+        handle.shared.provider.is_same_place(provider) && !handle.shared.tasks.is_stopping()
+    };
+    if let Some(handle) = open.iter().filter_map(Weak::upgrade).find(fits) {
+        return Ok(Domain(handle));
+    }
+    let mut builder = DomainBuilder::default();
+    // It may outlive the runtime of whoever happened to need it first.
+    builder.thread.avoid_callers_runtime = true;
+    let domain = builder.open(builder.selection.negotiate(provider)?)?;
+    open.push(Arc::downgrade(&domain.0));
+    Ok(domain)
+}

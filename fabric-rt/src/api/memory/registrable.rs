@@ -1,0 +1,46 @@
+//! What can be registered, and what each kind of memory then becomes.
+
+use crate::api::device::{DeviceMemory, DeviceRegion};
+use crate::api::memory::{Access, Region, RegionMemory};
+use crate::api::{Domain, EndpointHandle};
+use crate::base::error::Result;
+
+/// Memory that [`Domain::register`] takes. The trait is sealed.
+///
+/// | Given | It becomes |
+/// |---|---|
+/// | a length, or [`ForeignMemory`](crate::ForeignMemory) | a [`Region`] |
+/// | [`DeviceMemory`] | a [`DeviceRegion`] |
+/// | cudarc's `CudaSlice`, or `cuda::Allocation` | a `cuda::CudaBuffer` |
+pub trait Registrable: Send + Sized {
+    /// What registering gives.
+    type Registered;
+
+    #[doc(hidden)]
+    fn register(self, site: Site<'_>) -> impl Future<Output = Result<Self::Registered>> + Send;
+}
+
+/// Where and how to register. No other crate can name it, which seals the trait.
+#[derive(Clone, Copy, Debug)]
+pub struct Site<'a> {
+    pub(crate) domain: &'a Domain,
+    /// Needed only where the provider ties regions to endpoints.
+    pub(crate) endpoint: Option<&'a EndpointHandle>,
+    pub(crate) access: Access,
+}
+
+impl<M: Into<RegionMemory> + Send> Registrable for M {
+    type Registered = Region;
+
+    fn register(self, site: Site<'_>) -> impl Future<Output = Result<Region>> + Send {
+        Region::create(site.domain, site.endpoint, self.into(), site.access)
+    }
+}
+
+impl Registrable for DeviceMemory {
+    type Registered = DeviceRegion;
+
+    fn register(self, site: Site<'_>) -> impl Future<Output = Result<DeviceRegion>> + Send {
+        DeviceRegion::create(site.domain, site.endpoint, self, site.access)
+    }
+}

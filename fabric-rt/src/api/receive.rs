@@ -1,0 +1,546 @@
+//! Receiving: from an endpoint's own pool, and into the caller's buffers.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+
+use futures_core::Stream;
+
+use crate::api::device::Landing;
+use crate::api::memory::{Staging, Target};
+use crate::api::{Dispatcher, EndpointHandle};
+use crate::base::error::{Error, ErrorKind, Result, TransferError};
+use crate::mem::{Body, Buffer, Direction, Envelope, Filter, Message, Place, Pool};
+use crate::provider::Capabilities;
+use crate::reactor::{Delivery, Match, Outcome, Reactor, Ticket};
+use crate::runtime::{Locked, Pace, Wait};
+
+/// The messages of a connection or an endpoint, as a [`Stream`]. It ends with them, or after the
+/// error that ended them.
+#[derive(Debug)]
+pub struct Messages {
+    endpoint: EndpointHandle,
+    wait: Wait,
+    has_ended: bool,
+}
+
+/// A receive that has been posted, and owns its buffer. Awaiting it gives the message, or `None` once
+/// the connection or the endpoint has ended in good order.
+///
+/// # Cancel safety
+///
+/// Awaiting `&mut Receive` is cancel safe. Dropping the handle cancels the receive, and a message that
+/// had already matched it goes to the next receive that accepts it. Where the provider cannot cancel, a
+/// receive that was posted by then gets that message only once another has come.
+#[must_use = "dropping a receive cancels it"]
+pub struct Receive<B: Target> {
+    // Declared before the buffer, so that its registration closes first.
+    staging: Staging,
+    buffer: Option<B>,
+    pending: Pending,
+    /// For a buffer that is on a device.
+    landing: Option<Box<Landing>>,
+}
+
+/// A message in the caller's buffer.
+#[derive(Debug)]
+pub struct Received<B> {
+    buffer: B,
+    envelope: Envelope,
+}
+
+/// What came of [`Receive::cancel`].
+#[derive(Debug)]
+#[allow(
+    clippy::exhaustive_enums,
+    reason = "a receive either has a message or has none"
+)]
+pub enum Cancelled<B> {
+    /// No message had matched, and here is the buffer.
+    Unused(B),
+    /// A message got there first.
+    TooLate(Received<B>),
+}
+
+struct NextMessage<'a> {
+    endpoint: &'a EndpointHandle,
+    wait: Wait,
+}
+
+/// A receive or a peek in the reactor.
+struct Pending {
+    endpoint: EndpointHandle,
+    state: std::result::Result<usize, Option<Error>>,
+    wait: Wait,
+}
+
+impl EndpointHandle {
+    /// Takes the next message from the pool.
+    #[inline]
+    pub fn recv(&self) -> impl Future<Output = Result<Option<Message>>> + Send + Sync {
+        NextMessage {
+            endpoint: self,
+            wait: Wait::default(),
+        }
+    }
+
+    /// The messages from the pool.
+    pub fn messages(&self) -> Messages {
+        Messages {
+            endpoint: self.clone(),
+            wait: Wait::default(),
+            has_ended: false,
+        }
+    }
+
+    /// Posts a receive.
+    #[inline]
+    pub fn recv_into<B: Target>(&self, mut buffer: B, filter: Filter) -> Receive<B> {
+        let (mut staging, mut landing) = (Staging::default(), None);
+        let mut post = || {
+            self.check_filter(&filter)?;
+            let (shared, id) = (self.shared(), self.id());
+            let mut room = buffer.room()?;
+            if room.place() == Place::Device {
+                room = landing.insert(Landing::for_buffer(&mut buffer)?).room()?;
+            }
+            let room = room.truncated(shared.provider.max_message_size());
+            // SAFETY: the buffer and the staging leave the handle only once the reactor says
+            // `Finished`, or for the reactor itself. Forgetting the handle leaks them (rule 1).
+            unsafe {
+                let span = match shared.provider.prefix_size {
+                    0 => staging.lend(shared, id, room, Direction::Incoming)?,
+                    prefix => staging.stand_in_for(shared, id, prefix, room)?,
+                };
+                shared.lock().start_receive(id, filter, Some(span))
+            }
+        };
+        let pending = Pending::new(self, post());
+        Receive {
+            staging,
+            buffer: Some(buffer),
+            pending,
+            landing,
+        }
+    }
+
+    /// Describes a tagged message that has come and has no receive, if there is one.
+    pub async fn peek(&self, filter: Filter) -> Result<Option<Envelope>> {
+        let started = self.check_filter(&filter).and_then(|()| match filter.tag {
+            Some(_) if !self.shared().provider.quirks.peeks => {
+                let cause = "peeking would lose the message; tcp;ofi_rxm can peek, and shm from libfabric 2";
+                Err(Error::new(ErrorKind::Unsupported, cause))
+            }
+            // SAFETY: a peek has no memory.
+            Some(_) => unsafe { self.shared().lock().start_receive(self.id(), filter, None) },
+            None => Err(Error::invalid("only tagged messages can be peeked at")),
+        });
+        let mut pending = Pending::new(self, started);
+        match poll_fn(|cx| pending.poll(cx)).await {
+            Outcome::Finished(Ok(Match::Message(envelope))) => Ok(Some(envelope)),
+            Outcome::Finished(Ok(Match::Nothing | Match::EndOfStream)) => Ok(None),
+            Outcome::Finished(Err(error)) | Outcome::Stuck(error) => {
+                Err(self.explain(error, "peek"))
+            }
+        }
+    }
+
+    #[inline]
+    fn check_filter(&self, filter: &Filter) -> Result<()> {
+        let provider = &self.shared().provider;
+        if let Some(restriction) = self.restriction() {
+            restriction.check_filter(filter)?;
+        }
+        (filter.tag).map_or(Ok(()), |tag| provider.check_tag(tag & !filter.ignore))?;
+        if filter.ignore != 0 && !provider.quirks.masks_tags {
+            let cause = "a mask would send messages to the wrong receives; \
+                         tcp;ofi_rxm takes masks, and shm from libfabric 1.19";
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        if filter.source.is_none() {
+            return Ok(());
+        }
+        if filter.tag.is_none() && !provider.quirks.directs_untagged {
+            let cause = "the provider tells senders apart only in tagged messages; \
+                         tcp;ofi_rxm and shm do in all";
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        provider.require(Capabilities::DIRECTED_RECV)
+    }
+
+    #[inline]
+    fn poll_recv(
+        &self,
+        wait: &mut Wait,
+        cx: &mut Context<'_>,
+        has_ended: &mut bool,
+    ) -> Poll<Result<Option<Message>>> {
+        let id = self.id();
+        let is_ready = |reactor: &mut Reactor, ticket| self.is_readable(reactor, ticket);
+        let mut reactor = ready!(wait.poll_locked(self.shared(), cx, Pace::Eager, is_ready));
+        let delivery = reactor.take_delivery(id);
+        *has_ended = delivery.is_none();
+        Poll::Ready(self.unwrap_delivery(reactor, delivery))
+    }
+
+    /// Whether a reader of the pool would get a message, an error or the end.
+    #[inline]
+    pub(crate) fn is_readable(&self, reactor: &mut Reactor, ticket: Option<Ticket>) -> bool {
+        reactor.has_delivery(self.id(), ticket)
+            || self.domain().check_scope(reactor, ticket).is_some()
+    }
+
+    #[inline]
+    fn stop_receiving(&self, wait: &mut Wait) {
+        if wait.is_pending() {
+            let mut reactor = self.shared().lock();
+            wait.leave(&mut reactor);
+            reactor.pass_delivery_on(self.id());
+        }
+    }
+
+    /// Turns what was taken from the inbox into what a reader gets.
+    #[inline(always)]
+    pub(crate) fn unwrap_delivery(
+        &self,
+        reactor: Locked<'_>,
+        delivery: Option<Delivery>,
+    ) -> Result<Option<Message>> {
+        match delivery {
+            Some(Delivery::Copied(message)) => Ok(Some(message)),
+            other => self.unwrap_any(reactor, other),
+        }
+    }
+
+    #[inline(never)]
+    fn unwrap_any(
+        &self,
+        reactor: Locked<'_>,
+        delivery: Option<Delivery>,
+    ) -> Result<Option<Message>> {
+        let id = self.id();
+        let result = match delivery {
+            Some(Delivery::Copied(message)) => Ok(Some(message)),
+            Some(Delivery::InPlace {
+                slot,
+                buffer,
+                envelope,
+            }) => {
+                drop(reactor);
+                let (body, replacement) = self.separate(buffer);
+                self.shared().lock().restock(id, slot, replacement);
+                Ok(Some(Message { body, envelope }))
+            }
+            Some(Delivery::Failed(error)) => Err(error),
+            None => match self.domain().check_scope(&reactor, None) {
+                Some(failure) => Err(failure),
+                None => reactor.end_of_inbox(id),
+            },
+        };
+        result.map_err(|error| self.explain(error, "recv"))
+    }
+
+    /// Makes a message and an empty buffer out of a full one.
+    fn separate(&self, mut full: Buffer) -> (Body, Buffer) {
+        // A reader that keeps small messages must not keep a large buffer with each.
+        let is_worth_keeping = full.len() > full.capacity() / 16;
+        let wanted = if is_worth_keeping {
+            full.capacity()
+        } else {
+            full.len()
+        };
+        match Pool::try_take(self.shared(), wanted) {
+            Ok(mut fresh) if is_worth_keeping => {
+                full.swap_charge(&mut fresh);
+                (Body::Registered(full), fresh)
+            }
+            Ok(mut copy) => {
+                copy.copy_from_slice(&full);
+                (Body::Registered(copy), full)
+            }
+            Err(_) => (Body::Heap(full.to_vec()), full),
+        }
+    }
+}
+
+impl Messages {
+    /// Calls `handler` with each item of this stream as it arrives, and with `None` at the end, until
+    /// the [`Dispatcher`] is dropped. This serves a protocol of your own with no task in between.
+    ///
+    /// The handler runs where a waker would: on the thread that found the message, which may be inside
+    /// this call, inside any poll of the domain's futures, or dropping an endpoint. So it must not block,
+    /// nor take a lock that is held around those. It may start transfers. Calls never overlap, and a
+    /// panic ends them.
+    pub fn dispatch(
+        self,
+        handler: impl Fn(Option<Result<Message>>) + Send + Sync + 'static,
+    ) -> Dispatcher {
+        Dispatcher::start(self.endpoint.clone(), handler)
+    }
+}
+
+impl Stream for Messages {
+    type Item = Result<Message>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Self {
+            endpoint,
+            wait,
+            has_ended,
+        } = self.get_mut();
+        if *has_ended {
+            return Poll::Ready(None);
+        }
+        endpoint
+            .poll_recv(wait, cx, has_ended)
+            .map(Result::transpose)
+    }
+}
+
+impl Drop for Messages {
+    fn drop(&mut self) {
+        self.endpoint.stop_receiving(&mut self.wait);
+    }
+}
+
+impl Future for NextMessage<'_> {
+    type Output = Result<Option<Message>>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { endpoint, wait } = self.get_mut();
+        endpoint.poll_recv(wait, cx, &mut false)
+    }
+}
+
+impl Drop for NextMessage<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.endpoint.stop_receiving(&mut self.wait);
+    }
+}
+
+impl Pending {
+    #[inline]
+    fn new(endpoint: &EndpointHandle, started: Result<usize>) -> Self {
+        Self {
+            endpoint: endpoint.clone(),
+            state: started.map_err(Some),
+            wait: Wait::default(),
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome<Match>> {
+        let id = match &mut self.state {
+            Ok(id) => *id,
+            Err(error) => {
+                let finished = || Error::invalid("the receive was polled after it had finished");
+                return Poll::Ready(Outcome::Finished(Err(error
+                    .take()
+                    .unwrap_or_else(finished))));
+            }
+        };
+        let domain = self.endpoint.domain();
+        let check = |reactor: &mut Reactor, ticket| {
+            (reactor.check_receive(id, ticket))
+                .or_else(|| domain.check_scope(reactor, ticket).map(Outcome::Stuck))
+        };
+        let outcome = ready!(
+            self.wait
+                .poll(self.endpoint.shared(), cx, Pace::Eager, check)
+        );
+        if let Outcome::Finished(_) = outcome {
+            self.state = Err(None);
+        }
+        Poll::Ready(outcome)
+    }
+
+    /// Leaves the receive, if it is still there, and its memory to the reactor.
+    #[inline]
+    fn abandon<M: Send + 'static>(&mut self, memory: impl FnOnce() -> M) {
+        if let Ok(id) = std::mem::replace(&mut self.state, Err(None)) {
+            let memory = Box::new(memory());
+            let mut reactor = self.endpoint.shared().lock();
+            self.wait.leave(&mut reactor);
+            reactor.abandon_receive(id, memory);
+        }
+    }
+}
+
+impl Drop for Pending {
+    #[inline]
+    fn drop(&mut self) {
+        self.abandon(|| ());
+    }
+}
+
+impl<B: Target> Receive<B> {
+    /// Cancels the receive, and waits to learn whether a message got there first.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) if the provider cannot cancel; the receive then
+    /// stays posted, and its message goes to a later one. Also whatever awaiting it would give.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping this future is like dropping the handle.
+    pub async fn cancel(mut self) -> std::result::Result<Cancelled<B>, TransferError<B>> {
+        if let Ok(id) = self.pending.state {
+            let withdrawn = self.pending.endpoint.shared().lock().withdraw_receive(id);
+            withdrawn.map_err(|error| {
+                TransferError::new(self.pending.endpoint.explain(error, "cancel"), None)
+            })?;
+        }
+        poll_fn(|cx| self.poll_outcome(cx)).await
+    }
+
+    #[inline]
+    fn poll_outcome(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<std::result::Result<Cancelled<B>, TransferError<B>>> {
+        let outcome = match self.landing.is_some() {
+            true => ready!(self.poll_landing(cx)),
+            false => ready!(self.pending.poll(cx)),
+        };
+        Poll::Ready(self.conclude(outcome))
+    }
+
+    #[inline]
+    fn conclude(
+        &mut self,
+        outcome: Outcome<Match>,
+    ) -> std::result::Result<Cancelled<B>, TransferError<B>> {
+        let result = match outcome {
+            Outcome::Finished(result) => result,
+            Outcome::Stuck(error) => {
+                self.abandon();
+                Err(error)
+            }
+        };
+        let staging = std::mem::take(&mut self.staging);
+        let mut buffer = self.buffer.take();
+        if let (Ok(Match::Message(envelope)), Some(buffer)) = (&result, &mut buffer) {
+            // SAFETY: the provider is done (rule 1), and has written that many bytes.
+            unsafe {
+                staging.copy_home(envelope.size);
+                buffer.assume_filled(envelope.size);
+            }
+        }
+        drop(staging);
+        match (result, buffer) {
+            (Ok(Match::Message(envelope)), Some(buffer)) => {
+                Ok(Cancelled::TooLate(Received { buffer, envelope }))
+            }
+            (Ok(_), Some(buffer)) => Ok(Cancelled::Unused(buffer)),
+            (Ok(_), None) => unreachable!("the buffer is taken only once the receive has finished"),
+            (Err(error), buffer) => Err(TransferError::new(
+                self.pending.endpoint.explain(error, "receive"),
+                buffer,
+            )),
+        }
+    }
+
+    /// The message stays in the reactor until it is on the device, so that dropping loses nothing (rule 3).
+    #[cold]
+    fn poll_landing(&mut self, cx: &mut Context<'_>) -> Poll<Outcome<Match>> {
+        let Pending {
+            endpoint,
+            state,
+            wait,
+        } = &mut self.pending;
+        if let (Ok(id), Some(landing)) = (state, &mut self.landing) {
+            let peek = |reactor: &mut Reactor, ticket| {
+                (reactor.peek_at_receive(*id, ticket).map(Ok))
+                    .or_else(|| endpoint.domain().check_scope(reactor, ticket).map(Err))
+            };
+            let landed = match ready!(wait.poll(endpoint.shared(), cx, Pace::Eager, peek)) {
+                Ok(Some(size)) => ready!(landing.poll(cx, size)),
+                no_message => no_message.map(drop),
+            };
+            if let Err(error) = landed {
+                return Poll::Ready(Outcome::Stuck(error));
+            }
+        }
+        self.landing = None;
+        self.pending.poll(cx)
+    }
+
+    #[inline]
+    fn abandon(&mut self) {
+        self.pending
+            .abandon(|| (std::mem::take(&mut self.staging), self.buffer.take()));
+    }
+}
+
+impl Receive<Vec<u8>> {
+    /// Polls it without spinning; see [`Wait::check_or_enlist`].
+    pub(crate) fn poll_passive(&mut self, waker: &Waker) -> Poll<<Self as Future>::Output> {
+        let Pending {
+            endpoint,
+            state,
+            wait,
+        } = &mut self.pending;
+        let Ok(id) = *state else {
+            return Pin::new(self).poll(&mut Context::from_waker(waker));
+        };
+        let check = |reactor: &mut Reactor, ticket| reactor.check_receive(id, ticket);
+        let outcome = ready!(wait.check_or_enlist(endpoint.shared(), waker, check));
+        if let Outcome::Finished(_) = outcome {
+            *state = Err(None);
+        }
+        Poll::Ready(self.conclude(outcome).map(Cancelled::received))
+    }
+}
+
+impl<B> Cancelled<B> {
+    #[inline]
+    fn received(self) -> Option<Received<B>> {
+        match self {
+            Self::TooLate(received) => Some(received),
+            Self::Unused(_) => None,
+        }
+    }
+}
+
+impl<B: Target> Future for Receive<B> {
+    type Output = std::result::Result<Option<Received<B>>, TransferError<B>>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.get_mut().poll_outcome(cx).map_ok(Cancelled::received)
+    }
+}
+
+impl<B: Target> Drop for Receive<B> {
+    #[inline]
+    fn drop(&mut self) {
+        self.abandon();
+    }
+}
+
+impl<B: Target> fmt::Debug for Receive<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receive").finish_non_exhaustive()
+    }
+}
+
+impl<B> Received<B> {
+    /// The size, source, tag and immediate data.
+    pub fn envelope(&self) -> Envelope {
+        self.envelope
+    }
+
+    /// The buffer. Its length is the message's, except that a region keeps its own.
+    pub fn buffer(&self) -> &B {
+        &self.buffer
+    }
+
+    /// Takes the buffer back.
+    pub fn into_buffer(self) -> B {
+        self.buffer
+    }
+}

@@ -1,0 +1,43 @@
+//! What a stream or a group keeps from the user with whom it shares an endpoint.
+
+use crate::base::error::{Error, Result};
+use crate::mem::Filter;
+
+/// Which messages a [restricted](super::EndpointHandle::restricted) handle may send and receive.
+#[derive(Clone, Copy, Debug)]
+pub enum Restriction {
+    /// None may be sent, because the peer would take it for a frame of the stream.
+    Stream,
+    /// Untagged ones, and those with a tag below this power of two. The group's own tags have that bit.
+    Group(u64),
+}
+
+impl Restriction {
+    #[inline]
+    pub(crate) fn check_send(self, tag: Option<u64>) -> Result<()> {
+        match (self, tag) {
+            (Self::Stream, _) => Err(Error::invalid(
+                "a link carries reads, writes and atomics; write messages to its stream",
+            )),
+            (Self::Group(limit), Some(tag)) if tag >= limit => Err(reserved(tag)),
+            (Self::Group(_), _) => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check_filter(self, filter: &Filter) -> Result<()> {
+        match self {
+            Self::Group(limit) if filter.ignore & limit != 0 => Err(Error::invalid(
+                "the mask would accept the group's own tags; it must not ignore the bit Group::TAG_LIMIT",
+            )),
+            _ => self.check_send(filter.tag.map(|tag| tag & !filter.ignore)),
+        }
+    }
+}
+
+#[cold]
+fn reserved(tag: u64) -> Error {
+    Error::invalid(format!(
+        "the tag {tag:#x} is reserved; on a group's endpoint, tags must be below Group::TAG_LIMIT"
+    ))
+}

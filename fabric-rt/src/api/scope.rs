@@ -1,0 +1,82 @@
+//! Operations that fail together, because the stream or the group that they were for has failed.
+
+use std::fmt;
+use std::num::NonZeroU64;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+
+use crate::api::Domain;
+use crate::base::error::{Error, Result};
+use crate::reactor::{Reactor, Ticket, WaitList};
+use crate::runtime::Shared;
+
+/// The transfers, receives and waits for arrivals that were made through a
+/// [restricted](super::EndpointHandle::restricted) handle. It keeps nothing open.
+#[derive(Clone)]
+pub struct CancelScope(Arc<State>);
+
+struct State {
+    shared: Weak<Shared>,
+    id: NonZeroU64,
+    /// Set only under the domain's lock.
+    failure: OnceLock<Error>,
+    /// Locked only under the domain's lock.
+    waiting: Mutex<WaitList>,
+}
+
+impl CancelScope {
+    pub(super) fn new(domain: &Domain) -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        Self(Arc::new(State {
+            shared: Arc::downgrade(domain.shared()),
+            id: NonZeroU64::MIN.saturating_add(IDS.fetch_add(1, Ordering::Relaxed)),
+            failure: OnceLock::new(),
+            waiting: Mutex::default(),
+        }))
+    }
+
+    /// Fails what is pending and all that comes later. Only the first call counts.
+    ///
+    /// What has arrived can still be taken. The reactor keeps each buffer until the provider lets go of
+    /// it (rule 1).
+    pub fn fail(&self, error: Error) {
+        // Without the domain, no handle of the scope is left.
+        let Some(shared) = self.0.shared.upgrade() else {
+            return;
+        };
+        let mut reactor = shared.lock();
+        if self.0.failure.set(error.clone()).is_ok() {
+            reactor.fail_transfers_of(self.0.id, &error);
+            reactor.waiters.wake_all(&mut self.waiting());
+        }
+    }
+
+    /// Names the scope in a transfer's plan.
+    #[inline]
+    pub(crate) fn id(&self) -> NonZeroU64 {
+        self.0.id
+    }
+
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.0.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Gives the failure, or else has the ticket woken by it.
+    pub(crate) fn check_failed(&self, reactor: &Reactor, ticket: Option<Ticket>) -> Option<Error> {
+        match (self.0.failure.get(), ticket) {
+            (None, Some(_)) => reactor.waiters.enlist(&mut self.waiting(), ticket),
+            (failure, _) => failure.cloned(),
+        }
+    }
+
+    fn waiting(&self) -> MutexGuard<'_, WaitList> {
+        (self.0.waiting.lock()).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for CancelScope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("CancelScope").field(&self.0.failure).finish()
+    }
+}

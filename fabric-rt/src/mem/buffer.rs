@@ -1,0 +1,152 @@
+//! A buffer from a domain's pool.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use super::pool::{Piece, UNIT};
+use super::{INLINE_CAPACITY, Memory, Pool, Span};
+use crate::base::error::{Error, Result};
+
+/// Registered memory from [`Domain::buffer`](crate::Domain::buffer). Transfers on that domain use
+/// it without a copy on every provider, and dropping it returns it to the pool.
+///
+/// It dereferences to its bytes, like a `Vec<u8>` whose capacity is fixed. Bytes that were not yet
+/// written hold whatever an earlier user of the pool left there.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let domain = fabric_async::Domain::builder().address([127, 0, 0, 1]).build()?;
+/// let mut buffer = domain.buffer(4096).await?;
+/// buffer[..5].copy_from_slice(b"hello");
+/// buffer.truncate(5);
+/// assert_eq!(&buffer[..], b"hello");
+/// # Ok(()) }
+/// ```
+pub struct Buffer {
+    piece: Piece,
+    pool: Arc<Pool>,
+    /// Whether it counts against the pool's limit.
+    pub(super) charged: bool,
+    pub(crate) len: usize,
+    pub(crate) capacity: usize,
+}
+
+impl Buffer {
+    pub(super) fn new(piece: Piece, pool: &Arc<Pool>, len: usize) -> Self {
+        Self {
+            piece,
+            pool: Arc::clone(pool),
+            charged: false,
+            len,
+            capacity: len,
+        }
+    }
+
+    /// The size that was asked for, which is how much a receive can put into it.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Sets the length, leaving the bytes as they are.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `len` is above the capacity.
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        if len > self.capacity {
+            let cause = format!("{len} bytes exceed the capacity of {}", self.capacity);
+            return Err(Error::invalid(cause).with_call("set_len".into()));
+        }
+        self.len = len;
+        Ok(())
+    }
+
+    /// Shortens the buffer to `len`, if it is longer.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    /// Sets the length to `len`, or to the capacity if that is less.
+    pub(crate) fn fit(&mut self, len: usize) {
+        self.len = len.min(self.capacity);
+    }
+
+    /// The first bytes, whatever the length. A copy of fixed size needs no call.
+    #[inline]
+    pub(crate) fn head(&self) -> [u8; INLINE_CAPACITY] {
+        const { assert!(INLINE_CAPACITY <= UNIT) };
+        // SAFETY: as for `deref`, and no piece is smaller than a unit.
+        unsafe { self.piece.start().cast::<[u8; INLINE_CAPACITY]>().read() }
+    }
+
+    /// Trades places, as far as the pool's limit goes, with a buffer of the same capacity.
+    pub(crate) fn swap_charge(&mut self, other: &mut Self) {
+        debug_assert_eq!(self.capacity, other.capacity);
+        std::mem::swap(&mut self.charged, &mut other.charged);
+    }
+
+    #[inline]
+    pub(crate) fn memory(&self, len: usize) -> Memory {
+        Memory::new(self.piece.start(), len.min(self.capacity)).bound(self.piece.binding())
+    }
+
+    /// The whole capacity, for use on the pool's own domain.
+    #[inline]
+    pub(crate) fn span(&self) -> Span {
+        self.memory(self.capacity).on_own_domain()
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the piece is initialised, and ours alone: a transfer takes the whole `Buffer`
+        // away while the provider has it (rule 1), and pooled memory is never exposed (rule 6).
+        unsafe { slice::from_raw_parts(self.piece.start(), self.len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`.
+        unsafe { slice::from_raw_parts_mut(self.piece.start(), self.len) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl From<Buffer> for bytes::Bytes {
+    fn from(buffer: Buffer) -> Self {
+        Self::from_owner(buffer)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.pool
+            .give_back(self.piece.clone(), self.capacity, self.charged);
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("len", &self.len)
+            .field("capacity", &self.capacity)
+            .finish()
+    }
+}

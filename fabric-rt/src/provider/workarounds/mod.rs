@@ -1,0 +1,5 @@
+//! What keeps the faults of single providers from the rest of the library.
+
+pub(crate) mod interpose;
+pub(crate) mod rxm;
+pub(crate) mod tcp;
