@@ -11,7 +11,6 @@ use fabric_sys as sys;
 use super::completions::Completion;
 use super::contexts::Purpose;
 use super::endpoint::Status;
-use super::introductions::Unanswered;
 use super::keep_alive::cut_off_error;
 use super::queues::QueueId;
 use super::{Deadline, EndpointId, Reactor, Ticket, domain_stopped};
@@ -19,6 +18,7 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::foreign::log;
 use crate::base::keep_for_ever;
 use crate::mem::Backing;
+use crate::provider::workarounds::shm::Unanswered;
 use crate::provider::workarounds::tcp::Tracker;
 
 /// How many batches one turn reads in the hope of emptying the queues.
@@ -345,7 +345,10 @@ impl Reactor {
                 Some((Some(own), _)) if self.provider.quirks.endpoints_are_files => {
                     let is_fragile = self.provider.quirks.needs_a_strangers_file;
                     let unanswered = is_fragile.then(|| Unanswered::find(own)).flatten();
-                    let is_closed = super::shm::close(own, unanswered.is_some(), || fid.close());
+                    let is_closed =
+                        crate::provider::workarounds::shm::close(own, unanswered.is_some(), || {
+                            fid.close()
+                        });
                     unanswered.into_iter().for_each(Unanswered::remove_later);
                     is_closed
                 }

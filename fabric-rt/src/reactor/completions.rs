@@ -7,11 +7,11 @@ use fabric_sys as sys;
 
 use super::contexts::{Context, Purpose};
 use super::queues::{QueueId, is_tagged};
-use super::turnstile::Turnstile;
 use super::{EndpointId, Reactor};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::foreign::log;
 use crate::provider::Capabilities;
+use crate::provider::workarounds::shm::LockGuard;
 
 /// Entries read in one call. It bounds how long a turn holds the lock.
 const BATCH: usize = 64;
@@ -115,7 +115,7 @@ impl Reactor {
             return 0;
         }
         // SAFETY: the pass is dropped right after the read.
-        let Some(pass) = (unsafe { Turnstile::pass(&queue.turnstile) }) else {
+        let Some(pass) = (unsafe { LockGuard::pass(&queue.turnstile) }) else {
             return 0;
         };
         let Batch { entries, sources } = &mut *self.batch;

@@ -12,13 +12,13 @@ use super::lane::Lane;
 use super::matching::Matching;
 use super::peers::Peers;
 use super::queues::QueueId;
-use super::turnstile::Turnstile;
 use super::{Deadline, Reactor, Receives, Ticket, WaitList, rxm};
 use crate::base::address::{Address, MAX_ADDRESS_LEN};
 use crate::base::error::{Error, ErrorKind, Result, check};
 use crate::base::fid::Fid;
 use crate::mem::Buffer;
 use crate::provider::Info;
+use crate::provider::workarounds::shm::LockGuard;
 
 /// The most transfers that one peer has in flight. More would only cost memory.
 const MAX_WINDOW: usize = 256;
@@ -238,7 +238,7 @@ impl Reactor {
         };
 
         if provider.quirks.spins_on_peers {
-            self.queues[queue].turnstile = opened.as_ref().and_then(Turnstile::open);
+            self.queues[queue].turnstile = opened.as_ref().and_then(LockGuard::open);
         }
         let rxm = self.rxm.adopt(&fid);
         self.queues[queue].rxm.clone_from(&rxm);

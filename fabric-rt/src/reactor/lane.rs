@@ -8,15 +8,15 @@ use fabric_sys as sys;
 use super::backoff::Backoff;
 use super::completions::Completion;
 use super::contexts::Purpose;
-use super::departed::Process;
 use super::endpoint::Status;
 use super::post::{Answer, Wire};
-use super::turnstile::Turnstile;
 use super::{EndpointId, Reactor, Step, Ticket, Verb, WaitList};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::platform;
 use crate::mem::{PeerId, Span};
 use crate::provider::Injects;
+use crate::provider::workarounds::shm::LockGuard;
+use crate::provider::workarounds::shm::Process;
 use crate::provider::workarounds::tcp::{Refusal, Sockets};
 
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +30,7 @@ pub(super) struct Lane {
     pub(super) address: sys::fi_addr_t,
     /// Where its messages come from, which differs only if it is sent to under an alias.
     pub(super) source: sys::fi_addr_t,
-    pub(super) turnstile: Option<Turnstile>,
+    pub(super) turnstile: Option<LockGuard>,
     pub(super) process: Process,
     /// `None` once the peer is removed.
     pub(super) serial: Option<NonZeroU64>,
@@ -263,7 +263,7 @@ impl Reactor {
                 }
                 ref spans => {
                     // SAFETY: the pass ends with this block, in which the lane is borrowed.
-                    let Some(_pass) = (unsafe { Turnstile::pass(&lane.turnstile) }) else {
+                    let Some(_pass) = (unsafe { LockGuard::pass(&lane.turnstile) }) else {
                         return Ok(Some(Halt::UntilRetry));
                     };
                     self.queues.stir();
@@ -354,7 +354,7 @@ impl Reactor {
         let raw = endpoint.raw()?;
         let lane = &mut endpoint.lanes[lane_id];
         // SAFETY: the pass ends with this call, in which the lane is borrowed.
-        let Some(_pass) = (unsafe { Turnstile::pass(&lane.turnstile) }) else {
+        let Some(_pass) = (unsafe { LockGuard::pass(&lane.turnstile) }) else {
             return Ok(Answer::TryAgain);
         };
         let wire = Wire {

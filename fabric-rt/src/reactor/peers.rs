@@ -8,16 +8,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use fabric_sys as sys;
 
-use super::departed::Process;
 use super::endpoint::{Endpoint, Status};
 use super::lane::Lane;
-use super::turnstile::Turnstile;
 use super::{Destination, EndpointId, Reactor};
 use crate::base::address::{Address, MAX_ADDRESS_LEN};
 use crate::base::error::{Error, ErrorKind, Result, check};
 use crate::base::fid::Fid;
 use crate::base::foreign::log;
 use crate::mem::PeerId;
+use crate::provider::workarounds::shm::LockGuard;
+use crate::provider::workarounds::shm::Process;
 
 pub(super) struct Peers {
     /// `None` once the endpoint has ended.
@@ -133,7 +133,7 @@ impl Reactor {
         }
 
         if self.provider.quirks.endpoints_are_files {
-            super::shm::introduce(own, address)?;
+            crate::provider::workarounds::shm::introduce(own, address)?;
         }
         let position = peers.insert_into_vector(address)?;
         if let Some(links) = &endpoint.rxm {
@@ -144,7 +144,7 @@ impl Reactor {
             lane.process = Process::of_shm_peer(address);
         }
         if self.provider.quirks.spins_on_peers {
-            lane.turnstile = Turnstile::open(address);
+            lane.turnstile = LockGuard::open(address);
         }
         if self.provider.quirks.needs_alias_within_process
             && address != own

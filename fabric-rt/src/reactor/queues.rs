@@ -14,9 +14,9 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::post::Answer;
-use super::turnstile::Turnstile;
 use crate::base::error::{Error, Result};
 use crate::base::fid::Fid;
+use crate::provider::workarounds::shm::LockGuard;
 use crate::provider::{Capabilities, EndpointKind, Provider};
 
 /// The connections on a queue whose provider walks them. Each adds about 25 ns to a read, and each queue
@@ -48,7 +48,7 @@ pub(super) struct Queue {
     pub(super) fd: Option<RawFd>,
     pub(super) broken: bool,
     /// That of its only endpoint, for as long as that is open.
-    pub(super) turnstile: Option<Turnstile>,
+    pub(super) turnstile: Option<LockGuard>,
     /// Those of its only endpoint, on rxm.
     pub(super) rxm: Option<super::rxm::Links>,
     endpoints: usize,
@@ -162,7 +162,7 @@ impl Queues {
         // An empty message that waits for a receive is handed over only by a read.
         self.activate(id);
         // SAFETY: the pass ends with this call, in which the queue is borrowed.
-        let pass = unsafe { Turnstile::pass(&self[id].turnstile) };
+        let pass = unsafe { LockGuard::pass(&self[id].turnstile) };
         pass.map_or(Ok(Answer::TryAgain), |_pass| call())
     }
 
@@ -173,7 +173,7 @@ impl Queues {
         let turnstiles = self.active.iter().map(|&id| &self[id].turnstile);
         let guarded = turnstiles.filter(|turnstile| turnstile.is_some());
         // SAFETY: the passes end with this call, in which the queues are borrowed.
-        let passes = guarded.map(|turnstile| unsafe { Turnstile::pass(turnstile) });
+        let passes = guarded.map(|turnstile| unsafe { LockGuard::pass(turnstile) });
         passes
             .collect::<Option<SmallVec<[_; 4]>>>()
             .map(|_passes| call())

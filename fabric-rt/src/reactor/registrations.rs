@@ -152,7 +152,7 @@ impl Reactor {
             && is_at_risk
             && self.provider.quirks.follows_closed_regions
         {
-            let _owner = Box::new(super::shm::close_region(region));
+            let _owner = Box::new(crate::provider::workarounds::shm::close_region(region));
             self.hold_back(Backing::Foreign { len: 0, _owner });
         }
     }

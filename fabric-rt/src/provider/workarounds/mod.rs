@@ -2,4 +2,5 @@
 
 pub(crate) mod interpose;
 pub(crate) mod rxm;
+pub(crate) mod shm;
 pub(crate) mod tcp;

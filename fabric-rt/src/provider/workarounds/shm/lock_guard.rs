@@ -49,7 +49,7 @@ struct Header {
 }
 
 /// Our own mapping of an endpoint's header.
-pub(super) struct Turnstile {
+pub(crate) struct LockGuard {
     header: NonNull<Header>,
     tag: u16,
     /// The value of a spinlock that is free, which depends on the architecture.
@@ -59,18 +59,18 @@ pub(super) struct Turnstile {
 }
 
 // SAFETY: the mapping belongs to no thread.
-unsafe impl Send for Turnstile {}
+unsafe impl Send for LockGuard {}
 
 /// Leave to call the provider, until it is dropped.
-pub(super) struct Pass(Option<NonNull<AtomicU16>>);
+pub(crate) struct Pass(Option<NonNull<AtomicU16>>);
 
-impl Turnstile {
+impl LockGuard {
     /// `None` if the file is not laid out as expected.
-    pub(super) fn open(address: &Address) -> Option<Self> {
+    pub(crate) fn open(address: &Address) -> Option<Self> {
         let file = File::options()
             .read(true)
             .write(true)
-            .open(super::shm::file_of(address))
+            .open(super::file_of(address))
             .ok()?;
         let len = usize::try_from(file.metadata().ok()?.len()).ok()?;
         if len < size_of::<Header>() {
@@ -88,13 +88,13 @@ impl Turnstile {
                 0,
             )
         };
-        let turnstile = Self {
+        let guard = Self {
             header: NonNull::new(start.ok()?.cast())?,
             tag: tag_of(std::process::id()),
             unlocked: free_spinlock(),
             refused: Cell::new(None),
         };
-        let header = turnstile.header.as_ptr();
+        let header = guard.header.as_ptr();
         // SAFETY: it is mapped, and any bytes are a number.
         let layout = unsafe {
             [
@@ -102,29 +102,29 @@ impl Turnstile {
                 (&raw const (*header).offset_of_commands).read_volatile(),
             ]
         };
-        (layout == [len, offset_of!(Header, commands)]).then_some(turnstile)
+        (layout == [len, offset_of!(Header, commands)]).then_some(guard)
     }
 
-    /// Passes through `turnstile` if there is one. `None` means that the call must be tried later.
+    /// Passes through `guard` if there is one. `None` means that the call must be tried later.
     ///
     /// # Safety
     ///
-    /// The pass must be dropped before the turnstile.
+    /// The pass must be dropped before the guard.
     #[inline]
-    pub(super) unsafe fn pass(turnstile: &Option<Self>) -> Option<Pass> {
-        let Some(turnstile) = turnstile else {
+    pub(crate) unsafe fn pass(guard: &Option<Self>) -> Option<Pass> {
+        let Some(guard) = guard else {
             return Some(Pass(None));
         };
-        let is_inside = turnstile.try_enter() || turnstile.wait_to_enter();
+        let is_inside = guard.try_enter() || guard.wait_to_enter();
         is_inside.then(|| {
-            turnstile.refused.set(None);
-            Pass(Some(turnstile.holder().into()))
+            guard.refused.set(None);
+            Pass(Some(guard.holder().into()))
         })
     }
 
     /// Whether the provider has something to do.
     #[inline]
-    pub(super) fn is_signalled(&self) -> bool {
+    pub(crate) fn is_signalled(&self) -> bool {
         // SAFETY: it is mapped, and the provider uses it only atomically.
         self.has_commands()
             || unsafe { &(*self.header.as_ptr()).signal }.load(Ordering::Acquire) != 0
@@ -135,7 +135,7 @@ impl Turnstile {
     /// A sender writes to the signal's cache line five times, and each look at it in between costs that
     /// sender a miss. The count of commands is on another line, and is written once.
     #[inline]
-    pub(super) fn await_command(&self) {
+    pub(crate) fn await_command(&self) {
         for _ in 0..LOOKS {
             if self.has_commands() {
                 return;
@@ -154,7 +154,7 @@ impl Turnstile {
 
     /// Whether a process died inside and left the provider's state half changed. If it died with that
     /// state whole, the way is cleared.
-    pub(super) fn is_wrecked(&self, now: Instant) -> bool {
+    pub(crate) fn is_wrecked(&self, now: Instant) -> bool {
         if self
             .refused
             .get()
@@ -230,7 +230,7 @@ impl Turnstile {
     }
 }
 
-impl Drop for Turnstile {
+impl Drop for LockGuard {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and no pass outlives it.
         let _ = unsafe { mm::munmap(self.header.as_ptr().cast(), size_of::<Header>()) };
@@ -241,7 +241,7 @@ impl Drop for Pass {
     #[inline]
     fn drop(&mut self) {
         if let Some(holder) = self.0 {
-            // SAFETY: the turnstile is still mapped, as its caller promised.
+            // SAFETY: the guard is still mapped, as its caller promised.
             unsafe { holder.as_ref() }.store(0, Ordering::Release);
         }
     }

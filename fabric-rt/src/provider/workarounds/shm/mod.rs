@@ -4,6 +4,10 @@
 //! own mapping, which closing unmaps whoever still points into it. So the mapping is made to outlive
 //! the closing, until the last of those neighbours has closed too.
 
+mod introductions;
+mod lock_guard;
+mod process;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -12,6 +16,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use fabric_sys as sys;
 
+pub(crate) use self::introductions::Unanswered;
+pub(crate) use self::lock_guard::LockGuard;
+pub(crate) use self::process::Process;
 use crate::base::address::Address;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fid::Fid;
@@ -35,7 +42,7 @@ struct Entry {
 struct Remains(OnceLock<(usize, usize)>);
 
 /// Comes before `peer` is inserted. It must exist, or 1.17 gives its place to the next peer as well.
-pub(super) fn introduce(own: &Address, peer: &Address) -> Result<()> {
+pub(crate) fn introduce(own: &Address, peer: &Address) -> Result<()> {
     let (own, peer) = (file_of(own), file_of(peer));
     let mut open = lock();
     if !peer.is_file() {
@@ -60,7 +67,7 @@ pub(super) fn introduce(own: &Address, peer: &Address) -> Result<()> {
 }
 
 /// Runs `close`, which closes the endpoint at `own` and says whether that worked.
-pub(super) fn close(own: &Address, keeps_file: bool, close: impl FnOnce() -> bool) -> bool {
+pub(crate) fn close(own: &Address, keeps_file: bool, close: impl FnOnce() -> bool) -> bool {
     let path = file_of(own);
     let mut open = lock();
     let entry = open.remove(&path);
@@ -134,7 +141,7 @@ impl Drop for Remains {
 ///
 /// Closing takes the key away and frees the object, which is one flat block from `malloc`. So a copy
 /// is closed in its place.
-pub(super) fn close_region(region: Fid<sys::fid_mr>) -> impl Send + Sync {
+pub(crate) fn close_region(region: Fid<sys::fid_mr>) -> impl Send + Sync {
     struct Block(usize);
     impl Drop for Block {
         fn drop(&mut self) {
@@ -157,7 +164,7 @@ pub(super) fn close_region(region: Fid<sys::fid_mr>) -> impl Send + Sync {
     }
 }
 
-pub(super) fn file_of(address: &Address) -> PathBuf {
+pub(crate) fn file_of(address: &Address) -> PathBuf {
     let text = address.to_string();
     let name = text.split_once("://").map_or(&*text, |(_, name)| name);
     format!("/dev/shm/{}", name.trim_start_matches('/')).into()

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
-use super::departed::Process;
-use super::shm::file_of;
+use super::Process;
+use super::file_of;
 use crate::base::address::Address;
 
 // The provider's `smr_region`, and its `smr_peer_data`.
@@ -23,7 +23,7 @@ const PEER_LEN: usize = NAME_LEN + 16;
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// The file of an endpoint that closes before all its introductions have been answered.
-pub(super) struct Unanswered {
+pub(crate) struct Unanswered {
     path: PathBuf,
     file: File,
     /// Each peer's record in it, its own file, and its process.
@@ -32,7 +32,7 @@ pub(super) struct Unanswered {
 
 impl Unanswered {
     /// If there are any, it keeps the provider from removing the file, by taking its name out of it.
-    pub(super) fn find(own: &Address) -> Option<Self> {
+    pub(crate) fn find(own: &Address) -> Option<Self> {
         let path = file_of(own);
         let file = File::options().read(true).write(true).open(&path).ok()?;
         let word = |at| read(&file, at).map(u64::from_ne_bytes);
@@ -56,7 +56,7 @@ impl Unanswered {
     }
 
     /// Removes the file once it has served. If this process ends first, the file stays.
-    pub(super) fn remove_later(mut self) {
+    pub(crate) fn remove_later(mut self) {
         let wait_and_remove = move || {
             let mut pause = Duration::from_millis(1);
             while self.is_needed() {
