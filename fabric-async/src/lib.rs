@@ -66,6 +66,8 @@ mod setup;
 #[cfg(feature = "cuda")]
 pub use fabric_rt::cuda;
 pub use fabric_rt::device;
+#[doc(inline)]
+pub use fabric_rt::internal::Annotate;
 pub use fabric_rt::{
     Access, Address, Arrivals, Assist, AtomicCall, AtomicOp, Batch, Buffer, Cancelled,
     Capabilities, CompareOp, CompletionLevel, Counter, CounterEvents, Dispatcher, Domain,

@@ -8,6 +8,7 @@ pub use crate::api::{
     assign_own_immediate, candidates, default_domain, fast_poll,
 };
 pub use crate::base::fork::{is_forked_child, unblock};
+use crate::provider::Provider;
 pub use crate::provider::{Annotate, LocalAddress, LocalAddresses, Scope, is_in_subnet};
 pub use crate::runtime::{before_exit, own_runtime};
 
@@ -48,6 +49,36 @@ pub unsafe fn inject_own_write(
 /// Whether a dropped region is freed once no peer is using it, though the endpoints stay open.
 pub fn releases_dropped_regions(domain: &crate::Domain) -> bool {
     domain.provider().quirks.region_close_lets_go || domain.shared().lock().tcp.complete().is_some()
+}
+
+/// Whether streams may use the provider without being asked to.
+pub fn suits_streams(provider: &Provider) -> bool {
+    provider.quirks.suits_streams
+}
+
+/// The size above which a receive depends on its sender's progress, if there is one.
+pub fn eager_limit(provider: &Provider) -> Option<usize> {
+    provider.quirks.eager_limit
+}
+
+/// Whether a peer that stops taking transfers holds up an endpoint's transfers to every other.
+pub fn shares_transmit_queue(provider: &Provider) -> bool {
+    provider.quirks.shares_transmit_queue
+}
+
+/// Whether no later transfer completes until a message that was not injected has met its receive.
+pub fn unexpected_sends_block(provider: &Provider) -> bool {
+    provider.quirks.unexpected_sends_block
+}
+
+/// Whether a peer's reads are over once its next message has come, or the endpoint has closed.
+pub fn serves_reads_in_order(provider: &Provider) -> bool {
+    provider.quirks.serves_reads_in_order
+}
+
+/// Whether `address`, which is no IP address, has the form that the provider gives its endpoints.
+pub fn could_have_named(provider: &Provider, address: &crate::Address) -> bool {
+    provider.could_have_named(address)
 }
 
 /// The number of bytes that a transfer of `source` would move.

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use fabric_sys as sys;
 
 use super::{Info, PciAddress, Quirks};
+use crate::base::address::Address;
 use crate::base::error::{Error, ErrorKind, Result};
 
 /// The most buffers in one operation. Few providers take more.
@@ -191,6 +192,17 @@ impl Provider {
         self.quirks.hardware
     }
 
+    /// Whether it reaches only processes on this host, as shm does. Its endpoints have no IP address.
+    pub fn is_host_local(&self) -> bool {
+        self.quirks.local_only
+    }
+
+    /// The most peers that one endpoint takes, if the provider has such a limit. A peer that was removed
+    /// still counts, so open a new endpoint to go beyond it.
+    pub fn max_peers(&self) -> Option<usize> {
+        self.quirks.max_peers
+    }
+
     /// Whether traffic wakes a sleeping domain. Otherwise its thread looks at growing intervals, of
     /// up to 10 ms.
     pub fn wakes_sleepers(&self) -> bool {
@@ -246,6 +258,14 @@ impl Provider {
     pub(crate) fn is_same_place(&self, other: &Self) -> bool {
         (&self.name, self.kind, self.address) == (&other.name, other.kind, other.address)
             && (&self.fabric, &self.domain) == (&other.fabric, &other.domain)
+    }
+
+    /// Whether `address`, which is no IP address, has the form that the provider gives its endpoints.
+    pub(crate) fn could_have_named(&self, address: &Address) -> bool {
+        // shm's names are files in one directory, which it names `process:user:number`.
+        let is_file_name = |name: &str| name.chars().all(|c| c.is_ascii_digit() || c == ':');
+        !self.quirks.endpoints_are_files
+            || (address.to_string().strip_prefix("fi_shm://")).is_some_and(is_file_name)
     }
 
     /// Whether the provider demands this `FI_MR_*` mode.

@@ -111,6 +111,18 @@ pub(crate) struct Quirks {
     pub(crate) variable: Option<&'static CStr>,
     /// What to tell a user when enabling an endpoint gives `EINVAL`.
     pub(crate) enable_hint: Option<&'static str>,
+    /// The most peers that an endpoint takes in its life.
+    pub(crate) max_peers: Option<usize>,
+    /// Streams are known to work well on it, so they may use it without being asked to.
+    pub(crate) suits_streams: bool,
+    /// The receiver fetches a larger message from its sender, and its receive waits for that.
+    pub(crate) eager_limit: Option<usize>,
+    /// An endpoint's transfers complete in order, so a peer that stops taking them holds up all others.
+    pub(crate) shares_transmit_queue: bool,
+    /// No later transfer completes until a message that was not injected has met its receive.
+    pub(crate) unexpected_sends_block: bool,
+    /// It serves a peer's read before that peer's next message, and serves none on a closed endpoint.
+    pub(crate) serves_reads_in_order: bool,
 }
 
 /// How to learn that injected transfers, which have no completion, have left (rule 7).
@@ -199,6 +211,12 @@ impl Quirks {
         walks_endpoints: false,
         variable: None,
         enable_hint: None,
+        max_peers: None,
+        suits_streams: false,
+        eager_limit: None,
+        shares_transmit_queue: false,
+        unexpected_sends_block: false,
+        serves_reads_in_order: false,
     };
 
     pub(super) fn of(name: &str, fabric: &str, kind: EndpointKind, library: u32) -> Self {
@@ -252,6 +270,10 @@ impl Quirks {
             }
             "shm" | "sm2" => {
                 quirks.local_only = true;
+                quirks.max_peers = Some(256);
+                quirks.shares_transmit_queue = core == "shm";
+                quirks.unexpected_sends_block = core == "shm" && before_2;
+                quirks.serves_reads_in_order = core == "shm";
                 quirks.peeks = !before_2;
                 quirks.masks_tags = library >= version(1, 19);
                 quirks.hangs_on_empty_delivery = before_2;
@@ -320,6 +342,8 @@ impl Quirks {
             }
             _ => {}
         }
+        quirks.suits_streams =
+            matches!(core, "shm" | "tcp") || quirks.hardware && layer != "ofi_rxd";
         // These write past a shared buffer when a message is larger than what is left of it, or hand the
         // buffer back while a message is still arriving in it.
         if !layer.is_empty() || matches!(core, "net" | "shm" | "sm2" | "efa") {
@@ -329,6 +353,7 @@ impl Quirks {
             // It would cut messages of 16 to 128 KiB into pieces. The receiver crashes or loops for ever
             // if the link ends between two of them, or if they overflow the receive.
             quirks.variable = Some(c"FI_OFI_RXM_SAR_LIMIT=0");
+            quirks.eager_limit = Some(16 << 10);
             quirks.repeats_failures = true;
             quirks.connects_on_retry = true;
             // The remedy depends on its structures, which are known only up to here.

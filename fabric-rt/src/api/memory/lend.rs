@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 
 use crate::api::device::{DeviceRegion, Work};
 use crate::base::error::{Error, Result};
-use crate::mem::{Body, Buffer, Direction, Memory, Message};
+use crate::mem::{Body, Buffer, Direction, Memory, Message, Place};
 
 /// An owned buffer that can be sent, or written to a peer.
 ///
@@ -16,7 +16,20 @@ use crate::mem::{Body, Buffer, Direction, Memory, Message};
     note = "a transfer takes bytes that it can own, such as a `Vec<u8>`, an array, `Bytes` or `Buffer`; \
             `send_slice` copies borrowed ones, and `Group::send` takes numbers"
 )]
-pub trait Source: Part {}
+pub trait Source: Part {
+    /// The number of bytes that a transfer of it moves.
+    #[inline]
+    fn byte_len(&self) -> usize {
+        self.contents().len()
+    }
+
+    /// Whether it is in a device's memory. A transfer of it then waits for the device, and fails if a
+    /// kernel or a copy does.
+    #[inline]
+    fn is_on_device(&self) -> bool {
+        self.contents().place() == Place::Device
+    }
+}
 
 /// An owned buffer that can be received or read into.
 ///
