@@ -10,7 +10,7 @@ pub use crate::api::{
 pub use crate::base::fork::{is_forked_child, unblock};
 use crate::provider::Provider;
 pub use crate::provider::{Annotate, LocalAddress, LocalAddresses, Scope, is_in_subnet};
-pub use crate::runtime::{before_exit, own_runtime};
+pub use crate::runtime::{before_exit, own_runtime, postpone_wakes};
 
 /// The endpoint through which `peer` is reached.
 #[inline]

@@ -5,6 +5,7 @@
 
 mod backoff;
 pub(crate) mod budget;
+mod deferred;
 mod executor;
 mod exit;
 mod glance;
@@ -17,6 +18,7 @@ mod spin;
 mod wait;
 
 pub(crate) use backoff::Backoff;
+pub use deferred::postpone_wakes;
 pub use executor::{JoinError, JoinHandle, own_runtime, spawn_local};
 pub(crate) use executor::{Tasks, ThreadSettings, start_thread};
 pub use exit::before_exit;

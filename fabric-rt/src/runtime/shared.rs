@@ -1,19 +1,18 @@
 //! What a domain's handles and its thread have in common, and the lock around the reactor.
 
-use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
-use super::Tasks;
+use super::{Tasks, deferred};
 use crate::base::error::Result;
 use crate::base::fork::is_forked_child;
 use crate::base::platform::{AtomicBool, AtomicUsize, Mutex, MutexGuard};
 use crate::mem::Pool;
 use crate::provider::workarounds::tcp::Tracker;
 use crate::provider::{Info, Provider};
-use crate::reactor::{Deferred, Metrics, Reactor};
+use crate::reactor::{Metrics, Reactor};
 
 /// How a domain trades processor time for latency.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -161,19 +160,13 @@ impl<'a> Locked<'a> {
 
     #[inline(never)]
     fn unlock_and_follow_up(&self, mut reactor: MutexGuard<'_, Reactor>) {
-        thread_local! {
-            /// Swapped with the reactor's list, so that neither is allocated anew.
-            static SPARE: Cell<Vec<Deferred>> = const { Cell::new(Vec::new()) };
-        }
         let must_rouse = std::mem::take(&mut reactor.lease.must_rouse);
-        let spare = SPARE.try_with(Cell::take).unwrap_or_default();
-        let mut deferred = std::mem::replace(&mut reactor.waiters.deferred, spare);
+        let deferred = std::mem::replace(&mut reactor.waiters.deferred, deferred::spare());
         drop(reactor);
         if must_rouse {
             self.shared.tasks.bell.ring();
         }
-        deferred.drain(..).for_each(Deferred::run);
-        let _ = SPARE.try_with(|spare| spare.set(deferred));
+        deferred::run(deferred);
     }
 }
 
