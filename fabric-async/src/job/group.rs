@@ -7,11 +7,11 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
 
-use fabric_rt::internal::Annotate;
+use fabric_rt::internal::{Annotate, CancelScope};
 
 use super::builder::GroupBuilder;
 use super::collective::Collectives;
-use super::health::{Alarm, Awaited, Health, check_process, is_missed};
+use super::health::{Alarm, Awaited, Health, LAST_MESSAGES, check_process, is_missed};
 use super::mail::Mail;
 use super::membership::{Membership, Session};
 use super::tags::Protocol;
@@ -23,9 +23,6 @@ use crate::{Address, Domain, Endpoint, Error, ErrorKind, Peer, Result, backgroun
 /// bounds. A dying process loses its memory and its queues before its sockets, which can take seconds.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 const MOST_PATIENCE: Duration = Duration::from_secs(10);
-/// How long the user's transfers and receives outlast the group's failure. The news of a death can
-/// overtake the dead rank's last messages.
-const LAST_MESSAGES: Duration = Duration::from_secs(1);
 
 /// One rank of a job: its number, the job's size, and a link to every other rank.
 ///
@@ -55,6 +52,8 @@ pub(super) struct Shared {
     pub(super) local_rank: usize,
     pub(super) local_size: usize,
     pub(super) endpoint: Endpoint,
+    /// The handle that every [`peer`](Self::peer) belongs to, and the scope of their sends.
+    pub(super) sending: (Endpoint, CancelScope),
     /// Random, and known only to the ranks; see [`tag`](Self::tag).
     pub(super) secret: u64,
     pub(super) members: Vec<Member>,
@@ -208,7 +207,7 @@ impl Group {
         shared.collectives.close(shared);
         let left = tokio::select! {
             biased;
-            left = shared.health.until_departed(self.size()) => left,
+            left = shared.health.until(|| shared.health.departed() == self.size()) => left,
             failure = shared.collectives.until_stalled(shared) => Err(failure),
         };
         left.during("leave the group")
@@ -277,7 +276,7 @@ impl Shared {
             return Ok(peer);
         }
         let inserted = match self.endpoint.insert(address) {
-            Ok(inserted) => inserted,
+            Ok(inserted) => self.sending.0.known_peer(inserted.id()),
             Err(_) if self.health.has_left(rank) => return Err(is_missed(rank)),
             Err(error) => return Err(wire::about(format!("rank {rank}"), &error)),
         };

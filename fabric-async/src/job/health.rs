@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use event_listener::{Event, EventListener};
 use fabric_rt::internal::is_forked_child;
@@ -14,10 +14,17 @@ use crate::{Error, ErrorKind, Result, background};
 
 /// The time limit of a transfer to a rank that may be computing. The watch tells if it is dead.
 pub(super) const NO_LIMIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+/// How long transfers and receives outlast the group's failure. The news of a death can overtake the dead
+/// rank's last messages.
+pub(super) const LAST_MESSAGES: Duration = Duration::from_secs(1);
+
+/// The ticks in the time limit. Counting them, rather than reading a clock, lets a job be stopped and
+/// continued as a whole.
+pub(super) const TICKS: u32 = 8;
 
 #[derive(Debug)]
 pub(super) struct Health {
-    failure: OnceLock<Error>,
+    failure: OnceLock<(Error, Instant)>,
     departures: Mutex<Departures>,
     changed: Event,
     limit: Duration,
@@ -25,7 +32,9 @@ pub(super) struct Health {
 
 #[derive(Debug, Default)]
 struct Departures {
-    /// The ranks that have left, with the number of collectives that each had entered.
+    /// The ranks that have begun to leave, with the ticks for which each is still taken to deliver messages.
+    leaving: BTreeMap<usize, u32>,
+    /// The ranks whose collectives are over too, or that have died, with the number that each had entered.
     entered: BTreeMap<usize, u64>,
     /// The least of those numbers, and whose it is.
     fewest: Option<(u64, usize)>,
@@ -64,18 +73,44 @@ impl Health {
     #[inline]
     pub(super) fn check(&self) -> Result<()> {
         check_process()?;
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        (self.failure.get()).map_or(Ok(()), |(error, _)| Err(error.clone()))
+    }
+
+    pub(super) fn since_failure(&self) -> Option<Duration> {
+        self.failure.get().map(|(_, when)| when.elapsed())
     }
 
     /// Gives the group's failure, which is this one unless there was an earlier.
     pub(super) fn fail(&self, error: Error) -> Error {
-        let first = self.failure.get_or_init(|| error).clone();
+        let first = self
+            .failure
+            .get_or_init(|| (error, Instant::now()))
+            .0
+            .clone();
         self.changed.notify(usize::MAX);
         first
     }
 
+    pub(super) fn record_leaving(&self, rank: usize, is_delivering: bool) {
+        let mut departures = self.departures();
+        let ticks = departures.leaving.entry(rank).or_default();
+        if is_delivering {
+            *ticks = TICKS + 1;
+        }
+        drop(departures);
+        self.changed.notify(usize::MAX);
+    }
+
+    /// To be called [`TICKS`] times within the time limit.
+    pub(super) fn tick(&self) {
+        for ticks in self.departures().leaving.values_mut() {
+            *ticks = ticks.saturating_sub(1);
+        }
+    }
+
     pub(super) fn record_departure(&self, rank: usize, entered: u64) {
         let mut departures = self.departures();
+        departures.leaving.entry(rank).or_default();
         departures.entered.insert(rank, entered);
         let fewest = departures.fewest.get_or_insert((entered, rank));
         *fewest = (entered, rank).min(*fewest);
@@ -87,14 +122,24 @@ impl Health {
         self.departures().entered.contains_key(&rank)
     }
 
-    pub(super) async fn until_left(&self, rank: usize) -> Result<()> {
-        self.until(|| self.has_left(rank)).await
+    /// Whether it has left, or will once its collectives are over.
+    pub(super) fn is_leaving(&self, rank: usize) -> bool {
+        self.departures().leaving.contains_key(&rank)
     }
 
-    /// Waits until `count` ranks have left.
-    pub(super) async fn until_departed(&self, count: usize) -> Result<()> {
-        self.until(|| self.departures().entered.len() >= count)
-            .await
+    /// Whether it has left, and has not said within the time limit that it still delivers messages.
+    pub(super) fn is_gone(&self, rank: usize) -> bool {
+        let departures = self.departures();
+        departures.entered.contains_key(&rank) && departures.leaving.get(&rank) == Some(&0)
+    }
+
+    /// The number of ranks that have left.
+    pub(super) fn departed(&self) -> usize {
+        self.departures().entered.len()
+    }
+
+    pub(super) async fn until_left(&self, rank: usize) -> Result<()> {
+        self.until(|| self.has_left(rank)).await
     }
 
     /// The error of a collective that some rank will never enter.
@@ -112,11 +157,18 @@ impl Health {
 
     /// Waits until `holds` does, or the group fails. It looks after each departure and each `notify`.
     pub(super) async fn until(&self, holds: impl Fn() -> bool) -> Result<()> {
+        self.despite_failure(|| self.check().is_err() || holds())
+            .await;
+        // Checked last, since a death is recorded as a failure and then as a departure.
+        self.check()
+    }
+
+    /// Waits until `holds` does, whether or not the group fails.
+    pub(super) async fn despite_failure(&self, holds: impl Fn() -> bool) {
         loop {
             let changed = self.changed.listen();
-            self.check()?;
             if holds() {
-                return Ok(());
+                return;
             }
             changed.await;
         }
@@ -147,7 +199,12 @@ impl Alarm {
         if let Err(error) = verdict {
             return Poll::Ready(error);
         }
-        let Some(rank) = awaited.rank.filter(|&rank| health.has_left(rank)) else {
+        // A rank that is leaving still takes part in the collectives that it has entered.
+        let is_done = |&rank: &usize| match awaited.collective {
+            Some(_) => health.has_left(rank),
+            None => health.is_leaving(rank),
+        };
+        let Some(rank) = awaited.rank.filter(is_done) else {
             return Poll::Pending;
         };
         let grace = match &mut self.grace {
@@ -181,4 +238,21 @@ pub(super) fn check_process() -> Result<()> {
     }
     let cause = "this process was forked from a rank, and cannot use its group";
     Err(Error::new(ErrorKind::Unsupported, cause))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_of_this_process_does_not_end_a_departed_ranks_deliveries() {
+        // By the clock, this limit has always passed.
+        let health = Health::new(Duration::ZERO);
+        health.record_departure(1, 0);
+        health.record_leaving(1, true);
+        (0..TICKS).for_each(|_| health.tick());
+        assert!(!health.is_gone(1));
+        health.tick();
+        assert!(health.is_gone(1));
+    }
 }

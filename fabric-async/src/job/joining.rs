@@ -117,6 +117,8 @@ async fn form(
         local_rank,
         local_size,
         collectives: Collectives::new(endpoint.domain().provider()),
+        // No tag is out of its reach.
+        sending: endpoint.restricted(1 << 63, |_| false),
         endpoint,
         secret: everybody.iter().fold(0, |all, one| all ^ one.nonce),
         members: (contacts

@@ -10,12 +10,14 @@ use std::time::Duration;
 
 use super::collective::Position;
 use super::mail::{Gap, Mail};
-use crate::{Error, ErrorKind};
+use crate::{Domain, Error, ErrorKind};
 
 /// The ticks in the time limit, for which a message must stay missing.
 const TICKS: u32 = 4;
 /// A loaded host can delay a message that is only overtaken.
 const SHORTEST_TICK: Duration = Duration::from_millis(250);
+/// Each reads a batch of completions, and together they empty a queue of the usual size.
+const CATCH_UP_TURNS: usize = 64;
 
 /// Something that its sender says it has sent.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,6 +38,9 @@ pub(super) async fn detect(mail: Weak<Mail>, limit: Duration) {
             return;
         };
         let (shared, collectives) = (&mail.shared, &mail.shared.collectives);
+        if !ages.is_empty() {
+            catch_up(shared.endpoint.domain());
+        }
         mail.report_progress(collectives.position(), &collectives.receivers(shared));
 
         let gaps = (mail.gaps().into_iter()).map(|(rank, gap)| (rank, Missing::Mail(gap)));
@@ -53,4 +58,11 @@ pub(super) async fn detect(mail: Weak<Mail>, limit: Duration) {
             shared.fail(Error::new(ErrorKind::ConnectionLost, cause));
         }
     }
+}
+
+/// Makes progress in place of the domain's thread, which may be computing. What waits unread in its queues
+/// is not lost.
+pub(super) fn catch_up(domain: &Domain) {
+    let mut assist = domain.assist();
+    (0..CATCH_UP_TURNS).for_each(|_| assist.turn());
 }

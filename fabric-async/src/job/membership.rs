@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use fabric_rt::internal::{before_exit, is_forked_child};
 
 use super::group::Shared;
+use super::health::{Health, TICKS};
 use super::loss;
 use super::mail::Mail;
 use crate::background::{self, Task};
@@ -25,7 +26,7 @@ pub(super) struct Membership {
 pub(super) struct Session {
     pub(super) shared: Arc<Shared>,
     pub(super) mail: Arc<Mail>,
-    _tasks: [Option<Task<()>>; 3],
+    _tasks: [Option<Task<()>>; 4],
 }
 
 impl Session {
@@ -33,9 +34,15 @@ impl Session {
         let (mail, sweeping) = Mail::start(&shared);
         let detecting =
             background::spawn(loss::detect(Arc::downgrade(&mail), shared.health.limit()));
+        let delivering = keep_delivering(
+            Arc::downgrade(&mail),
+            Arc::clone(&shared.health),
+            shared.rank,
+        );
         let tasks = [
             sweeping,
             detecting,
+            background::spawn(delivering),
             shared.collectives.start_progress(&shared),
         ];
         let _tasks = tasks.map(|task| task.map_err(|error| shared.fail(error)).ok());
@@ -54,8 +61,17 @@ impl Session {
 
     /// Whether the other ranks need nothing more of this one.
     fn is_drained(&self) -> bool {
-        self.shared.health.check().is_err()
-            || self.mail.is_drained() && !self.shared.collectives.is_draining()
+        let shared = &self.shared;
+        self.mail.is_drained()
+            && (shared.health.check().is_err() || !shared.collectives.is_draining())
+    }
+
+    /// A failure may have broken a link, so it leaves only the time limit for this.
+    async fn drain(self: Arc<Self>) {
+        let (health, is_drained) = (&self.shared.health, || self.is_drained());
+        if health.until(is_drained).await.is_err() {
+            _ = tokio::time::timeout(health.limit(), health.despite_failure(is_drained)).await;
+        }
     }
 }
 
@@ -80,11 +96,8 @@ impl Drop for Membership {
         shared.collectives.close(shared);
         mail.close();
         if !self.session.is_drained() {
-            let session = Arc::clone(&self.session);
             // Without the runtime, the group could not have been made.
-            _ = background::detach(async move {
-                _ = session.shared.health.until(|| session.is_drained()).await;
-            });
+            _ = background::detach(Arc::clone(&self.session).drain());
         }
     }
 }
@@ -92,11 +105,34 @@ impl Drop for Membership {
 impl Drop for Session {
     fn drop(&mut self) {
         let shared = &self.shared;
-        if shared.health.check().is_err() {
+        let has_failed = shared.health.check().is_err();
+        if has_failed {
             shared.endpoint.handle().skip_delivery_at_exit();
         }
         let error = (shared.health).fail(Error::new(ErrorKind::Closed, "the group was dropped"));
         shared.collectives.cancel_all(&error);
+        // A send that nobody takes would keep the endpoint open for the time limit.
+        let is_listening =
+            |rank| rank != shared.rank && shared.is_inserted(rank) && !shared.health.has_left(rank);
+        if has_failed || !(0..shared.members.len()).any(is_listening) {
+            shared.sending.1.fail(error);
+        }
+    }
+}
+
+/// Once the rank is leaving, keeps its messages moving, and their receivers from giving up on it.
+async fn keep_delivering(mail: Weak<Mail>, health: Arc<Health>, rank: usize) {
+    health.despite_failure(|| health.is_leaving(rank)).await;
+    for round in 1.. {
+        let Some(mail) = mail.upgrade() else { return };
+        if !mail.is_drained() {
+            loss::catch_up(mail.shared.endpoint.domain());
+        }
+        if mail.holds_any() {
+            mail.shared.watch.announce_leaving(round);
+        }
+        drop(mail);
+        tokio::time::sleep(health.limit() / TICKS).await;
     }
 }
 
@@ -118,6 +154,7 @@ fn drain_all(start: Instant) {
     }
     for session in all {
         session.mail.stop();
+        // Sends to a dead rank would hold the exit up, and the user's receives end with the failure anyway.
         if session.shared.health.check().is_err() {
             session.shared.endpoint.handle().skip_delivery_at_exit();
         }

@@ -73,11 +73,16 @@ impl Collectives {
         background::spawn(Arc::clone(&self.progress).run(Arc::downgrade(shared)))
     }
 
-    /// Refuses any more. The others are told that this rank has left once the unfinished ones are over.
+    /// Refuses any more. The others are told that this rank is leaving, and once the unfinished ones are
+    /// over, that it has left.
     pub(in crate::job) fn close(&self, shared: &Shared) {
         let mut queue = self.lock();
         queue.is_closed = true;
+        let has_unfinished = !queue.entries.is_empty();
         queue_changed(shared, queue);
+        if has_unfinished {
+            shared.watch.announce_leaving(0);
+        }
     }
 
     /// Whether the rank is leaving, and waits for its collectives to end.

@@ -60,10 +60,9 @@ impl Mail {
         let (weak, health) = (Arc::downgrade(&mail), Arc::clone(&shared.health));
         let task = background::spawn(async move {
             let sweep = || weak.upgrade().inspect(|mail| mail.sweep()).is_some();
-            let mut is_well = health.until_departed(1).await.is_ok();
-            while sweep() && is_well {
-                let failure = health.until(|| false);
-                is_well = tokio::time::timeout(health.limit(), failure).await.is_err();
+            health.despite_failure(|| health.departed() > 0).await;
+            while sweep() {
+                tokio::time::sleep(health.limit()).await;
             }
         });
         (mail, task)
@@ -78,6 +77,11 @@ impl Mail {
         for rank in ranks.into_iter().filter(|&rank| self.is_listening(rank)) {
             self.update(rank, |link, _| link.outbound.is_closing = true);
         }
+    }
+
+    /// Whether the data of a message for a rank that has not left is still here.
+    pub(in crate::job) fn holds_any(&self) -> bool {
+        self.rank_with(|link| link.outbound.holds_any()).is_some()
     }
 
     /// Whether nothing more can be delivered. Once it is closed, the group's health announces changes.
@@ -95,7 +99,7 @@ impl Mail {
     pub(in crate::job) fn report_progress(&self, position: Position, receivers: &[usize]) {
         let mut ranks = BTreeSet::from_iter(self.lock().links.keys().copied());
         ranks.extend(receivers);
-        for rank in ranks.into_iter().filter(|&rank| self.is_listening(rank)) {
+        for rank in ranks.into_iter().filter(|&rank| self.is_active(rank)) {
             let position = receivers.contains(&rank).then_some(position);
             self.update(rank, |link, _| link.report_progress(position));
         }
@@ -108,7 +112,7 @@ impl Mail {
 
     pub(in crate::job) fn gaps(&self) -> Vec<(usize, Gap)> {
         let state = self.lock();
-        let links = (state.links.iter()).filter(|&(&rank, _)| self.is_listening(rank));
+        let links = (state.links.iter()).filter(|&(&rank, _)| self.is_active(rank));
         links
             .filter_map(|(&rank, link)| Some((rank, link.gap()?)))
             .collect()
@@ -189,9 +193,10 @@ impl Mail {
                 let cause = wire::about(subject, &error).to_string();
                 shared.fail(Error::new(ErrorKind::ConnectionLost, cause));
             }
-            None if error.kind() == ErrorKind::Closed => shared.collectives.close(shared),
+            None if error.kind() == ErrorKind::Closed => {}
             None => _ = shared.fail(wire::about(format_args!("rank {own}"), &error)),
         }
+        shared.collectives.close(shared);
         let mut wakers = Wakers::new();
         for link in self.lock().links.values_mut() {
             link.inbound.wake_all(&mut wakers);
@@ -213,6 +218,10 @@ impl Mail {
         rank != self.shared.rank && !self.shared.health.has_left(rank)
     }
 
+    fn is_active(&self, rank: usize) -> bool {
+        rank != self.shared.rank && !self.shared.health.is_gone(rank)
+    }
+
     fn sweep(&self) {
         self.is_sweep_due.store(true, Ordering::SeqCst);
         self.drive();
@@ -227,8 +236,7 @@ impl Mail {
             let mut in_flight = (self.in_flight.lock()).unwrap_or_else(PoisonError::into_inner);
             if self.is_sweep_due.load(Ordering::SeqCst) {
                 self.is_sweep_due.store(false, Ordering::SeqCst);
-                let is_over = self.has_stopped.load(Ordering::SeqCst);
-                in_flight.sweep(&self.shared, is_over || self.shared.health.check().is_err());
+                in_flight.sweep(&self.shared, self.has_stopped.load(Ordering::SeqCst));
             }
             in_flight.run(self, cx);
             drop(in_flight);

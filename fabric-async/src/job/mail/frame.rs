@@ -6,10 +6,11 @@ use crate::Result;
 use crate::job::collective::Position;
 use crate::job::wire::{self, Reader};
 
+/// The most that rxm sends without a handshake. A larger frame would occupy one of the receives that all
+/// ranks share, and be overtaken, for as long as its sender computes.
+pub(super) const FRAME_LIMIT: usize = 16 * 1024;
 /// The largest message that goes in a frame. Larger ones go by rendezvous.
-pub(super) const EAGER_LIMIT: usize = 32 * 1024;
-/// The largest frame, which holds one such message.
-pub(super) const FRAME_LIMIT: usize = Header::LEN + Record::MOST_BESIDE_DATA + EAGER_LIMIT;
+pub(super) const EAGER_LIMIT: usize = FRAME_LIMIT - Header::LEN - Record::MOST_BESIDE_DATA;
 
 /// The user's tags are below 2¹⁶, and those of set-up messages have the top bit set.
 pub(super) type Tag = u64;
@@ -31,6 +32,8 @@ pub(super) struct Flags {
     pub(super) is_blocked: bool,
     /// It is about to go, so the receiver must take all that it has, and acknowledge that at once.
     pub(super) is_closing: bool,
+    /// It is closing, and more messages follow this frame.
+    pub(super) has_more: bool,
 }
 
 /// What the sender has done since its last frame.
@@ -88,9 +91,10 @@ impl Header {
             self.is_windowed,
             self.flags.is_blocked,
             self.flags.is_closing,
+            self.flags.has_more,
         ];
         frame.put_u32_le(self.sender as u32);
-        frame.put_u8((0..3).map(|at| u8::from(bits[at]) << at).sum());
+        frame.put_u8((0..4).map(|at| u8::from(bits[at]) << at).sum());
         frame.put_u16_le(self.sequence);
         frame.put_u16_le(self.acks.frames);
         frame.put_u16_le(self.acks.fetched);
@@ -108,6 +112,7 @@ impl Header {
             flags: Flags {
                 is_blocked: bits & 2 != 0,
                 is_closing: bits & 4 != 0,
+                has_more: bits & 8 != 0,
             },
             acks: Acks {
                 frames: u16(reader)?,

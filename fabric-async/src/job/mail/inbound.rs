@@ -18,6 +18,7 @@ pub(super) struct Inbound {
     /// What the sender last said of itself.
     is_blocked: bool,
     is_closing: bool,
+    pub(super) has_more: bool,
     /// What the sender has yet to be told.
     pub(super) acks: Acks,
     requests: BTreeSet<Tag>,
@@ -79,6 +80,14 @@ impl Inbound {
 
     pub(super) fn is_ready(&self, tag: Tag, ticket: Ticket) -> bool {
         (self.queues.get(&tag)).is_some_and(|queue| queue.ready_position(ticket).is_some())
+    }
+
+    /// Whether the receive's message has been announced, or may be among those that are sure to follow.
+    pub(super) fn is_coming(&self, tag: Tag, ticket: Ticket) -> bool {
+        let is_matched = |queue: &Queue| {
+            (queue.position(ticket)).is_some_and(|position| position < queue.messages.len())
+        };
+        self.has_more || self.queues.get(&tag).is_some_and(is_matched)
     }
 
     /// Ends the receive if its message is ready.

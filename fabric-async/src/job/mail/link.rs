@@ -8,15 +8,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::task::Waker;
 
-use super::frame::{Flags, Header, Progress, Record};
+use super::frame::{FRAME_LIMIT, Flags, Header, Progress, Record};
 use super::inbound::{Fetch, Inbound};
 use super::outbound::Outbound;
 use crate::Result;
 use crate::job::collective::Position;
 use crate::job::wire::{self, Reader};
-
-/// Small messages share a frame up to this size, which rxm sends without a handshake.
-const BATCH_LIMIT: usize = 16 * 1024;
 
 /// Far more frames than the window and its acknowledgements come to.
 const MOST_EARLY: u16 = 1024;
@@ -202,6 +199,7 @@ impl Link {
             }
         }
         self.inbound.set_blocked(flags.is_blocked);
+        self.inbound.has_more = flags.has_more;
         if flags.is_closing {
             self.inbound.set_closing();
         }
@@ -237,6 +235,7 @@ impl Link {
         self.told = Flags {
             is_blocked: self.outbound.is_blocked(),
             is_closing: self.outbound.is_closing,
+            has_more: self.outbound.is_closing && self.outbound.next().is_some(),
         };
         let header = Header {
             sender: self.own_rank,
@@ -251,8 +250,7 @@ impl Link {
     }
 
     fn put_records(&mut self, frame: &mut Vec<u8>, wakers: &mut Wakers) {
-        let fits =
-            |frame: &[u8], len| frame.len() == Header::LEN || frame.len() + len <= BATCH_LIMIT;
+        let fits = |frame: &[u8], len| frame.len() + len <= FRAME_LIMIT;
         while fits(frame, Record::MOST_BESIDE_DATA)
             && let Some(record) = self.inbound.next_record()
         {

@@ -12,11 +12,14 @@ mod progress;
 mod tests;
 
 use std::future::poll_fn;
-use std::task::{Poll, ready};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytemuck::Pod;
 use fabric_rt::internal::Annotate;
 use tokio::task::coop;
+use tokio::time::{Sleep, sleep};
 
 pub(super) use self::engine::Mail;
 use self::frame::Tag;
@@ -24,8 +27,12 @@ use self::inbound::Delivery;
 pub(super) use self::link::Gap;
 use self::link::{Link, Ticket, Wakers};
 use super::Group;
-use super::health::{Alarm, Awaited, check_process};
-use crate::{Error, ErrorKind, Result};
+use super::health::{Alarm, Awaited, LAST_MESSAGES, check_process};
+use super::loss::catch_up;
+use crate::{Error, ErrorKind, Result, background};
+
+/// How often a receive that outlasts its alarm checks whether its message may still come.
+const RECHECK: Duration = Duration::from_millis(20);
 
 /// The place of a send or a receive among those with its rank and tag. Dropping it gives that up.
 struct Place<'a> {
@@ -35,6 +42,7 @@ struct Place<'a> {
     ticket: Option<Ticket>,
     give_up: fn(&mut Link, Tag, Ticket, &mut Wakers),
     alarm: Alarm,
+    recheck: Option<Pin<Box<Sleep>>>,
 }
 
 impl Group {
@@ -46,7 +54,7 @@ impl Group {
     /// than that outstanding, run the sends concurrently with each other and with your receives.
     ///
     /// Messages with one tag keep the order in which their futures were first polled. A message whose send
-    /// has returned is still delivered if this rank then leaves, drops the group or exits.
+    /// has returned is still delivered if this rank then leaves, drops the group, panics or exits.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -82,7 +90,9 @@ impl Group {
     ///
     /// # Errors
     ///
-    /// Those of [`wait_on`](Self::wait_on). The message is lost with
+    /// Those of [`wait_on`](Self::wait_on), but later if the message may still come. It waits while a rank
+    /// that has left is delivering the message. After a failure it waits for a second, or for up to the
+    /// [time limit](super::GroupBuilder::timeout) if the message is on its way. The message is lost with
     /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) if it does not fit, and with
     /// [`InvalidData`](ErrorKind::InvalidData) if it is no whole number of elements.
     ///
@@ -192,7 +202,7 @@ impl Mail {
                 failure = Some(match (failure, self.check()) {
                     (Some(error), _) => return Poll::Ready(Err(error)),
                     (None, Err(error)) => error,
-                    (None, Ok(())) => ready!(place.poll_alarm(cx)),
+                    (None, Ok(())) => ready!(place.poll_receive_alarm(ticket, cx)),
                 });
             }
         })
@@ -222,15 +232,41 @@ impl<'a> Place<'a> {
             ticket: None,
             give_up,
             alarm: Alarm::default(),
+            recheck: None,
         }
     }
 
-    fn poll_alarm(&mut self, cx: &mut std::task::Context<'_>) -> Poll<Error> {
+    fn poll_alarm(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         let awaited = Awaited {
             rank: Some(self.rank),
             collective: None,
         };
         self.alarm.poll(&self.mail.shared.health, awaited, cx)
+    }
+
+    /// The alarm, held back for as long as the receive's message may still come.
+    fn poll_receive_alarm(&mut self, ticket: Ticket, cx: &mut Context<'_>) -> Poll<Error> {
+        let error = ready!(self.poll_alarm(cx));
+        loop {
+            if let Some(recheck) = &mut self.recheck {
+                ready!(recheck.as_mut().poll(cx));
+            }
+            catch_up(self.mail.shared.endpoint.domain());
+            let recheck = || background::enter(|| Box::pin(sleep(RECHECK))).ok();
+            self.recheck = self.may_still_come(ticket).then(recheck).flatten();
+            if self.recheck.is_none() {
+                return Poll::Ready(error);
+            }
+        }
+    }
+
+    fn may_still_come(&self, ticket: Ticket) -> bool {
+        let (health, rank) = (&self.mail.shared.health, self.rank);
+        let is_coming = !health.is_gone(rank)
+            && (self.mail).inspect(rank, |link| link.inbound.is_coming(self.tag, ticket));
+        health.since_failure().map_or(is_coming, |since| {
+            since < LAST_MESSAGES || is_coming && since < health.limit()
+        })
     }
 }
 

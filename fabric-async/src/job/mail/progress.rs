@@ -37,7 +37,7 @@ struct Sending {
     /// The length of a large message, which is held until this is over.
     held: Option<usize>,
     transfer: Transfer<Vec<u8>>,
-    /// Its rank had left at the last sweep.
+    /// Its rank was gone at the last sweep.
     is_overdue: bool,
 }
 
@@ -67,11 +67,13 @@ impl InFlight {
     }
 
     /// Drops the sends that nobody will take, which the provider might go on trying for ever: those to a
-    /// rank that had left at the last sweep, or `all`.
+    /// rank that was gone at the last sweep, or `all`.
     pub(super) fn sweep(&mut self, shared: &Shared, all: bool) {
         let is_kept = |operation: &mut Operation| match operation {
             Operation::Send(send) => {
-                !all && !std::mem::replace(&mut send.is_overdue, shared.health.has_left(send.rank))
+                let is_gone = shared.health.is_gone(send.rank);
+                let was_gone = std::mem::replace(&mut send.is_overdue, is_gone);
+                !(all || was_gone && is_gone)
             }
             _ => true,
         };
@@ -81,9 +83,6 @@ impl InFlight {
 
     fn start(&mut self, mail: &Mail, rank: usize, action: Action) {
         let shared = &*mail.shared;
-        if shared.health.check().is_err() {
-            return;
-        }
         let (bytes, tag, held) = match action {
             Action::Fetch(fetch) => return self.fetch(mail, rank, fetch),
             Action::SendFrame(frame) => (frame, frame_tag(shared), None),

@@ -28,10 +28,11 @@ pub(super) use self::notice::{Door, Offer, unexpected};
 use self::notifier::Notifier;
 pub(super) use self::opening::{Call, DEFAULT_LIMIT, Subject};
 use super::health::NO_LIMIT;
+use super::loss::catch_up;
 use super::tags::Protocol;
 use super::{Group, wire};
 use crate::background::{self, Task};
-use crate::{Error, ErrorKind, Peer, Result};
+use crate::{Domain, Error, ErrorKind, Peer, Result};
 
 /// How long keys stay valid after both goodbyes, which may have overtaken injected writes. A write
 /// to a closed region breaks the link that everything else on its endpoint shares.
@@ -48,6 +49,8 @@ pub(super) struct Pairing {
     session: u64,
     notifier: Notifier,
     heard: Arc<Heard>,
+    /// Where the peer's signals arrive.
+    domains: Vec<Domain>,
     /// `None` only while it is being dropped.
     hearing: Option<Task<()>>,
     /// How many signals this end has started.
@@ -93,6 +96,7 @@ impl Pairing {
             heard,
             hearing: Some(hearing),
             started: Arc::default(),
+            domains: Vec::new(),
             reporting: None,
             last_words: Some(Box::pin(async { Some(0) })),
             remains: Vec::new(),
@@ -114,11 +118,20 @@ impl Pairing {
         links: impl IntoIterator<Item = &'a Peer>,
     ) -> Result<()> {
         let own = self.notifier.peer.id();
-        let others = links.into_iter().filter(|link| link.id() != own);
+        let links = links.into_iter();
+        let links = links.inspect(|link| self.receive_on(link.domain()));
+        let others = links.filter(|link| link.id() != own);
         self.notifier.other_links = others.cloned().collect();
         let reporting = self.notifier.clone().report(Arc::clone(&self.started));
         self.reporting = Some(background::spawn(reporting)?);
         Ok(())
+    }
+
+    /// Names a domain on which the peer's signals arrive. Those of this end's own links are known.
+    pub(super) fn receive_on(&mut self, domain: &Domain) {
+        if !self.domains.contains(domain) {
+            self.domains.push(domain.clone());
+        }
     }
 
     /// Counts a signal that has been started, whether or not that went well.
@@ -187,8 +200,11 @@ impl Pairing {
             .until(|heard| heard.has_sent(number).then_some(())))
         .await;
         let grace = self.notifier.health.limit().max(LEAST_GRACE);
-        if let Ok(grace) = background::enter(|| Box::pin(tokio::time::sleep(grace))) {
-            grace.await;
+        for _ in 0..2 {
+            self.domains.iter().for_each(catch_up);
+            if let Ok(half) = background::enter(|| Box::pin(tokio::time::sleep(grace / 2))) {
+                half.await;
+            }
         }
         // A rank that has left can take along what its provider had yet to send, and fails no group.
         if self.notifier.health.has_left(self.rank()) {

@@ -51,6 +51,9 @@ impl Inbound {
             };
             if let Some(mut pairing) = call.accept(offer, slots.keepsake()).await? {
                 pairing.report_signals([&creditor.peer])?;
+                for rail in rails {
+                    pairing.receive_on(rail.endpoint().domain());
+                }
                 return Ok(Self {
                     pairing,
                     slots,

@@ -7,11 +7,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::notice::Notice;
+use crate::job::health::TICKS;
 use crate::{Error, ErrorKind};
-
-/// The ticks in the time limit. Counting them, rather than reading a clock, lets a job be stopped and
-/// continued as a whole.
-pub(super) const TICKS: u32 = 8;
 
 /// Stands for the number of collectives of a rank that was gone before anybody could ask.
 const UNKNOWN: u64 = u64::MAX;
@@ -52,6 +49,8 @@ pub(super) struct Circle {
     /// The rank that was dialled last.
     next: usize,
     has_been_linked: bool,
+    /// The last round that each rank has announced.
+    leaving: BTreeMap<usize, u64>,
     departed: BTreeMap<usize, u64>,
     failure: Option<Error>,
     actions: Vec<Action>,
@@ -76,6 +75,7 @@ impl Circle {
             links: BTreeMap::new(),
             next,
             has_been_linked: next == rank,
+            leaving: BTreeMap::new(),
             departed: BTreeMap::new(),
             failure: None,
             actions: Vec::new(),
@@ -141,8 +141,13 @@ impl Circle {
         let failure = self.failure.clone().map(Notice::Failed);
         let departures =
             (self.departed.iter()).map(|(&rank, &entered)| Notice::Left { rank, entered });
+        let leaving = (self.leaving.iter()).map(|(&rank, &round)| Notice::Leaving { rank, round });
         let first_beat = is_dialled.then_some(Notice::Beat);
-        let known = failure.into_iter().chain(departures).chain(first_beat);
+        let known = failure
+            .into_iter()
+            .chain(leaving)
+            .chain(departures)
+            .chain(first_beat);
         (self.actions).extend(known.map(|notice| Action::Send(id, notice)));
     }
 
@@ -177,17 +182,19 @@ impl Circle {
         }
     }
 
-    /// The one place where a death becomes the whole group's failure.
+    /// The one place where a death becomes the whole group's failure. It is a departure too, so that nobody
+    /// waits to deliver messages to that rank.
     fn accuse(&mut self, rank: usize, kind: ErrorKind, fate: &str) {
         let error = Error::new(kind, format!("rank {rank} {fate}"));
         self.spread(Notice::Failed(error), None);
+        let entered = UNKNOWN;
+        self.spread(Notice::Left { rank, entered }, None);
     }
 
     fn dial_next(&mut self) {
         let onward = (1..self.size).map(|step| (self.next + step) % self.size);
         let mut others = onward.take_while(|&rank| rank != self.rank);
-        let next = others.find(|rank| !self.departed.contains_key(rank));
-        if let (Some(next), None) = (next, &self.failure) {
+        if let Some(next) = others.find(|rank| !self.departed.contains_key(rank)) {
             self.next = next;
             self.actions.push(Action::Dial(next));
         }
@@ -206,6 +213,11 @@ impl Circle {
                         .is_none_or(|known| entered < *known) =>
             {
                 self.departed.insert(rank, entered);
+            }
+            Notice::Leaving { rank, round }
+                if rank < self.size && self.leaving.get(&rank) < Some(&round) =>
+            {
+                self.leaving.insert(rank, round);
             }
             _ => return,
         }
@@ -340,6 +352,19 @@ mod tests {
             world.settle();
             let death = Some(format!("rank {} has died", staying[0]));
             assert_eq!(world.failures(), vec![death; staying.len() - 1]);
+        }
+    }
+
+    #[test]
+    fn deaths_after_the_first_are_known_as_departures() {
+        let mut world = World::new(6);
+        for rank in [2, 4, 3] {
+            world.end(rank);
+            world.settle();
+        }
+        assert_eq!(world.failures(), vec![Some("rank 2 has died".into()); 3]);
+        for circle in world.ranks.iter().flatten() {
+            assert!(circle.departed.keys().eq(&[2, 3, 4]));
         }
     }
 

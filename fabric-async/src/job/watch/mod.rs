@@ -19,10 +19,10 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
-use self::circle::{Action, Circle, Event, LinkId, TICKS};
+use self::circle::{Action, Circle, Event, LinkId};
 use self::link::Outbox;
 use self::notice::Notice;
-use super::health::Health;
+use super::health::{Health, TICKS};
 use super::wire;
 use crate::background::{self, Task};
 use crate::{Error, Result};
@@ -114,6 +114,12 @@ impl Watch {
         self.post.handle(Event::Announce(Notice::Failed(error)));
     }
 
+    /// Tells every rank that this one is [leaving](Notice::Leaving).
+    pub(super) fn announce_leaving(&self, round: u64) {
+        let rank = self.post.roster.rank;
+        (self.post).handle(Event::Announce(Notice::Leaving { rank, round }));
+    }
+
     /// Tells every rank that this one has left. The kernel has the notice when this returns, so the
     /// process may end.
     pub(super) fn leave(&self, entered: u64) {
@@ -139,6 +145,7 @@ impl Post {
             tokio::select! {
                 _ = ticks.tick() => {
                     may_accept = true;
+                    self.health.tick();
                     self.handle(Event::Tick);
                 }
                 Some(rank) = dials.recv() => {
@@ -200,6 +207,7 @@ impl Post {
                     self.health.fail(error);
                     self.settled.notify_one();
                 }
+                Notice::Leaving { rank, round } => self.health.record_leaving(rank, round > 0),
                 Notice::Beat => {}
             }
         }

@@ -26,6 +26,12 @@ pub(super) enum Notice {
         entered: u64,
     },
     Failed(Error),
+    /// A rank is leaving. It says so in round 0 if it has unfinished collectives, and in each later round
+    /// in which it still holds messages.
+    Leaving {
+        rank: usize,
+        round: u64,
+    },
 }
 
 impl Hello {
@@ -62,6 +68,11 @@ impl Notice {
                 body.put_u8(2);
                 wire::put_error(&mut body, error);
             }
+            Self::Leaving { rank, round } => {
+                body.put_u8(3);
+                body.put_u32_le(*rank as u32);
+                body.put_u64_le(*round);
+            }
         }
         stream.put_u16_le(body.len() as u16);
         stream.append(&mut body);
@@ -77,6 +88,10 @@ impl Notice {
                 entered: reader.u64()?,
             }),
             2 => Ok(Self::Failed(reader.error()?)),
+            3 => Ok(Self::Leaving {
+                rank: reader.u32()?,
+                round: reader.u64()?,
+            }),
             kind => Err(wire::malformed(format!(
                 "there is no notice of kind {kind}"
             ))),

@@ -81,7 +81,7 @@ async fn a_collective_takes_its_place_when_it_is_called(row: Row) -> Outcome {
 /// There are more than run at a time. Rank 0 awaits them backwards, and the first is large.
 async fn collectives_may_be_awaited_in_any_order(row: Row) -> Outcome {
     on_each(&row.group(3).await?, |group| async move {
-        let count = |at: u64| if at % 20 == 0 { LARGE } else { 1 };
+        let count = |at: u64| if at.is_multiple_of(20) { LARGE } else { 1 };
         let mut sums = Vec::from_iter((0..41).map(|at| vec![at; count(at)]));
         let calls = (sums.iter_mut()).map(|sum| group.all_reduce(sum, Reduction::Sum));
         let mut calls = Vec::from_iter(calls);

@@ -21,6 +21,7 @@ cases! {
     shm => [
         the_circle_closes_over_ranks_that_are_gone,
         waiting_on_a_rank_that_has_left_ends_at_the_limit,
+        an_unfinished_collective_does_not_hide_that_a_rank_has_left,
         a_forked_child_neither_uses_nor_harms_its_parents_group,
     ],
 }
@@ -84,6 +85,22 @@ async fn waiting_on_a_rank_that_has_left_ends_at_the_limit(row: Row) -> Outcome 
     let outcome = staying.wait_on(1, pending::<()>()).await;
     assert_fails(outcome, ErrorKind::ConnectionLost, "rank 1 has left");
     Ok(staying.check()?)
+}
+
+async fn an_unfinished_collective_does_not_hide_that_a_rank_has_left(row: Row) -> Outcome {
+    for is_dropped in [false, true] {
+        let [staying, leaving] = row.impatient_pair().await?;
+        drop(leaving.barrier());
+        let kept = (!is_dropped).then_some(leaving);
+        assert!(kept.iter().all(|it| it.leave().now_or_never().is_none()));
+        let mut room = [0_u8];
+        let outcome = tokio::time::timeout(Duration::from_secs(10), staying.recv(1, 0, &mut room));
+        assert_fails(outcome.await?, ErrorKind::ConnectionLost, "rank 1 has left");
+        // That collective still has no time limit.
+        staying.barrier().await?;
+        staying.leave().await?;
+    }
+    Ok(())
 }
 
 async fn groups_that_are_dropped_with_work_left_close_everything(row: Row) -> Outcome {
@@ -151,10 +168,8 @@ async fn fork_with_a_group(row: Row) -> Outcome {
     }
     let mut status = -1;
     // SAFETY: the status is writable.
-    assert_eq!(
-        (unsafe { libc::waitpid(child, &mut status, 0) }, status),
-        (child, 0)
-    );
+    let waited = unsafe { libc::waitpid(child, &mut status, 0) };
+    assert_eq!((waited, status), (child, 0));
     // The watch keeps order, so a notice of the child's would come before these.
     try_join_all(ranks.iter().map(|group| exercise(group, 1))).await?;
     try_join_all(ranks.iter().map(Group::leave)).await?;

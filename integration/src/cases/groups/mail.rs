@@ -124,13 +124,19 @@ async fn a_failure_ends_a_receive_and_refuses_sends(row: Row) -> Outcome {
 }
 
 /// A message of `len` bytes that starts with its number.
-fn numbered(number: usize, len: usize) -> Vec<u8> {
+pub(super) fn numbered(number: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![number as u8; len];
     bytes[..8].copy_from_slice(&(number as u64).to_le_bytes());
     bytes
 }
 
-async fn expect(group: &Group, from: usize, tag: u16, number: usize, len: usize) -> Outcome {
+pub(super) async fn expect(
+    group: &Group,
+    from: usize,
+    tag: u16,
+    number: usize,
+    len: usize,
+) -> Outcome {
     let mut room = vec![0_u8; len];
     let got = group.recv(from, tag, &mut room).await?;
     anyhow::ensure!(

@@ -1,11 +1,13 @@
 //! Groups of ranks: joining, collectives, failures and leaving.
 
 mod addresses;
+mod busy_ranks;
 mod cancellation;
 mod collectives;
 mod failures;
 mod hosts;
 mod joining;
+mod last_messages;
 mod launchers;
 mod leaving;
 mod mail;
@@ -25,11 +27,13 @@ use crate::harness::{Case, NEVER, Outcome, Role, Row, grouped, short_limit};
 
 pub(super) const CASES: &[&[Case]] = &[
     addresses::CASES,
+    busy_ranks::CASES,
     cancellation::CASES,
     collectives::CASES,
     failures::CASES,
     hosts::CASES,
     joining::CASES,
+    last_messages::CASES,
     launchers::CASES,
     leaving::CASES,
     mail::CASES,
@@ -39,6 +43,7 @@ pub(super) const ROLES: &[&[Role]] = &[
     addresses::ROLES,
     hosts::ROLES,
     joining::ROLES,
+    last_messages::ROLES,
     launchers::ROLES,
     leaving::ROLES,
     mail::ROLES,

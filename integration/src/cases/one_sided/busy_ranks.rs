@@ -4,8 +4,8 @@ use std::pin::pin;
 use std::sync::mpsc;
 
 use anyhow::ensure;
-use fabric_async::Domain;
-use fabric_async::job::{Close, Landing, Protocol, Ready};
+use fabric_async::job::{Close, Landing, Protocol, Ready, RingBuilder};
+use fabric_async::{Domain, Policy};
 use tokio::sync::oneshot;
 
 use super::{attempt, elements, one_way, ring, rxm_and_shm, two_ranks, window};
@@ -16,6 +16,7 @@ cases! {
     rxm_and_shm => [
         writes_and_signals_wait_beyond_the_time_limit,
         an_origin_that_is_dropped_while_completing_still_closes,
+        a_signal_that_waits_at_a_busy_domain_is_not_lost,
     ],
 }
 
@@ -23,7 +24,7 @@ cases! {
 const LEN: usize = 3 << 20;
 
 /// Blocks the domain's thread until the result is dropped.
-pub(super) async fn compute(domain: &Domain) -> anyhow::Result<impl Sized + use<>> {
+pub(in crate::cases) async fn compute(domain: &Domain) -> anyhow::Result<impl Sized + use<>> {
     let ((begin, has_begun), (end, has_ended)) = (oneshot::channel(), mpsc::channel::<()>());
     let task = domain.spawn(async move { _ = (begin.send(()), has_ended.recv()) });
     has_begun.await?;
@@ -77,5 +78,28 @@ async fn an_origin_that_is_dropped_while_completing_still_closes(row: Row) -> Ou
     drop(origin);
     drop(computing);
     assert_eq!(*exposure.wait().await?, [7]);
+    Ok(())
+}
+
+/// The report of the message comes through the group's domain, which is free.
+async fn a_signal_that_waits_at_a_busy_domain_is_not_lost(row: Row) -> Outcome {
+    let ranks = row.impatient_pair().await?;
+    let busy = row.domain_builder().policy(Policy::Sleeping).build()?;
+    let [a, b] = [0, 1].map(|rank| RingBuilder::new(&ranks[rank], 0));
+    let b = b.domains([&busy]);
+    let (mut sender, mut receiver) = tokio::try_join!(a.send_to(1), b.recv_from(0))?;
+    sender.send(b"first").await?;
+    assert_eq!(receiver.recv().await?, Some(&b"first"[..]));
+
+    let computing = compute(&busy).await?;
+    sender.send(b"second").await?;
+    let finishing = async {
+        let failure = tokio::time::timeout(5 * BRIEF_LIMIT, ranks[0].failed()).await;
+        drop(computing);
+        failure
+    };
+    let (received, failure) = tokio::join!(receiver.recv(), finishing);
+    ensure!(failure.is_err(), "{failure:?}");
+    assert_eq!(received?, Some(&b"second"[..]));
     Ok(())
 }

@@ -174,10 +174,8 @@ async fn a_dropped_window_gives_its_pages_back(row: Row) -> Outcome {
     let resident = || {
         let mut pages = vec![0_u8; 4 * LEN / 4096];
         // SAFETY: it only writes a byte for each page, and no page is smaller than that.
-        assert_eq!(
-            unsafe { libc::mincore(start, 4 * LEN, pages.as_mut_ptr()) },
-            0
-        );
+        let code = unsafe { libc::mincore(start, 4 * LEN, pages.as_mut_ptr()) };
+        assert_eq!(code, 0);
         pages.iter().filter(|&&page| page & 1 == 1).count()
     };
     assert!(resident() > 0);

@@ -19,6 +19,7 @@ use fabric_async::job::{
 };
 use fabric_async::{ErrorKind, Result};
 
+pub(super) use self::busy_ranks::compute;
 use crate::harness::{Case, Outcome, Role, Row, Suite, grouped};
 
 pub(super) const CASES: &[&[Case]] = &[
@@ -35,7 +36,7 @@ pub(super) const CASES: &[&[Case]] = &[
 pub(super) const ROLES: &[&[Role]] = &[dead_ranks::ROLES, losses::ROLES];
 
 /// For the cases that wait out a time limit, or need a provider that moves nothing unless it is polled.
-fn rxm_and_shm(row: &Row) -> bool {
+pub(super) fn rxm_and_shm(row: &Row) -> bool {
     row.suite == Suite::Software && grouped(row) && ["tcp;ofi_rxm", "shm"].contains(&row.provider)
 }
 
