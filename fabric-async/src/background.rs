@@ -7,9 +7,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use fabric_rt::internal::{is_forked_child, own_runtime};
+use fabric_rt::internal::own_runtime;
+pub(crate) use fabric_rt::internal::unblock;
 use tokio::task::JoinHandle;
 
+use crate::process::is_forked_child;
 use crate::{Error, ErrorKind, Result};
 
 /// A background task that ends when this is dropped. Awaiting it gives the task's output.

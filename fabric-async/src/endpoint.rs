@@ -35,8 +35,8 @@ use crate::setup::{Place, Setup, setup_methods};
 pub struct Endpoint {
     handle: EndpointHandle,
     address: Arc<Address>,
-    /// On a group's endpoint: whether an address is a rank's, whose peer must stay.
-    is_rank: Option<Arc<AddressTest>>,
+    /// On a restricted handle: whether the peer at an address must stay.
+    is_pinned: Option<Arc<AddressTest>>,
 }
 
 type AddressTest = dyn Fn(&Address) -> bool + Send + Sync + RefUnwindSafe;
@@ -103,10 +103,10 @@ impl Endpoint {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it was removed, is another endpoint's, or is a
     /// rank of the group that this endpoint belongs to.
     pub fn remove(&self, id: PeerId) -> Result<()> {
-        if let Some(is_rank) = &self.is_rank
-            && is_rank(&self.peer(id)?.address()?)
+        if let Some(is_pinned) = &self.is_pinned
+            && is_pinned(&self.peer(id)?.address()?)
         {
-            let cause = "it is a rank of the group, which still needs it";
+            let cause = "it is a rank of the group, or else pinned by the endpoint's owner";
             return Err(Error::new(ErrorKind::InvalidInput, cause).during("remove a peer"));
         }
         self.handle.remove(id)
@@ -203,28 +203,39 @@ impl Endpoint {
         self.handle.domain()
     }
 
-    pub(crate) fn handle(&self) -> &EndpointHandle {
-        &self.handle
-    }
-
-    /// Like [`peer`](Self::peer), for an id that is known to be good.
-    pub(crate) fn known_peer(&self, id: PeerId) -> Peer {
-        self.handle.known_peer(id)
-    }
-
-    /// The handle that a group gives its user, whose operations fail with the scope.
-    pub(crate) fn restricted(
+    /// A handle for code that shares the endpoint with a protocol of yours, as a group's user does, and the
+    /// scope with which all its operations can be failed.
+    ///
+    /// Neither it nor its peers can send or receive a tag from `tag_limit` on. It cannot shut the endpoint
+    /// down, or remove a peer whose address `is_pinned`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) unless `tag_limit` is a power of two, or if this handle is
+    /// restricted already.
+    pub fn restricted(
         &self,
         tag_limit: u64,
-        is_rank: impl Fn(&Address) -> bool + Send + Sync + RefUnwindSafe + 'static,
-    ) -> (Self, CancelScope) {
+        is_pinned: impl Fn(&Address) -> bool + Send + Sync + RefUnwindSafe + 'static,
+    ) -> Result<(Self, CancelScope)> {
+        // A second restriction would replace the first.
+        if !tag_limit.is_power_of_two() || self.handle.restriction().is_some() {
+            let cause = "it takes an unrestricted handle, and a tag limit that is a power of two";
+            return Err(Error::new(ErrorKind::InvalidInput, cause).during("restrict an endpoint"));
+        }
         let (handle, scope) = self.handle.restricted(Restriction::Group(tag_limit));
         let endpoint = Self {
             handle,
             address: Arc::clone(&self.address),
-            is_rank: Some(Arc::new(is_rank)),
+            is_pinned: Some(Arc::new(is_pinned)),
         };
-        (endpoint, scope)
+        Ok((endpoint, scope))
+    }
+
+    /// Keeps the process's exit from waiting more than a second for what this endpoint has sent. It is for a
+    /// protocol that knows its peers to be dead, or delivers in a [hook](crate::process::before_exit) of its own.
+    pub fn skip_delivery_at_exit(&self) {
+        self.handle.skip_delivery_at_exit();
     }
 }
 
@@ -238,7 +249,7 @@ impl EndpointBuilder {
         self
     }
 
-    /// Opens the endpoint at `address`. EndpointHandle 0 takes any free port. An endpoint has one address, so a
+    /// Opens the endpoint at `address`. Port 0 takes any free port. An endpoint has one address, so a
     /// wildcard takes the one that other hosts are likeliest to reach, usually on the interface with the
     /// default route; with a given [`domain`](Self::domain) it takes that domain's.
     /// Providers without IP addresses, such as shm and efa, take port 0 only.
@@ -295,7 +306,7 @@ impl EndpointBuilder {
         Ok(Endpoint {
             handle,
             address: Arc::new(address),
-            is_rank: None,
+            is_pinned: None,
         })
     }
 }

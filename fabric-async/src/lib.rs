@@ -35,6 +35,7 @@
 //! | move memory that is on a GPU | [`device`] |
 //! | run as one of several ranks, under `mpiexec` or another launcher | [`job`] |
 //! | choose a provider, or run tasks beside the reactor | [`Domain`], [`providers`] |
+//! | build a protocol of your own | [`Messages::dispatch`], [`Assist`], [`Endpoint::restricted`], [`process`] |
 //! | see what the domains are doing | [`metrics`], and `tracing` |
 //!
 //! Handles are `Clone`, `Send` and `Sync`. Futures are `Send`, work on any executor, and can be
@@ -56,10 +57,12 @@ mod connection;
 mod endpoint;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod host;
 mod host_port;
 pub mod job;
 mod listener;
 pub mod net;
+pub mod process;
 pub mod raw;
 mod setup;
 
@@ -67,7 +70,7 @@ mod setup;
 pub use fabric_rt::cuda;
 pub use fabric_rt::device;
 #[doc(inline)]
-pub use fabric_rt::internal::Annotate;
+pub use fabric_rt::internal::{Annotate, CancelScope};
 pub use fabric_rt::{
     Access, Address, Arrivals, Assist, AtomicCall, AtomicOp, Batch, Buffer, Cancelled,
     Capabilities, CompareOp, CompletionLevel, Counter, CounterEvents, Dispatcher, Domain,

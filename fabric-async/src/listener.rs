@@ -186,7 +186,7 @@ impl ListenerBuilder {
         self
     }
 
-    /// Listens at `address`. EndpointHandle 0 takes any free port.
+    /// Listens at `address`. Port 0 takes any free port.
     ///
     /// A listener serves one provider. On RDMA hardware it also serves one device, so a wildcard
     /// address takes the first; name the address or the domain on a host that has several.

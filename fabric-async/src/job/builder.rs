@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use fabric_rt::internal::Annotate;
+use crate::Annotate;
 
 use super::Group;
 use super::joining::{self, Exchange};

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
 
-use fabric_rt::internal::{Annotate, CancelScope};
+use crate::{Annotate, CancelScope};
 
 use super::builder::GroupBuilder;
 use super::collective::Collectives;
@@ -133,7 +133,7 @@ impl Group {
     /// [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank, and as for
     /// [`Endpoint::insert`].
     pub fn peer(&self, rank: usize) -> Result<Peer> {
-        Ok(self.endpoint().known_peer(self.shared().peer(rank)?.id()))
+        self.endpoint().peer(self.shared().peer(rank)?.id())
     }
 
     /// Says whether the group has failed, at the cost of two loads.
@@ -213,11 +213,11 @@ impl Group {
         left.during("leave the group")
     }
 
-    pub(super) fn new(shared: Shared) -> Self {
+    pub(super) fn new(shared: Shared) -> Result<Self> {
         let shared = Arc::new(shared);
-        let endpoint = shared.endpoint_for_user();
+        let endpoint = shared.endpoint_for_user()?;
         let session = Session::start(shared);
-        Self(Arc::new(Membership { session, endpoint }))
+        Ok(Self(Arc::new(Membership { session, endpoint })))
     }
 
     #[inline]
@@ -238,13 +238,13 @@ impl Shared {
         protocol.tag(bits ^ self.secret)
     }
 
-    fn endpoint_for_user(self: &Arc<Self>) -> Endpoint {
+    fn endpoint_for_user(self: &Arc<Self>) -> Result<Endpoint> {
         let (shared, health) = (Arc::downgrade(self), Arc::clone(&self.health));
         let is_rank = move |address: &Address| {
             (shared.upgrade())
                 .is_some_and(|shared| shared.members.iter().any(|one| one.address == *address))
         };
-        let (endpoint, scope) = self.endpoint.restricted(Group::TAG_LIMIT, is_rank);
+        let (endpoint, scope) = self.endpoint.restricted(Group::TAG_LIMIT, is_rank)?;
         // Without the runtime, the watch could not have started.
         _ = background::detach(async move {
             let mut alarm = Alarm::default();
@@ -255,7 +255,7 @@ impl Shared {
                 scope.fail(failure);
             }
         });
-        endpoint
+        Ok(endpoint)
     }
 
     #[inline]
@@ -275,8 +275,8 @@ impl Shared {
         if let Some(peer) = peer.get() {
             return Ok(peer);
         }
-        let inserted = match self.endpoint.insert(address) {
-            Ok(inserted) => self.sending.0.known_peer(inserted.id()),
+        let inserted = match self.sending.0.insert(address) {
+            Ok(inserted) => inserted,
             Err(_) if self.health.has_left(rank) => return Err(is_missed(rank)),
             Err(error) => return Err(wire::about(format!("rank {rank}"), &error)),
         };

@@ -6,8 +6,8 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use crate::process::is_forked_child;
 use event_listener::{Event, EventListener};
-use fabric_rt::internal::is_forked_child;
 use tokio::time::Sleep;
 
 use crate::{Error, ErrorKind, Result, background};

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_rt::internal::unblock;
+use crate::background::unblock;
 use tracing::Instrument;
 
 use super::card::{self, Contact, Introduction};
@@ -77,7 +77,7 @@ async fn form(
         job: JobIdentity::given(builder.job_id.as_deref())?.digest(),
         rank,
         size,
-        host: placement::host_identity(),
+        host: placement::host_id(),
         nonce: getrandom::u64().map_err(no_randomness)?,
         limit: builder.limit.min(NO_LIMIT),
         network: unblock(move || Network::read(route)).await?,
@@ -118,7 +118,7 @@ async fn form(
         local_size,
         collectives: Collectives::new(endpoint.domain().provider()),
         // No tag is out of its reach.
-        sending: endpoint.restricted(1 << 63, |_| false),
+        sending: endpoint.restricted(1 << 63, |_| false)?,
         endpoint,
         secret: everybody.iter().fold(0, |all, one| all ^ one.nonce),
         members: (contacts
@@ -128,7 +128,7 @@ async fn form(
         watch: Watch::start(listener, roster, Arc::clone(&health))?,
         health,
         rails: Default::default(),
-    });
+    })?;
     prove(&group, join_limit).await?;
     tracing::debug!(rank, size, local_rank, provider = %group.domain().provider(), "joined a group");
     Ok(group)

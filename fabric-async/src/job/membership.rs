@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use fabric_rt::internal::{before_exit, is_forked_child};
+use crate::process::{before_exit, is_forked_child};
 
 use super::group::Shared;
 use super::health::{Health, TICKS};
@@ -107,7 +107,7 @@ impl Drop for Session {
         let shared = &self.shared;
         let has_failed = shared.health.check().is_err();
         if has_failed {
-            shared.endpoint.handle().skip_delivery_at_exit();
+            shared.endpoint.skip_delivery_at_exit();
         }
         let error = (shared.health).fail(Error::new(ErrorKind::Closed, "the group was dropped"));
         shared.collectives.cancel_all(&error);
@@ -156,7 +156,7 @@ fn drain_all(start: Instant) {
         session.mail.stop();
         // Sends to a dead rank would hold the exit up, and the user's receives end with the failure anyway.
         if session.shared.health.check().is_err() {
-            session.shared.endpoint.handle().skip_delivery_at_exit();
+            session.shared.endpoint.skip_delivery_at_exit();
         }
         // The exit closes the domains itself.
         std::mem::forget(session);

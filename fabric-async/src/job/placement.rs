@@ -3,19 +3,14 @@
 mod network;
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::os::unix::fs::MetadataExt;
-use std::{env, fs};
 
-use fabric_rt::internal::Scope;
+use std::{env, fs};
 
 pub(super) use self::network::Network;
 use super::wire;
-use crate::{Capabilities, Domain, EndpointKind, Error, ErrorKind, Provider, Result};
+use crate::{Capabilities, Domain, EndpointKind, Error, ErrorKind, Provider, Result, host};
 
 const INTERFACES_VARIABLE: &str = "FABRIC_ASYNC_INTERFACES";
-
-/// The most peers that an shm endpoint takes.
-const SHM_PEERS: usize = 256;
 
 /// What the user asked for.
 #[derive(Clone, Debug, Default)]
@@ -41,23 +36,15 @@ struct Offer {
     domain: String,
     address: Option<IpAddr>,
     is_hardware: bool,
+    is_host_local: bool,
+    max_peers: Option<usize>,
 }
 
-/// Equal for processes that share memory, process ids and loopback. So a container is a host.
-pub(super) fn host_identity() -> u64 {
-    let name = fs::read("/proc/sys/kernel/hostname").unwrap_or_default();
-    let shared = ["/proc/self/ns/net", "/proc/self/ns/pid", "/dev/shm"];
-    identity(&shared, &name)
-}
-
-/// Equal for processes under one kernel that see the same files at `paths`, and have the same `mark`.
-fn identity(paths: &[&str], mark: &[u8]) -> u64 {
-    let mut bytes = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    bytes.extend(mark);
-    for file in paths.iter().flat_map(fs::metadata) {
-        bytes.extend([file.dev(), file.ino()].map(u64::to_le_bytes).concat());
-    }
-    wire::digest(&bytes)
+/// Equal for ranks that are on the same host and also share loopback, on which they then listen.
+pub(super) fn host_id() -> u64 {
+    // Machines that were cloned while running have the same boot id.
+    let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    wire::digest([host::id(), host::network_id(), name].concat().as_bytes())
 }
 
 impl Wishes {
@@ -123,13 +110,15 @@ impl Offer {
             domain: provider.domain_name().to_owned(),
             address: provider.address(),
             is_hardware: provider.is_hardware(),
+            is_host_local: provider.is_host_local(),
+            max_peers: provider.max_peers(),
         }
     }
 
     /// Why it cannot carry this job, if it cannot.
     fn objection(&self, situation: Situation) -> Option<String> {
-        let is_shm = matches!(&*self.provider, "shm" | "sm2");
-        let stays_on_host = is_shm || self.address.is_some_and(|ip| !leads_off_host(ip));
+        let stays_on_host =
+            self.is_host_local || self.address.is_some_and(|ip| !leads_off_host(ip));
         if stays_on_host && !situation.is_one_host {
             return Some(format!(
                 "the ranks are on several hosts, and {} on {} reaches only this one; choose another \
@@ -137,8 +126,11 @@ impl Offer {
                 self.provider, self.domain
             ));
         }
-        (is_shm && situation.size > SHM_PEERS)
-            .then(|| format!("shm takes {SHM_PEERS} ranks at most; choose another provider"))
+        let most = self.max_peers.filter(|&most| situation.size > most)?;
+        Some(format!(
+            "{} takes {most} ranks at most; choose another provider",
+            self.provider
+        ))
     }
 }
 
@@ -146,10 +138,8 @@ impl Offer {
 fn choose(offers: &[Offer], is_named: bool, situation: Situation) -> Option<&Offer> {
     let mut usable: Vec<_> = offers.iter().collect();
     usable.retain(|offer| offer.objection(situation).is_none());
-    let shm = usable
-        .iter()
-        .find(|offer| offer.provider == "shm" && !is_named);
-    let best = *shm.or(usable.first())?;
+    let local = usable.iter().find(|offer| offer.is_host_local && !is_named);
+    let best = *local.or(usable.first())?;
     usable.retain(|offer| offer.provider == best.provider);
     // Peers must agree on the family, and nearly every host has IPv4.
     usable.sort_by_key(|offer| offer.address.is_some_and(|ip| ip.is_ipv6()));
@@ -191,7 +181,8 @@ fn check(provider: &Provider, situation: Situation) -> Result<()> {
 }
 
 fn leads_off_host(ip: IpAddr) -> bool {
-    Scope::of_form(ip) <= Scope::Guests
+    let is_ipv6_link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    !(ip.is_loopback() || ip.is_unspecified() || is_ipv6_link_local)
 }
 
 #[cfg(test)]
@@ -204,6 +195,8 @@ mod tests {
             domain: domain.into(),
             address: address.parse().ok(),
             is_hardware: provider == "verbs",
+            is_host_local: address.is_empty(),
+            max_peers: address.is_empty().then_some(256),
         };
         vec![
             offer("verbs", "mlx5_0", "fd00::1"),

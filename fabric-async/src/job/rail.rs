@@ -4,8 +4,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tokio::sync::OnceCell;
 
-use fabric_rt::internal::assign_own_immediate;
-
 use super::Group;
 use super::epoch::Mailboxes;
 use super::health::NO_LIMIT;
@@ -103,7 +101,7 @@ impl Rail {
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let mut run: Vec<Immediate> = Vec::new();
         while run.len() < count {
-            let next = assign_own_immediate(self.endpoint.domain());
+            let next = self.endpoint.domain().assign_protected_immediate();
             if run
                 .last()
                 .is_some_and(|last| last.value() + 1 != next.value())
@@ -120,7 +118,7 @@ impl Rail {
         let word = self.endpoint.register(size_of::<u64>(), Access::READ_WRITE);
         Ok(Doorbell {
             word: word.await?,
-            rung: Arc::new(assign_own_immediate(self.endpoint.domain())),
+            rung: Arc::new(self.endpoint.domain().assign_protected_immediate()),
         })
     }
 

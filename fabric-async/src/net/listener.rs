@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 use std::{fmt, io};
 
-use fabric_rt::internal::Annotate;
+use crate::Annotate;
 use futures_core::Stream;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::Handle;
@@ -178,7 +178,7 @@ impl FabricListenerBuilder {
     /// that waits for the server to speak is known after `silence`, so choose more than a packet's worst
     /// delay, such as a second.
     ///
-    /// Their streams are bare sockets, without keep-alive. They need Tokio's I/O internal, if they are
+    /// Their streams are bare sockets, without keep-alive. They need Tokio's I/O driver, if they are
     /// accepted within a Tokio runtime.
     pub fn plain_tcp(mut self, silence: Duration) -> Self {
         self.plain_silence = Some(silence);

@@ -246,11 +246,6 @@ impl EndpointHandle {
         Peer::new(self, PeerId::OF_CONNECTION)
     }
 
-    /// The way to a peer, with no check. If it is not this endpoint's, its transfers fail.
-    pub fn known_peer(&self, peer: PeerId) -> Peer {
-        Peer::new(self, peer)
-    }
-
     /// The way to a peer, if it is one of this endpoint's.
     pub fn peer(&self, peer: PeerId) -> Result<Peer> {
         let peer = Peer::new(self, peer);
@@ -360,8 +355,9 @@ impl EndpointHandle {
         self.0.id
     }
 
+    /// What this handle may not do, if it is [restricted](Self::restricted).
     #[inline]
-    pub(crate) fn restriction(&self) -> Option<Restriction> {
+    pub fn restriction(&self) -> Option<Restriction> {
         (self.0.restricted.as_ref()).map(|&(restriction, _)| restriction)
     }
 

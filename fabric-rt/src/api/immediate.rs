@@ -131,6 +131,16 @@ impl Immediate {
         self.domain.shared().lock().arrivals.count(self.id)
     }
 
+    /// Takes `count` arrivals if that can be done at once, which costs less than [`wait`](Self::wait).
+    ///
+    /// In steady traffic it reads the queues for some microseconds. After `false`, call `wait` rather than
+    /// this again, because `false` can also mean that the task is due to yield.
+    #[inline]
+    #[must_use]
+    pub fn try_wait(&self, count: u64) -> bool {
+        (self.domain.shared()).glance(|reactor| reactor.arrivals.take(self.id, count))
+    }
+
     /// Waits until `count` arrivals are [pending](Self::pending), and takes them.
     ///
     /// # Errors
@@ -152,22 +162,6 @@ impl Immediate {
             .during("await arrivals")
             .on(self.domain.provider())
     }
-}
-
-/// Reserves a value that only [`own_immediate`](crate::api::own_immediate) can send.
-pub fn assign_own_immediate(domain: &Domain) -> Immediate {
-    Immediate::assign(domain.unscoped(), Holder::Library)
-}
-
-/// Takes `count` arrivals if that can be done at once, which costs less than [`Immediate::wait`].
-///
-/// In steady traffic it reads the queues for some microseconds. `false` must be followed by that wait,
-/// since it can also mean that the task is due to yield.
-#[inline]
-#[must_use]
-pub fn fast_poll(immediate: &Immediate, count: u64) -> bool {
-    let Immediate { domain, id, .. } = immediate;
-    (domain.shared()).glance(|reactor| reactor.arrivals.take(*id, count))
 }
 
 impl Drop for Immediate {

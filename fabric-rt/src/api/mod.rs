@@ -29,7 +29,7 @@ pub use dispatch::Dispatcher;
 pub use domain::{Domain, DomainBuilder, RawDomain, candidates, default_domain, metrics};
 pub(crate) use endpoint::EndpointIdentity;
 pub use endpoint::{EndpointHandle, EndpointSettings};
-pub use immediate::{Arrivals, Immediate, assign_own_immediate, fast_poll};
+pub use immediate::{Arrivals, Immediate};
 pub use listener::{PassiveEndpoint, Request};
 pub use peer::{Peer, RawPeer};
 pub use receive::{Cancelled, Messages, Receive, Received};

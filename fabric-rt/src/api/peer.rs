@@ -198,7 +198,7 @@ impl Peer {
         let is_allowed = immediate.map_or(Ok(()), refuse_own_immediate);
         is_allowed.map_err(|error| self.endpoint.explain(error, "write"))?;
         // SAFETY: the value is not the library's.
-        unsafe { self.inject_own_write(bytes, to, immediate) }
+        unsafe { self.inject_protected_write(bytes, to, immediate) }
     }
 
     /// Writes `buffers`, one after another, to the start of `to`.
@@ -267,13 +267,18 @@ impl Peer {
         &self.endpoint
     }
 
-    /// Like [`inject_write`](Self::inject_write), and the immediate value may be the library's own.
+    /// Like [`inject_write`](Self::inject_write), and the immediate value may be a
+    /// [protected](Domain::assign_protected_immediate) one.
+    ///
+    /// # Errors
+    ///
+    /// As for [`inject_write`](Self::inject_write).
     ///
     /// # Safety
     ///
-    /// As for [`own_immediate`](crate::internal::own_immediate).
+    /// As for [`Transfer::protected_immediate`].
     #[inline]
-    pub(crate) unsafe fn inject_own_write(
+    pub unsafe fn inject_protected_write(
         &self,
         bytes: &[u8],
         to: RemoteRegion,
@@ -303,11 +308,25 @@ impl Peer {
         inject().map_err(|error| self.endpoint.explain(error, "write"))
     }
 
-    pub(crate) fn flush(&self) -> Option<Transfer<Vec<u8>>> {
+    /// Waits until all earlier transfers to this peer have arrived, injected ones included. It adds an empty
+    /// write to the wire. It is `None` where nothing shows that, which is on all providers but tcp and net.
+    ///
+    /// # Errors
+    ///
+    /// Those of a write. After [`ConnectionLost`](ErrorKind::ConnectionLost), none of them is on its way any more.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future does nothing to the earlier transfers.
+    pub fn flush(&self) -> Option<impl Future<Output = Result<()>> + Send + Sync + use<>> {
         // The failure of a scope would pass for the loss of the link, and prove nothing.
-        let endpoint = self.endpoint.owner().clone();
-        (self.shared().provider.quirks.injects == Injects::FlushedByEmptyWrite)
-            .then(|| Transfer::of_one(&self.through(endpoint), Vec::new(), Action::Flush))
+        let peer = self.through(self.endpoint.owner().clone());
+        let flush = async move {
+            Ok(Transfer::of_one(&peer, Vec::new(), Action::Flush)
+                .await
+                .map(drop)?)
+        };
+        (self.shared().provider.quirks.injects == Injects::FlushedByEmptyWrite).then_some(flush)
     }
 
     /// Refuses what a restricted handle may not start, and gives its scope.

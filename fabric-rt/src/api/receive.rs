@@ -477,8 +477,13 @@ impl<B: Target> Receive<B> {
 }
 
 impl Receive<Vec<u8>> {
-    /// Polls it without spinning; see [`Wait::check_or_enlist`].
-    pub(crate) fn poll_passive(&mut self, waker: &Waker) -> Poll<<Self as Future>::Output> {
+    /// Polls it without spinning, reading a queue or yielding, so that a waker or a
+    /// [handler](crate::Messages::dispatch) may call this. Whoever finds the completion wakes `waker`.
+    ///
+    /// # Errors
+    ///
+    /// Those of awaiting it.
+    pub fn poll_passive(&mut self, waker: &Waker) -> Poll<<Self as Future>::Output> {
         let Pending {
             endpoint,
             state,

@@ -10,8 +10,8 @@ use crate::base::error::{Error, Result};
 use crate::reactor::{Reactor, Ticket, WaitList};
 use crate::runtime::Shared;
 
-/// The transfers, receives and waits for arrivals that were made through a
-/// [restricted](super::EndpointHandle::restricted) handle. It keeps nothing open.
+/// The transfers, receives and waits for arrivals that were made through one handle from
+/// `Endpoint::restricted`, which can be failed together. It keeps nothing open.
 #[derive(Clone)]
 pub struct CancelScope(Arc<State>);
 
@@ -37,8 +37,7 @@ impl CancelScope {
 
     /// Fails what is pending and all that comes later. Only the first call counts.
     ///
-    /// What has arrived can still be taken. The reactor keeps each buffer until the provider lets go of
-    /// it (rule 1).
+    /// What has arrived can still be taken. The library keeps each buffer until the provider lets go of it.
     pub fn fail(&self, error: Error) {
         // Without the domain, no handle of the scope is left.
         let Some(shared) = self.0.shared.upgrade() else {

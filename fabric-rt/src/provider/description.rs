@@ -203,6 +203,12 @@ impl Provider {
         self.quirks.max_peers
     }
 
+    /// Whether a message above the [inject size](Self::inject_size) keeps the endpoint's later transfers
+    /// from completing until it has met its receive, as on shm before libfabric 2.
+    pub fn unexpected_sends_block(&self) -> bool {
+        self.quirks.unexpected_sends_block
+    }
+
     /// Whether traffic wakes a sleeping domain. Otherwise its thread looks at growing intervals, of
     /// up to 10 ms.
     pub fn wakes_sleepers(&self) -> bool {

@@ -168,7 +168,7 @@ impl LocalAddresses {
 }
 
 /// Whether `ip` has the first `prefix_len` bits of `subnet`.
-pub fn is_in_subnet(ip: IpAddr, subnet: IpAddr, prefix_len: u8) -> bool {
+fn is_in_subnet(ip: IpAddr, subnet: IpAddr, prefix_len: u8) -> bool {
     let shared_bits = match (ip, subnet) {
         (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
         (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),

@@ -14,7 +14,7 @@ pub use annotate::Annotate;
 pub(crate) use description::MAX_PARTS;
 pub use description::{Capabilities, EndpointKind, Ordering, Provider, TrafficClass};
 pub(crate) use info::{Info, hold_off_discovery};
-pub use interfaces::{LocalAddress, LocalAddresses, Scope, is_in_subnet};
+pub use interfaces::{LocalAddress, LocalAddresses, Scope};
 pub use pci::PciAddress;
 pub(crate) use quirks::{Injects, Quirks, Truncation};
 pub(crate) use selection::{Offer, Selection};

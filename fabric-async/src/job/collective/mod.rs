@@ -15,9 +15,10 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
+use crate::Annotate;
+use crate::process::is_forked_child;
 use bytemuck::Pod;
 use bytemuck::allocation::{BoxBytes, from_box_bytes, try_zeroed_slice_box};
-use fabric_rt::internal::{Annotate, is_forked_child};
 
 use self::call::{Call, Kind};
 use self::element::Element;

@@ -14,7 +14,7 @@ use super::run::{NUMBER_BITS, Position, Run, Spares};
 use super::schedule::{SMALL, Schedule};
 use crate::background::{self, Task};
 use crate::job::group::Shared;
-use crate::raw::sys;
+
 use crate::{Error, ErrorKind, Provider, Result};
 
 /// How many collectives run at a time. Each can leave a message unread at a rank that is behind, and
@@ -53,12 +53,10 @@ struct Entry {
 
 impl Collectives {
     pub(in crate::job) fn new(provider: &Provider) -> Self {
-        // An opening can come before its receive. Unless it is injected, shm then completes no later
-        // transfer, so a rank that takes its collectives one by one would never get to it.
-        let completes_in_order = provider.name() == "shm"
-            && sys::load().is_ok_and(|library| library.version() < sys::version(2, 0));
+        // An opening can come before its receive. If that blocked later transfers, a rank that takes its
+        // collectives one by one would never get to it.
         Self {
-            small: match completes_in_order {
+            small: match provider.unexpected_sends_block() {
                 true => SMALL.min(provider.inject_size().saturating_sub(HEADER_LIMIT)),
                 false => SMALL,
             },

@@ -7,8 +7,6 @@ use std::time::Duration;
 use bytemuck::Pod;
 use futures_util::future::try_join_all;
 
-use fabric_rt::internal::assign_own_immediate;
-
 use super::signal::{Caller, Listener};
 use super::tally::Tally;
 use super::window::{Link, Target};
@@ -176,7 +174,7 @@ impl<T: Pod> WindowBuilder<T> {
             domain,
             ..
         } = &self.end;
-        let immediate = Arc::new(assign_own_immediate(domain));
+        let immediate = Arc::new(domain.assign_protected_immediate());
         let offer = Offer {
             terms: [&[size_of::<T>() as u64], &protocol.encode()[..]].concat(),
             doors: vec![rail.door(memory.remote(), &immediate)],

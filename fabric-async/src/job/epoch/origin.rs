@@ -5,8 +5,8 @@ use std::future::Pending;
 use std::marker::PhantomData;
 use std::{fmt, mem};
 
+use crate::Annotate;
 use bytemuck::Pod;
-use fabric_rt::internal::{self, Annotate};
 use futures_util::future::Either;
 
 use super::signal::{Caller, Listener, Means, Started};
@@ -200,8 +200,7 @@ impl<T: Pod> Origin<T> {
         self.puts += 1;
         // Here the close is all that the target checks, so it must not follow a put that never left.
         let is_unchecked = matches!(self.protocol.landing(), Landing::Order | Landing::Fence);
-        self.close_waits |=
-            is_unchecked && (condition.is_some() || internal::is_on_device(&source));
+        self.close_waits |= is_unchecked && (condition.is_some() || source.is_on_device());
         let mut write = match condition {
             Some(condition) => self.write(source, to).after(condition).start(),
             None => self.write(source, to).start(),
@@ -233,7 +232,7 @@ impl<T: Pod> Origin<T> {
         match landing {
             Landing::Delivery => write,
             _ if is_out_of_order => write,
-            Landing::Counter => internal::unchunked(write).completion(CompletionLevel::Injected),
+            Landing::Counter => write.unchunked().completion(CompletionLevel::Injected),
             _ => write.completion(CompletionLevel::Injected),
         }
     }
@@ -295,7 +294,7 @@ impl<T: Pod> Epoch<'_, T> {
     /// [`InvalidInput`](ErrorKind::InvalidInput) unless it is one or more whole elements that fit there,
     /// or if the epoch takes no more puts. Nothing is posted then, and the epoch goes on.
     pub fn put(&mut self, source: impl Source, at: usize) -> Result<()> {
-        let to = self.0.place(internal::len_of(&source), at);
+        let to = self.0.place(source.byte_len(), at);
         let put = |to| (self.0).put((source, to), None::<Pending<_>>, Started::other);
         to.and_then(put).during("put")
     }

@@ -4,8 +4,8 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
+use crate::Annotate;
 use bytemuck::Pod;
-use fabric_rt::internal::Annotate;
 use futures_util::future::{join_all, select_all};
 
 use super::signal::{Caller, Listener, Started};

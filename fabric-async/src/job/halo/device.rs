@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use crate::Annotate;
 use bytemuck::Pod;
-use fabric_rt::internal::Annotate;
 
 use super::{Halo, Sender};
 use crate::Result;

@@ -8,8 +8,8 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::Annotate;
 use bytemuck::Pod;
-use fabric_rt::internal::Annotate;
 
 pub use self::builder::HaloBuilder;
 pub use self::device::DeviceHalo;

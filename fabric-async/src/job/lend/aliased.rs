@@ -6,7 +6,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use fabric_rt::internal::is_forked_child;
+use crate::process::is_forked_child;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 use crate::{Error, ErrorKind, Result};

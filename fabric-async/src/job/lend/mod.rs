@@ -26,7 +26,6 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use fabric_rt::internal::{fast_poll, own_immediate, without_key};
 use futures_util::future::Either;
 use rustix::mm::{Advice, madvise};
 
@@ -147,7 +146,7 @@ impl Memory {
     fn device_range(&self, range: Range<usize>) -> Result<DeviceRegion> {
         let on_host = || Error::new(ErrorKind::InvalidInput, "the memory is on the host");
         let region = self.on_device.as_ref().ok_or_else(on_host)?;
-        region.slice(range).map(without_key)
+        region.slice(range).map(DeviceRegion::without_key)
     }
 
     /// # Safety
@@ -379,7 +378,7 @@ impl Incoming {
         let slot = self.shape.slot_of(self.turn.taken());
         if self.turn.held().is_some()
             || self.stripes_landed > 0
-            || !fast_poll(&self.arrivals[0][slot], 1)
+            || !self.arrivals[0][slot].try_wait(1)
         {
             return false;
         }
@@ -500,7 +499,7 @@ pub(super) fn signal<B: Source>(
 ) -> Transfer<B> {
     let write = peer.write(source, to).completion(CompletionLevel::Injected);
     // SAFETY: only the protocols of this crate get here, and they keep the promises (A, B, C).
-    unsafe { own_immediate(write, immediate) }
+    unsafe { write.protected_immediate(immediate) }
 }
 
 /// Like [`signal`], if the provider can copy the bytes at once.
@@ -512,7 +511,7 @@ pub(super) fn inject_signal(
     immediate: u64,
 ) -> Result<bool> {
     // SAFETY: as for `signal`.
-    unsafe { fabric_rt::internal::inject_own_write(peer, bytes, to, immediate) }
+    unsafe { peer.inject_protected_write(bytes, to, Some(immediate)) }
 }
 
 #[cold]

@@ -16,8 +16,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use crate::Annotate;
 use bytemuck::Pod;
-use fabric_rt::internal::Annotate;
 use tokio::task::coop;
 use tokio::time::{Sleep, sleep};
 

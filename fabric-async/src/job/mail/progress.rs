@@ -6,7 +6,6 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use fabric_rt::internal::{poll_receive_passively, poll_transfer_passively};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
@@ -159,7 +158,8 @@ impl Future for Operation {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Completion> {
         let receive = |receive: &mut Receive<Vec<u8>>| {
             let closed = || Error::new(ErrorKind::Closed, "the group's endpoint was shut down");
-            poll_receive_passively(receive, cx.waker())
+            receive
+                .poll_passive(cx.waker())
                 .map(|received| Ok(received?.ok_or_else(closed)?.into_buffer()))
         };
         Poll::Ready(match self.get_mut() {
@@ -168,7 +168,7 @@ impl Future for Operation {
                 Completion::Fetch(*rank, *fetch, ready!(receive(data)))
             }
             Self::Send(send) => {
-                let sent = ready!(poll_transfer_passively(&mut send.transfer, cx.waker()));
+                let sent = ready!(send.transfer.poll_passive(cx.waker()));
                 Completion::Send(send.rank, send.held, sent.map(drop).map_err(Error::from))
             }
         })

@@ -63,7 +63,7 @@ impl Notifier {
     /// queues behind them. A link that fails here has lost them, which the peer will notice.
     pub(super) async fn await_other_links(&self) {
         for link in &self.other_links {
-            match fabric_rt::internal::flush(link) {
+            match link.flush() {
                 Some(flush) => drop(flush.await),
                 None => drop(link.ready().await),
             }
@@ -74,7 +74,7 @@ impl Notifier {
     /// shows that.
     pub(super) async fn await_arrival(&self, guess: Duration) -> Result<()> {
         for link in self.other_links.iter().chain([&self.peer]) {
-            match fabric_rt::internal::flush(link) {
+            match link.flush() {
                 Some(flush) => drop(flush.await),
                 None => {
                     tokio::time::sleep(guess).await;

@@ -4,10 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use bytes::BufMut;
-use fabric_rt::internal::{LocalAddresses, Scope, is_in_subnet};
 
-use crate::Result;
 use crate::job::wire::{self, Reader};
+use crate::{Result, host, process};
 
 /// As many as fit what a launcher carries.
 const MOST_ADDRESSES: usize = 16;
@@ -26,14 +25,12 @@ pub(in crate::job) struct Network {
 impl Network {
     /// It blocks.
     pub(in crate::job) fn read(route: Option<(IpAddr, IpAddr)>) -> Self {
-        let all = LocalAddresses::read();
-        let usable = all.iter().filter(|own| own.scope <= Scope::Guests);
-        let addresses = usable.map(|own| (own.ip, own.prefix_len));
-        let addresses: Vec<_> = addresses.take(MOST_ADDRESSES).collect();
+        let mut addresses = process::local_addresses();
+        addresses.truncate(MOST_ADDRESSES);
         // Machines that were cloned while running differ in nothing but their addresses.
-        let best = format!("{:?}", addresses.first());
+        let namespace = format!("{} {:?}", host::network_id(), addresses.first());
         Self {
-            namespace: super::identity(&["/proc/thread-self/ns/net"], best.as_bytes()),
+            namespace: wire::digest(namespace.as_bytes()),
             route: route.filter(|(own, _)| super::leads_off_host(*own)),
             addresses,
         }
@@ -88,7 +85,8 @@ impl Network {
         };
         let of_first_host = || hosts.iter().take(1).flat_map(|host| host.addresses.clone());
         // Link-local addresses look alike whether or not they are on one cable.
-        let subnets = of_first_host().filter(|(ip, _)| Scope::of_form(*ip) == Scope::Network);
+        let subnets =
+            of_first_host().filter(|(ip, _)| !matches!(ip, IpAddr::V4(ip) if ip.is_link_local()));
         let families = of_first_host().filter(|(ip, _)| is_unique(ip));
         let common = (subnets.chain(families.map(|(ip, _)| (ip, 0))))
             .find(|subnet| hosts.iter().all(|host| best_in(host, *subnet).is_some()));
@@ -122,6 +120,10 @@ impl Network {
                 .collect::<Result<_>>()?,
         })
     }
+}
+
+fn is_in_subnet(ip: IpAddr, subnet: IpAddr, prefix_len: u8) -> bool {
+    host::common_prefix_len(ip, subnet) >= Some(prefix_len.into())
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ mod builder;
 
 use std::fmt;
 
-use fabric_rt::internal::Annotate;
+use crate::Annotate;
 
 pub use self::builder::RingBuilder;
 use super::slots::{Inbound, Outbound};

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use fabric_rt::internal::fast_poll;
-
 use super::Terms;
 use super::flow::{self, Sending, Shape};
 use crate::device::DeviceRegion;
@@ -95,7 +93,7 @@ impl Outbound {
     #[inline]
     pub(in crate::job) async fn await_credit(&mut self) -> Result<()> {
         if !self.turn.has_credit() {
-            if !fast_poll(&self.credits, 1) {
+            if !self.credits.try_wait(1) {
                 // The credit for a write that has failed never comes.
                 let credit = unless(self.credits.wait(1), || self.buffers.failed());
                 self.pairing

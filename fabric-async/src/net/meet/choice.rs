@@ -2,15 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::unix::fs::MetadataExt;
+use std::net::{Ipv4Addr, SocketAddr};
+
 use std::sync::LazyLock;
 
+use fabric_rt::internal;
 use tokio::sync::Mutex;
 
 use super::hub;
 use super::wire::{MOST_OFFERS, Offer};
-use crate::{Address, Capabilities, Domain, EndpointKind, Error, ErrorKind, Provider, Result};
+use crate::{
+    Address, Capabilities, Domain, EndpointKind, Error, ErrorKind, Provider, Result, host,
+};
 
 /// Devices that are offered for each hardware provider. Each can cost a failed attempt.
 const DEVICES_PER_PROVIDER: usize = 2;
@@ -56,8 +59,8 @@ pub(super) struct Site {
     pub(super) address: SocketAddr,
     /// The largest frame, if the endpoint is shared.
     pub(super) frame_size: usize,
-    /// On shm, the one process that it talks to. An endpoint there completes its transfers in order,
-    /// so a peer that stops taking them would hold up those to every other.
+    /// The one process that it talks to, if a peer that stops taking transfers would hold up those to every
+    /// other, or only closing the endpoint ends that peer's reads.
     pub(super) partner: Option<String>,
 }
 
@@ -103,10 +106,11 @@ impl Choice {
         };
         let is_automatic = matches!(self.only, Only::TheBest);
         providers.retain(|provider| {
-            let is_excluded = |name: &String| name == provider.name() || name == core_of(provider);
+            let core = provider.name().split(';').next();
+            let is_excluded = |name: &String| name == provider.name() || Some(&**name) == core;
             provider.endpoint_kind() != EndpointKind::Datagram
                 && (provider.is_hardware() || !self.requires_rdma)
-                && (is_worth_choosing(provider) || !is_automatic)
+                && (internal::suits_streams(provider) || !is_automatic)
                 && !self.excluded.iter().any(is_excluded)
         });
         if providers.is_empty() && !self.allows_socket() {
@@ -121,14 +125,15 @@ impl Choice {
         providers.sort_by_key(|provider| {
             let is_connected = provider.endpoint_kind() == EndpointKind::Connected;
             (
-                !is_shm(provider),
+                !provider.is_host_local(),
                 !provider.is_hardware(),
                 is_connected == provider.is_hardware(),
             )
         });
         let candidate = |provider: Provider| Candidate {
             is_reserve: is_automatic
-                && core_of(&provider) == "tcp"
+                && !provider.is_hardware()
+                && !provider.is_host_local()
                 && provider.endpoint_kind() == EndpointKind::Reliable,
             provider,
             domain: domain.cloned(),
@@ -139,7 +144,9 @@ impl Choice {
 
 /// What a client offers: each provider once, or once for each of a few devices.
 pub(super) fn shortlist(mut candidates: Vec<Candidate>, ends: Ends) -> Vec<Candidate> {
-    candidates.retain(|one| !one.is_reserve && (!is_shm(&one.provider) || ends.share_an_address()));
+    candidates.retain(|one| {
+        !one.is_reserve && (!one.provider.is_host_local() || ends.share_an_address())
+    });
     let mut chosen: Vec<Candidate> = Vec::new();
     for first in &candidates {
         if chosen.iter().any(|other| other.is_like(first)) {
@@ -183,21 +190,19 @@ pub(super) fn counterpart<'a>(
     // The device whose address is most like the client's is the likeliest to reach it.
     let nearest = alike.max_by_key(|one| {
         let own = one.provider.address();
-        let shared_bits = match own.zip(offer.device_address) {
-            Some((IpAddr::V4(a), IpAddr::V4(b))) => 1 + (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            Some((IpAddr::V6(a), IpAddr::V6(b))) => 1 + (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => 0,
-        };
+        let shared_bits = own
+            .zip(offer.device_address)
+            .and_then(|(a, b)| host::common_prefix_len(a, b));
         (shared_bits, own == Some(ends.local.ip()))
     });
     let candidate = nearest.ok_or("the server lacks it, or does not allow it")?;
     let (ours, theirs) = (candidate.offer().library_version, offer.library_version);
-    let is_shm = is_shm(&candidate.provider);
-    if is_shm && (!ends.share_an_address() || offer.host != *HOST) {
+    let is_host_local = candidate.provider.is_host_local();
+    if is_host_local && (!ends.share_an_address() || offer.host != *HOST) {
         return Err("the two sides share no memory".into());
     }
-    // Wire formats change with the major version, and shm's layout at any time.
-    if ours.0 != theirs.0 || is_shm && ours != theirs {
+    // Wire formats change with the major version, and a layout in shared memory at any time.
+    if ours.0 != theirs.0 || is_host_local && ours != theirs {
         let ((a, b), (c, d)) = (ours, theirs);
         return Err(format!(
             "the server has libfabric {a}.{b}, and the client {c}.{d}"
@@ -213,7 +218,7 @@ impl Candidate {
             provider: self.provider.name().to_owned(),
             kind: self.provider.endpoint_kind(),
             library_version: (major as u8, minor as u8),
-            host: if is_shm(&self.provider) {
+            host: if self.provider.is_host_local() {
                 HOST.clone()
             } else {
                 String::new()
@@ -231,12 +236,14 @@ impl Candidate {
             None => (Ipv4Addr::UNSPECIFIED, 0).into(),
         };
         address.set_port(0);
+        let needs_own_endpoint = internal::shares_transmit_queue(&self.provider)
+            || internal::serves_reads_in_order(&self.provider);
         Site {
             provider: self.provider.name().to_owned(),
             domain: self.domain.clone(),
             address,
             frame_size: hub::frame_size(&self.provider),
-            partner: is_shm(&self.provider).then(|| partner.to_string()),
+            partner: needs_own_endpoint.then(|| partner.to_string()),
         }
     }
 
@@ -245,10 +252,7 @@ impl Candidate {
         let is_plausible = match address.socket_addr() {
             _ if self.provider.is_hardware() => true,
             Some(address) => address.ip() == ends.peer.ip(),
-            // shm's names are files in one directory, which it names `process:user:number`.
-            None if is_shm(&self.provider) => (address.to_string().strip_prefix("fi_shm://"))
-                .is_some_and(|name| name.chars().all(|c| c.is_ascii_digit() || c == ':')),
-            None => true,
+            None => internal::could_have_named(&self.provider, address),
         };
         if is_plausible {
             return Ok(());
@@ -287,27 +291,9 @@ impl Ends {
     }
 }
 
-pub(in crate::net) fn is_shm(provider: &Provider) -> bool {
-    provider.name() == "shm"
-}
-
-fn core_of(provider: &Provider) -> &str {
-    provider.name().split(';').next().unwrap_or_default()
-}
-
-fn is_worth_choosing(provider: &Provider) -> bool {
-    let is_over_datagrams = provider.name().ends_with("ofi_rxd");
-    is_shm(provider) || core_of(provider) == "tcp" || provider.is_hardware() && !is_over_datagrams
-}
-
-/// What must be equal for shm to work: it names its files by process id, and only their owner opens them.
-static HOST: LazyLock<String> = LazyLock::new(|| {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let processes = std::fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
-    let files = std::fs::metadata("/dev/shm").map_or(0, |file| file.dev());
-    let user = rustix::process::geteuid().as_raw();
-    format!("{} {processes} {files} {user}", boot.trim())
-});
+/// What must be equal for a host-local provider to work. It lets in only processes of the same user.
+static HOST: LazyLock<String> =
+    LazyLock::new(|| format!("{} {}", host::id(), rustix::process::geteuid().as_raw()));
 
 /// Random, so that no client can ask for the endpoint that a server keeps for another.
 static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
@@ -324,7 +310,7 @@ async fn list(name: Option<&String>) -> Result<Vec<Provider>> {
     if let Some(name) = &name {
         builder = builder.provider(name);
     }
-    let found = fabric_rt::internal::unblock(move || match builder.providers()? {
+    let found = crate::background::unblock(move || match builder.providers()? {
         // Its error lists what there is instead.
         none if none.is_empty() => builder.build().map(|_| none),
         found => Ok(found),

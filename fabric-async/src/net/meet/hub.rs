@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use tokio::sync::watch;
 
-use super::choice::{Site, is_shm};
+use super::choice::Site;
 use crate::net::pipe::{Header, Pipe};
 use crate::{
     Address, Dispatcher, Endpoint, Error, ErrorKind, Message, Peer, PeerId, Provider, Receives,
@@ -15,14 +15,11 @@ use crate::{
 /// A write of 64 KiB fits one frame.
 pub(super) const FRAME_SIZE: usize = Header::PADDED_LEN + (64 << 10);
 const RECEIVES: usize = 64;
-/// shm has room for 256 peers and never forgets one, so later streams move to a new endpoint. The
-/// rest of the room is for handshakes under way.
-const SHM_PEERS: usize = 100;
 
 pub(super) struct Hub {
     pub(super) endpoint: Endpoint,
     routes: Arc<Routes>,
-    /// The number of streams to each peer. On shm, a peer stays when it has none.
+    /// The number of streams to each peer. Where peers are limited, one stays when it has none.
     members: Mutex<HashMap<PeerId, usize>>,
     is_on_given_domain: bool,
     is_closed: watch::Sender<bool>,
@@ -46,12 +43,14 @@ pub(super) struct Route {
 
 /// The largest frame on a shared endpoint of `provider`.
 pub(super) fn frame_size(provider: &Provider) -> usize {
-    // rxm fetches anything larger from its sender, which holds a receive up if that one is frozen.
     // Hardware pins each buffer whole.
-    match provider.is_hardware() || provider.name().ends_with("ofi_rxm") {
-        true => 16 << 10,
-        false => FRAME_SIZE,
-    }
+    let most = if provider.is_hardware() {
+        16 << 10
+    } else {
+        FRAME_SIZE
+    };
+    // Anything larger is fetched from its sender, which holds a receive up if that one is frozen.
+    most.min(fabric_rt::internal::eager_limit(provider).unwrap_or(most))
 }
 
 impl Hub {
@@ -134,8 +133,9 @@ impl Hub {
     }
 
     fn takes_more(&self) -> bool {
-        let is_full =
-            is_shm(self.endpoint.domain().provider()) && lock(&self.members).len() >= SHM_PEERS;
+        // Such an endpoint never forgets a peer. The rest of its room is for handshakes under way.
+        let most = self.endpoint.domain().provider().max_peers();
+        let is_full = most.is_some_and(|most| lock(&self.members).len() >= most * 2 / 5);
         !is_full && lock(&self.routes.0).is_some()
     }
 }
@@ -181,7 +181,7 @@ impl Drop for Member {
         let (id, mut members) = (self.peer.id(), lock(&self.hub.members));
         let streams = members.entry(id).or_insert(1);
         *streams -= 1;
-        if *streams == 0 && !is_shm(self.peer.domain().provider()) {
+        if *streams == 0 && self.peer.domain().provider().max_peers().is_none() {
             members.remove(&id);
             // It fails only if the endpoint has ended.
             let _ = self.hub.endpoint.remove(id);

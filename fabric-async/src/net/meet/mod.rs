@@ -15,6 +15,6 @@ mod server;
 mod wire;
 
 pub(super) use self::attached::over_connection;
-pub(super) use self::choice::{Choice, is_shm};
+pub(super) use self::choice::Choice;
 pub(super) use self::client::connect;
 pub(super) use self::server::{Arrival, Server};

@@ -54,7 +54,7 @@ pub(super) struct Delivery(());
 impl Delivery {
     pub(super) fn new(linger: Duration) -> Self {
         static REGISTER: Once = Once::new();
-        REGISTER.call_once(|| fabric_rt::internal::before_exit(wait_for_streams));
+        REGISTER.call_once(|| crate::process::before_exit(wait_for_streams));
         let mut streams = streams();
         streams.count += 1;
         streams.longest_linger = streams.longest_linger.max(linger);

@@ -9,11 +9,10 @@
 )]
 
 use bytes::Bytes;
-use fabric_rt::internal::releases_dropped_regions;
+use fabric_rt::internal::{releases_dropped_regions, serves_reads_in_order};
 
 use super::Pipe;
 use crate::net::Link;
-use crate::net::meet::is_shm;
 use crate::{Access, ForeignMemory, Region, RemoteRegion, Result};
 
 /// If it is dropped, the domain holds the bytes back until no peer can reach them.
@@ -28,7 +27,7 @@ pub(crate) struct Loan {
 enum Reclaim {
     /// The domain frees a dropped region as soon as that is safe.
     ByDomain,
-    /// shm serves a peer's read before that peer's next frame, and serves none on a closed endpoint.
+    /// The provider serves a peer's read before that peer's next frame, and serves none on a closed endpoint.
     AfterPeer,
     /// No proof ever comes. The region holds a copy, whose pages a drop gives back at once.
     AtOnce,
@@ -38,7 +37,7 @@ impl Loan {
     pub(crate) async fn expose(link: Link, bytes: Bytes) -> Result<Self> {
         let reclaim = match link.peer()?.domain() {
             domain if releases_dropped_regions(domain) => Reclaim::ByDomain,
-            domain if is_shm(domain.provider()) => Reclaim::AfterPeer,
+            domain if serves_reads_in_order(domain.provider()) => Reclaim::AfterPeer,
             _ => Reclaim::AtOnce,
         };
         let region = if reclaim == Reclaim::AtOnce {

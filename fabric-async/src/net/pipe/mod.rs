@@ -25,8 +25,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Poll, Waker};
 
+use crate::CancelScope;
 use bytes::Bytes;
-use fabric_rt::internal::CancelScope;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 

@@ -285,7 +285,10 @@ impl DeviceRegion {
         }
     }
 
-    pub(crate) fn without_key(mut self) -> Self {
+    /// The same memory, as a handle that neither shows its key in [`remote`](Self::remote) nor can
+    /// [`revoke`](Self::revoke) it. A protocol gives this to code that must not let other peers in.
+    #[must_use]
+    pub fn without_key(mut self) -> Self {
         self.hides_key = true;
         self
     }

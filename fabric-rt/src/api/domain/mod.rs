@@ -231,6 +231,13 @@ impl Domain {
         Immediate::assign(self, Holder::User)
     }
 
+    /// Like [`assign_immediate`](Self::assign_immediate), but safe code cannot send the value: that takes
+    /// [`Transfer::protected_immediate`](crate::Transfer::protected_immediate). A protocol needs this if
+    /// it lends memory as a slice once the value has arrived. Waits for it do not fail with a stream or a group.
+    pub fn assign_protected_immediate(&self) -> Immediate {
+        Immediate::assign(self.unscoped(), Holder::Library)
+    }
+
     /// Reserves the immediate `value`. Arrivals of it that nobody has read yet are counted.
     ///
     /// # Errors

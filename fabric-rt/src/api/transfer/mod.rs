@@ -131,6 +131,7 @@ impl<B: Send + 'static> Transfer<B> {
     #[inline]
     pub fn immediate(mut self, value: u64) -> Self {
         self.options.immediate = Some(value);
+        self.options.is_own_immediate = false;
         self
     }
 
@@ -165,14 +166,23 @@ impl<B: Send + 'static> Transfer<B> {
         self
     }
 
+    /// Like [`immediate`](Self::immediate), for a value from the peer's
+    /// [`assign_protected_immediate`](crate::Domain::assign_protected_immediate).
+    ///
+    /// # Safety
+    ///
+    /// The peer may lend memory as a slice once such a value arrives. So it must have given `value` to the
+    /// caller, and the write must be one that its protocol allows now.
     #[inline]
-    pub(crate) fn own_immediate(mut self, value: u64) -> Self {
+    pub unsafe fn protected_immediate(mut self, value: u64) -> Self {
+        self = self.immediate(value);
         self.options.is_own_immediate = true;
-        self.immediate(value)
+        self
     }
 
-    /// Keeps a staged write from being cut into chunks, each of which a counter would count.
-    pub(crate) fn unchunked(mut self) -> Self {
+    /// Keeps a write from a device from being staged in chunks, each of which the peer's
+    /// [`Counter`](crate::Counter) would count. Copying and writing then no longer overlap.
+    pub fn unchunked(mut self) -> Self {
         self.options.is_unchunked = true;
         self
     }
@@ -235,8 +245,13 @@ impl<B: Send + 'static> Transfer<B> {
         Some(self.take_result())
     }
 
-    /// Polls it without spinning; see [`Wait::check_or_enlist`].
-    pub(crate) fn poll_passive(&mut self, waker: &Waker) -> Poll<TransferResult<B>> {
+    /// Polls it without spinning, reading a queue or yielding, so that a waker or a
+    /// [handler](crate::Messages::dispatch) may call this. Whoever finds the completion wakes `waker`.
+    ///
+    /// # Errors
+    ///
+    /// Those of awaiting it.
+    pub fn poll_passive(&mut self, waker: &Waker) -> Poll<TransferResult<B>> {
         self.ensure_started();
         if let State::InFlight(id) = self.state {
             let check =

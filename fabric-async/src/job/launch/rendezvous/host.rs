@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
 
-use fabric_rt::internal::{LocalAddresses, unblock};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
@@ -288,9 +287,9 @@ impl Listener {
 }
 
 async fn leads_here(addresses: &[SocketAddr]) -> Result<bool> {
-    let own = unblock(LocalAddresses::read).await?;
+    let own = background::unblock(crate::process::local_addresses).await?;
     let is_own = |address: &SocketAddr| {
-        address.ip().is_loopback() || own.iter().any(|own| own.ip == address.ip())
+        address.ip().is_loopback() || own.iter().any(|(own, _)| *own == address.ip())
     };
     Ok(addresses.iter().any(is_own))
 }

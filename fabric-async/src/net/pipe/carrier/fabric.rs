@@ -11,7 +11,6 @@ use tokio::net::TcpStream;
 use super::super::flow::FRAME_WINDOW;
 use super::super::{Terms, broke_protocol};
 use super::{Carrier, Header};
-use crate::net::meet::is_shm;
 use crate::{
     Buffer, EndpointKind, Error, ErrorKind, Peer, Provider, Result, Source, Transfer,
     TransferResult,
@@ -69,7 +68,7 @@ pub(in super::super) type Sent = std::result::Result<Frame, (Error, Option<Frame
 /// Whether a stream can outlive the provider's link, and miss what was on its way. A shared endpoint
 /// drops its link to a peer when either side refuses an RMA transfer, and then connects again.
 pub(in super::super) fn may_lose_frames(provider: &Provider) -> bool {
-    provider.endpoint_kind() != EndpointKind::Connected && !is_shm(provider)
+    provider.endpoint_kind() != EndpointKind::Connected && !provider.is_host_local()
 }
 
 impl FabricCarrier {
