@@ -63,13 +63,13 @@ pub(crate) struct Quirks {
     /// It crashes on the first reply from an endpoint of the same process that needs an answer, unless
     /// each side sends under another spelling of the name, which makes it treat the peer as foreign.
     pub(crate) needs_alias_within_process: bool,
-    /// Its endpoints are files that their peers map, with the faults that `reactor::shm` guards against.
+    /// Its endpoints are files that their peers map, with the faults that `workarounds::shm` guards against.
     pub(crate) endpoints_are_files: bool,
-    /// It waits for ever for a lock that a peer holds; see `reactor::turnstile`.
+    /// It waits for ever for a lock that a peer holds; see `shm::LockGuard`.
     pub(crate) spins_on_peers: bool,
-    /// It crashes if a new peer's file is gone by the time it looks; see `reactor::introductions`.
+    /// It crashes if a new peer's file is gone by the time it looks; see `shm::Unanswered`.
     pub(crate) needs_a_strangers_file: bool,
-    /// It uses a link, and its record of it, after closing them; see `reactor::rxm`.
+    /// It uses a link, and its record of it, after closing them; see `workarounds::rxm`.
     pub(crate) follows_ended_links: bool,
     /// When a message is cut off, it reports the receive as failed once for each part of the send.
     pub(crate) repeats_failures: bool,
@@ -287,9 +287,7 @@ impl Quirks {
                 quirks.endpoints_are_files = core == "shm";
                 quirks.spins_on_peers = core == "shm" && library < version(1, 18);
                 quirks.needs_a_strangers_file = quirks.spins_on_peers;
-                // The remedy depends on how it closes one, which is known only up to here.
-                quirks.follows_closed_regions =
-                    core == "shm" && (version(1, 18)..=version(2, 6)).contains(&library);
+                quirks.follows_closed_regions = core == "shm" && library >= version(1, 18);
                 quirks.exposes_devices = false;
                 quirks.virtual_addresses = false;
                 quirks.delivers_plain_atomics = library >= version(2, 6);

@@ -75,7 +75,8 @@ impl Endpoint {
     /// How long its messages wait for an earlier one, before [some pass it](Reactor::pass_slow_senders).
     pub(super) fn order_limit(&self, provider: &Provider) -> Option<Duration> {
         // Where the slow sender is unknown, its own messages pass too. By then its send has timed out.
-        let is_brief = self.rxm.is_some() || provider.quirks.local_only;
+        let is_brief =
+            (self.rxm.as_ref()).is_some_and(|rxm| rxm.is_tracking()) || provider.quirks.local_only;
         (!self.is_connection()).then_some(if is_brief { ORDER_LIMIT } else { self.linger })
     }
 }

@@ -17,6 +17,7 @@ use crate::base::error::{Error, ErrorKind, Result};
 pub(crate) fn load() -> Result<&'static Library> {
     static PREPARED: Once = Once::new();
     crate::base::fork::check()?;
+    super::workarounds::layout::is_enabled()?;
     let library =
         sys::load().map_err(|error| Error::new(ErrorKind::NoLibrary, error.to_string()))?;
     PREPARED.call_once(|| {

@@ -28,7 +28,7 @@ cases! {
     ],
     rxm => [
         a_sender_killed_within_a_vectored_message_spoils_no_later_receive,
-        a_sender_killed_within_a_fetch_costs_no_place_for_a_receive,
+        a_sender_killed_within_a_rendezvous_costs_no_place_for_a_receive,
         an_atomic_that_a_dead_peer_never_answered_fails,
         a_dead_peer_is_tried_seldom_however_busy_the_endpoint,
     ],
@@ -427,7 +427,7 @@ async fn a_sender_killed_within_a_vectored_message_spoils_no_later_receive(row: 
 }
 
 /// rxm takes only so many receives at a time in 1.17, and one more would wait its turn.
-async fn a_sender_killed_within_a_fetch_costs_no_place_for_a_receive(row: Row) -> Outcome {
+async fn a_sender_killed_within_a_rendezvous_costs_no_place_for_a_receive(row: Row) -> Outcome {
     let (a, b) = row.pair().await?;
     let mut cut_off = b.recv_matching(vec![0; LARGE], Filter::tag(1));
     let mut child = Child::start(row, "offer_a_vectored_message")?;

@@ -26,17 +26,17 @@ cases! {
         what_a_dead_sender_left_keeps_its_source_or_is_dropped,
         what_a_dead_sender_left_is_dropped_where_nobody_asks_for_sources,
         a_sender_may_die_before_its_messages_are_read,
-        large_sends_that_a_dead_peer_never_fetched_fail_and_no_others,
+        large_sends_that_a_dead_peer_never_read_fail_and_no_others,
     ],
 }
 
 roles![send_and_stall];
 
-/// More than rxm sends at once, so the receiver has to fetch it.
+/// More than rxm sends at once, so the receiver has to read it.
 const LARGE: usize = 100 * KIB;
 
 fn names_sources(row: &Row) -> bool {
-    connectionless(row) && row.says_yes(BOOK, "A stranger has no source")
+    connectionless(row) && row.says_yes(BOOK, "An unknown sender has no source")
 }
 
 fn rxm(row: &Row) -> bool {
@@ -218,7 +218,7 @@ async fn a_sender_may_die_before_its_messages_are_read(row: Row) -> Outcome {
 }
 
 /// Left to itself, rxm never ends them.
-async fn large_sends_that_a_dead_peer_never_fetched_fail_and_no_others(row: Row) -> Outcome {
+async fn large_sends_that_a_dead_peer_never_read_fail_and_no_others(row: Row) -> Outcome {
     let mut link = Link::on(row.domain()?);
     let counter = link.domain.counter()?;
     link.counters.push((CounterEvents::SEND, counter.clone()));

@@ -62,23 +62,23 @@ async fn binds_where_it_is_told(row: Row) -> Outcome {
 
 async fn messages_name_their_source_once_it_is_inserted(row: Row) -> Outcome {
     let (a, hub) = row.pair().await?;
-    let stranger = Link::on(a.domain().clone()).endpoint().await?;
-    let stranger = End::of_endpoint(&stranger, hub.endpoint().address())?;
+    let unknown = Link::on(a.domain().clone()).endpoint().await?;
+    let unknown = End::of_endpoint(&unknown, hub.endpoint().address())?;
     let source_of = async |from: &End| {
         from.peer.send("who am I?").await?;
         anyhow::Ok(hub.message().await?.source())
     };
     assert_eq!(source_of(&a).await?, Some(hub.peer.id()));
-    let source = source_of(&stranger).await?;
+    let source = source_of(&unknown).await?;
     assert_eq!(
         source.is_none(),
-        row.says_yes(BOOK, "A stranger has no source")
+        row.says_yes(BOOK, "An unknown sender has no source")
     );
 
-    let id = hub.endpoint().insert(stranger.endpoint().address())?.id();
-    assert_eq!(source_of(&stranger).await?, Some(id));
+    let id = hub.endpoint().insert(unknown.endpoint().address())?.id();
+    assert_eq!(source_of(&unknown).await?, Some(id));
     hub.endpoint().peer(id)?.send("you").await?;
-    assert_same(&stranger.message().await?, b"you");
+    assert_same(&unknown.message().await?, b"you");
     assert_eq!(source_of(&a).await?, Some(hub.peer.id()));
     Ok(())
 }

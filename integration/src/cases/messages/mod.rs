@@ -6,6 +6,7 @@ mod dead_peers;
 mod departed;
 mod endpoints;
 mod handlers;
+mod layouts;
 mod leftovers;
 mod metrics;
 mod order;
@@ -32,6 +33,7 @@ pub(super) const CASES: &[&[Case]] = &[
     departed::CASES,
     endpoints::CASES,
     handlers::CASES,
+    layouts::APART_CASES,
     leftovers::CASES,
     metrics::CASES,
     order::CASES,
@@ -43,7 +45,12 @@ pub(super) const CASES: &[&[Case]] = &[
     sending::CASES,
     tags::CASES,
 ];
-pub(super) const ROLES: &[&[Role]] = &[dead_peers::ROLES, departed::ROLES, leftovers::ROLES];
+pub(super) const ROLES: &[&[Role]] = &[
+    dead_peers::ROLES,
+    departed::ROLES,
+    layouts::APART_ROLES,
+    leftovers::ROLES,
+];
 
 const BOOK: &str = include_str!("../../../../book/src/tables/receives.md");
 pub(super) const KIB: usize = 1024;

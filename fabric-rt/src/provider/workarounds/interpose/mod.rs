@@ -5,6 +5,7 @@
 //! the program is not affected, and other users of the same libfabric only get close-on-exec.
 
 mod cloexec;
+mod free;
 mod imports;
 mod sockets;
 
@@ -13,15 +14,23 @@ use std::sync::{Mutex, PoisonError};
 
 use fabric_sys::Library;
 
+pub(crate) use self::free::DeferredFree;
+
 /// The name of an import, and the function that takes its place.
 type Hook = (&'static CStr, *const c_void);
 
 /// Binds the imports of libfabric and of the providers that it has loaded so far. It says whether every
 /// call on their sockets now comes to us.
 pub(crate) fn install(library: &Library) -> bool {
+    bind(
+        library,
+        &[&cloexec::hooks()[..], &sockets::hooks()].concat(),
+    )
+}
+
+fn bind(library: &Library, hooks: &[Hook]) -> bool {
     static INSTALLING: Mutex<()> = Mutex::new(());
     let _installing = INSTALLING.lock().unwrap_or_else(PoisonError::into_inner);
-    let hooks = [&cloexec::hooks()[..], &sockets::hooks()].concat();
     let mut sees_all = true;
     imports::visit(library, |import| {
         let hook = hooks.iter().find(|(name, _)| *name == import.name);

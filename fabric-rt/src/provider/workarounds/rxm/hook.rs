@@ -1,6 +1,9 @@
 //! Gives one object an edited copy of an operation table, with state of ours beside it.
 
+use std::ffi::c_int;
 use std::ptr;
+
+use fabric_sys as sys;
 
 /// More than any table has in the versions that are hooked, some of which are newer than our bindings.
 const MAX_WORDS: usize = 32;
@@ -67,5 +70,25 @@ impl<Table, State> Hook<Table, State> {
     pub(super) fn original(&self) -> &Table {
         // SAFETY: a table lasts as long as its object, which outlives the hook.
         unsafe { &*self.original }
+    }
+}
+
+/// Has `clean_up` run when `object` is about to close.
+///
+/// # Safety
+///
+/// `object` is open and begins with a `fid`, which has no hook.
+pub(super) unsafe fn before_close<T>(object: *mut T, clean_up: fn(*mut T)) {
+    unsafe extern "C" fn close<T>(fid: *mut sys::fid) -> c_int {
+        // SAFETY: it is installed only below, in a hook of this type.
+        unsafe {
+            Hook::<_, fn(*mut T)>::remove(&raw mut (*fid).ops)(fid.cast());
+            sys::fi_close(fid)
+        }
+    }
+    // SAFETY: the caller's promise, and `close` removes the hook.
+    unsafe {
+        let slot = &raw mut (*object.cast::<sys::fid>()).ops;
+        Hook::install(slot, clean_up, |table| table.close = Some(close::<T>));
     }
 }

@@ -13,20 +13,20 @@ const LIMIT: usize = 4096;
 pub(super) struct Unexpected {
     /// Unknown senders come first, and then each position in the address vector.
     by_source: Vec<usize>,
-    /// By the id of an open link: no fewer than those of its messages that count as an unknown sender's.
-    unknown_by_link: FnvHashMap<usize, usize>,
+    /// By the id of an open connection: no fewer than those of its messages that count as an unknown sender's.
+    unknown_by_conn: FnvHashMap<usize, usize>,
     total: usize,
     is_inexact: bool,
 }
 
 impl Unexpected {
     #[inline]
-    pub(super) fn add(&mut self, link: usize, source: fi_addr_t) {
+    pub(super) fn add(&mut self, conn_id: usize, source: fi_addr_t) {
         if index(source) == 0 {
             if self.of(source) == 0 {
-                self.unknown_by_link.clear();
+                self.unknown_by_conn.clear();
             }
-            *self.unknown_by_link.entry(link).or_default() += 1;
+            *self.unknown_by_conn.entry(conn_id).or_default() += 1;
         }
         *self.count_mut(source) += 1;
         self.total += 1;
@@ -45,16 +45,16 @@ impl Unexpected {
         }
     }
 
-    /// The sender on this link now has a position, which its waiting messages may turn out to name.
-    pub(super) fn note_inserted(&mut self, link: usize, position: fi_addr_t) {
-        let on_link = self.unknown_by_link.remove(&link).unwrap_or(0);
-        let unknown = self.of(FI_ADDR_NOTAVAIL).min(on_link);
+    /// The sender on this connection now has a position, which its waiting messages may turn out to name.
+    pub(super) fn note_inserted(&mut self, conn_id: usize, position: fi_addr_t) {
+        let on_conn = self.unknown_by_conn.remove(&conn_id).unwrap_or(0);
+        let unknown = self.of(FI_ADDR_NOTAVAIL).min(on_conn);
         *self.count_mut(position) += unknown;
         self.is_inexact |= unknown > 0;
     }
 
-    pub(super) fn note_closed(&mut self, link: usize) {
-        self.unknown_by_link.remove(&link);
+    pub(super) fn note_closed(&mut self, conn_id: usize) {
+        self.unknown_by_conn.remove(&conn_id);
     }
 
     /// No fewer than there really are.

@@ -14,14 +14,20 @@ use std::time::{Duration, Instant};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::base::address::Address;
+use crate::provider::workarounds::layout::{self, Layout};
+
+static LOCK: Layout = Layout::new(
+    "smr_region",
+    "an shm peer that is frozen or killed may hang every thread that uses its domain",
+);
 
 /// How long to wait for a holder that is presumably running. It covers a batch of small messages; while
 /// a large one is copied, the caller has better things to do.
-const PATIENCE: Duration = Duration::from_micros(5);
+const SPIN_LIMIT: Duration = Duration::from_micros(5);
 /// Between two looks at the holder, each of which takes the cache line away from it.
 const MOST_PAUSES: u32 = 8;
 /// How often a holder that keeps us out is checked for being alive.
-const INQUEST_PERIOD: Duration = Duration::from_millis(100);
+const LIVENESS_PERIOD: Duration = Duration::from_millis(100);
 /// The looks at the queue of commands between two turns of a spin, which come to about a microsecond.
 const LOOKS: usize = 32;
 /// The highest process id that Linux gives out.
@@ -30,7 +36,8 @@ const HIGHEST_PID: u32 = 1 << 22;
 /// The provider's `smr_region`, and the start of the queue of commands that follows it.
 #[repr(C)]
 struct Header {
-    _before: [u8; 10],
+    version: u8,
+    _before: [u8; 9],
     /// Zero, or the [tag](tag_of) of the process that is inside.
     holder: AtomicU16,
     _between: [u8; 12],
@@ -61,48 +68,33 @@ pub(crate) struct LockGuard {
 // SAFETY: the mapping belongs to no thread.
 unsafe impl Send for LockGuard {}
 
-/// Leave to call the provider, until it is dropped.
+/// Permission to call the provider, until it is dropped.
 pub(crate) struct Pass(Option<NonNull<AtomicU16>>);
 
 impl LockGuard {
     /// `None` if the file is not laid out as expected.
     pub(crate) fn open(address: &Address) -> Option<Self> {
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .open(super::file_of(address))
-            .ok()?;
+        let path = super::file_of(address);
+        let file = File::options().read(true).write(true).open(path).ok()?;
         let len = usize::try_from(file.metadata().ok()?.len()).ok()?;
-        if len < size_of::<Header>() {
-            return None;
-        }
+        let (size, none) = (size_of::<Header>(), ptr::null_mut());
         let rights = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe {
-            mm::mmap(
-                ptr::null_mut(),
-                size_of::<Header>(),
-                rights,
-                MapFlags::SHARED,
-                &file,
-                0,
-            )
-        };
+        let start = unsafe { mm::mmap(none, size, rights, MapFlags::SHARED, &file, 0) };
         let guard = Self {
             header: NonNull::new(start.ok()?.cast())?,
             tag: tag_of(std::process::id()),
             unlocked: free_spinlock(),
             refused: Cell::new(None),
         };
-        let header = guard.header.as_ptr();
-        // SAFETY: it is mapped, and any bytes are a number.
-        let layout = unsafe {
-            [
-                (&raw const (*header).total_size).read_volatile(),
-                (&raw const (*header).offset_of_commands).read_volatile(),
-            ]
-        };
-        (layout == [len, offset_of!(Header, commands)]).then_some(guard)
+        LOCK.verify(|| {
+            // SAFETY: any bytes are a number.
+            let header = unsafe { layout::read(guard.header.as_ptr())? };
+            let [slots, mask] = header.commands;
+            let found = (header.version, header.total_size, header.offset_of_commands);
+            let has_queue = slots.is_power_of_two() && mask == slots - 1;
+            (has_queue && found == (4, len, offset_of!(Header, commands))).then_some(guard)
+        })
     }
 
     /// Passes through `guard` if there is one. `None` means that the call must be tried later.
@@ -158,14 +150,14 @@ impl LockGuard {
         if self
             .refused
             .get()
-            .is_none_or(|since| now < since + INQUEST_PERIOD)
+            .is_none_or(|since| now < since + LIVENESS_PERIOD)
         {
             return false;
         }
         self.refused.set(Some(now));
         let tag = self.holder().load(Ordering::Acquire);
-        let mut suspects = (u32::from(tag).wrapping_sub(1)..=HIGHEST_PID).step_by(u16::MAX.into());
-        if tag == 0 || suspects.any(is_alive) || self.holder().load(Ordering::Acquire) != tag {
+        let mut pids = (u32::from(tag).wrapping_sub(1)..=HIGHEST_PID).step_by(u16::MAX.into());
+        if tag == 0 || pids.any(is_alive) || self.holder().load(Ordering::Acquire) != tag {
             return false;
         }
         let is_whole = self.is_spinlock_free();
@@ -210,7 +202,7 @@ impl LockGuard {
                 }
             }
             let now = Instant::now();
-            if now - *start.get_or_insert(now) > PATIENCE {
+            if now - *start.get_or_insert(now) > SPIN_LIMIT {
                 self.refused.set(start);
                 return false;
             }

@@ -2,9 +2,9 @@
 //!
 //! Each shm endpoint is a mapped file. Endpoints of one process reach each other through the owner's
 //! own mapping, which closing unmaps whoever still points into it. So the mapping is made to outlive
-//! the closing, until the last of those neighbours has closed too.
+//! the closing, until the last of those peers has closed too.
 
-mod introductions;
+mod conn_requests;
 mod lock_guard;
 mod process;
 
@@ -16,30 +16,41 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use fabric_sys as sys;
 
-pub(crate) use self::introductions::Unanswered;
+pub(crate) use self::conn_requests::Unanswered;
 pub(crate) use self::lock_guard::LockGuard;
 pub(crate) use self::process::Process;
+use super::interpose::DeferredFree;
+use super::layout::{self, Layout};
 use crate::base::address::Address;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fid::Fid;
 
 /// Enough of the file to hold the fields that say where it is mapped, and how long it is.
-const HEADER_LEN: usize = 256;
+const HEADER_LEN: usize = 128;
 
-/// The open endpoints that have a neighbour, by file.
+static HEADER: Layout = Layout::new(
+    "smr_region",
+    "closing an shm endpoint may crash this process if it has another that talks to it",
+);
+static REGION: Layout = Layout::new(
+    "ofi_mr",
+    "dropping a region on shm may crash this process if a peer is using it",
+);
+
+/// The open endpoints that have a peer in this process, by file.
 static OPEN: Mutex<BTreeMap<PathBuf, Entry>> = Mutex::new(BTreeMap::new());
 
 #[derive(Default)]
 struct Entry {
-    own: Arc<Remains>,
-    neighbours: Vec<Arc<Remains>>,
+    own: Arc<KeptMapping>,
+    peers: Vec<Arc<KeptMapping>>,
     /// Found ahead of the closing, when there may be no descriptor to spare.
     header: Option<Header>,
 }
 
 /// The start and length of an endpoint's mapping, once it has closed and left that to us.
 #[derive(Default)]
-struct Remains(OnceLock<(usize, usize)>);
+struct KeptMapping(OnceLock<(usize, usize)>);
 
 /// Comes before `peer` is inserted. It must exist, or 1.17 gives its place to the next peer as well.
 pub(crate) fn introduce(own: &Address, peer: &Address) -> Result<()> {
@@ -56,11 +67,8 @@ pub(crate) fn introduce(own: &Address, peer: &Address) -> Result<()> {
         for (user, used) in [(&own, &peer), (&peer, &own)] {
             let entry = open.entry(used.clone()).or_default();
             entry.header = entry.header.take().or_else(|| Header::find(used));
-            let remains = Arc::clone(&entry.own);
-            open.entry(user.clone())
-                .or_default()
-                .neighbours
-                .push(remains);
+            let mapping = Arc::clone(&entry.own);
+            open.entry(user.clone()).or_default().peers.push(mapping);
         }
     }
     Ok(())
@@ -71,11 +79,8 @@ pub(crate) fn close(own: &Address, keeps_file: bool, close: impl FnOnce() -> boo
     let path = file_of(own);
     let mut open = lock();
     let entry = open.remove(&path);
-    let needed = entry
-        .as_ref()
-        .filter(|entry| Arc::strong_count(&entry.own) > 1);
-    let Some((entry, header)) = needed.and_then(|entry| Some((entry, entry.header.as_ref()?)))
-    else {
+    let needed = entry.as_ref().filter(|it| Arc::strong_count(&it.own) > 1);
+    let Some((entry, header)) = needed.and_then(|it| Some((it, it.header.as_ref()?))) else {
         return close();
     };
     // The provider unmaps as many bytes as the header says. Nobody may open it while that is none.
@@ -85,13 +90,21 @@ pub(crate) fn close(own: &Address, keeps_file: bool, close: impl FnOnce() -> boo
     let is_kept = header.write_len(0);
     let is_closed = close();
     header.write_len(header.len);
-    if is_kept && is_closed {
+    // SAFETY: any bytes are a number.
+    let shown = || unsafe { layout::read((header.start + header.offset_of_len) as *const usize) };
+    // If the provider unmapped it after all, the range is no longer ours to unmap.
+    if is_kept
+        && is_closed
+        && HEADER
+            .verify(|| shown().filter(|&len| len == header.len))
+            .is_some()
+    {
         let _ = entry.own.0.set((header.start, header.len));
     }
     is_closed
 }
 
-/// Its layout differs between versions, so its fields are found by their values.
+/// The start of `smr_region`. It differs between versions, so its fields are found by their values.
 struct Header {
     file: File,
     start: usize,
@@ -106,16 +119,19 @@ impl Header {
         let mut bytes = [0; HEADER_LEN];
         file.read_exact_at(&mut bytes, 0).ok()?;
         let position_of = |value: usize| {
-            let mut words = bytes.chunks_exact(size_of::<usize>());
-            words.position(|word| word == value.to_ne_bytes())
+            let words = bytes.as_chunks().0.iter().enumerate();
+            let mut equal = words.filter(|(_, word)| **word == value.to_ne_bytes());
+            equal.next().filter(|_| equal.next().is_none())
         };
         let maps = fs::read("/proc/self/maps").ok()?;
         let (maps, name) = (String::from_utf8_lossy(&maps), path.to_str()?);
-        let start = (maps.lines().filter(|line| line.ends_with(name)))
-            .filter_map(|line| usize::from_str_radix(line.split_once('-')?.0, 16).ok())
-            .find(|&start| position_of(start).is_some())?;
+        let mut starts = (maps.lines().filter(|line| line.ends_with(name)))
+            .filter_map(|line| usize::from_str_radix(line.split_once('-')?.0, 16).ok());
+        let (start, (position, _)) = HEADER.verify(|| {
+            (starts.find(|&start| position_of(start).is_some())).zip(position_of(len))
+        })?;
         Some(Self {
-            offset_of_len: position_of(len)? * size_of::<usize>(),
+            offset_of_len: position * size_of::<usize>(),
             file,
             start,
             len,
@@ -128,7 +144,7 @@ impl Header {
     }
 }
 
-impl Drop for Remains {
+impl Drop for KeptMapping {
     fn drop(&mut self) {
         if let Some(&(start, len)) = self.0.get() {
             // SAFETY: the provider left this mapping behind, and every endpoint that knew it is closed.
@@ -139,29 +155,9 @@ impl Drop for Remains {
 
 /// Closes a region, and gives what must be kept for as long as a peer's transfer may be under way.
 ///
-/// Closing takes the key away and frees the object, which is one flat block from `malloc`. So a copy
-/// is closed in its place.
+/// Closing takes the key away and frees the object, which such a transfer goes on reading.
 pub(crate) fn close_region(region: Fid<sys::fid_mr>) -> impl Send + Sync {
-    struct Block(usize);
-    impl Drop for Block {
-        fn drop(&mut self) {
-            // SAFETY: it came from `malloc`, and the provider has forgotten it.
-            unsafe { libc::free(std::ptr::with_exposed_provenance_mut(self.0)) };
-        }
-    }
-    let original = region.as_ptr().cast::<libc::c_void>();
-    // SAFETY: the lock. The copy is as long as the original, and takes over its place as the open object.
-    unsafe {
-        let len = libc::malloc_usable_size(original);
-        let copy = libc::malloc(len);
-        if copy.is_null() {
-            return None;
-        }
-        libc::memcpy(copy, original, len);
-        std::mem::forget(region);
-        // The provider's table still leads to the original if it refuses.
-        (sys::fi_close(copy.cast()) == 0).then(|| Block(original.expose_provenance()))
-    }
+    REGION.verify(|| DeferredFree::during(region.as_ptr().cast(), || drop(region)))
 }
 
 pub(crate) fn file_of(address: &Address) -> PathBuf {

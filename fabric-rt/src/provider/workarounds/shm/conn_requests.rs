@@ -1,7 +1,7 @@
 //! Keeps a closed endpoint's file for the peers that have yet to open it, on shm in libfabric 1.17.
 //!
-//! Before its first transfer an endpoint sends the peer its name. The peer opens the file of that name when
-//! it gets round to it, and crashes if there is none.
+//! Before its first transfer an endpoint sends the peer a connection request with its name. The peer opens
+//! the file of that name when it gets round to it, and crashes if there is none.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -9,9 +9,14 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
-use super::Process;
-use super::file_of;
+use super::{Process, file_of};
 use crate::base::address::Address;
+use crate::provider::workarounds::layout::Layout;
+
+static PEER_DATA: Layout = Layout::new(
+    "smr_peer_data",
+    "closing an shm endpoint just after its first send may crash the peer",
+);
 
 // The provider's `smr_region`, and its `smr_peer_data`.
 const OFFSET_OF_PEERS: u64 = 96;
@@ -22,7 +27,7 @@ const PEER_LEN: usize = NAME_LEN + 16;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// The file of an endpoint that closes before all its introductions have been answered.
+/// The file of an endpoint that closes before all its connection requests have been answered.
 pub(crate) struct Unanswered {
     path: PathBuf,
     file: File,
@@ -36,19 +41,18 @@ impl Unanswered {
         let path = file_of(own);
         let file = File::options().read(true).write(true).open(&path).ok()?;
         let word = |at| read(&file, at).map(u64::from_ne_bytes);
-        let (peers_at, name_at) = (word(OFFSET_OF_PEERS)?, word(OFFSET_OF_NAME)?);
-        let name = text_of(&read::<NAME_LEN>(&file, name_at)?)?.to_owned();
-        if !path.ends_with(name) {
-            return None;
-        }
+        let (peers_at, name_at) = PEER_DATA.verify(|| {
+            let (peers_at, name_at) = (word(OFFSET_OF_PEERS)?, word(OFFSET_OF_NAME)?);
+            let fits = name_at.checked_sub(peers_at)? == PEERS * PEER_LEN as u64;
+            let name = read::<NAME_LEN>(&file, name_at)?;
+            (fits && path.file_name()? == text_of(&name)?).then_some((peers_at, name_at))
+        })?;
         let records = (0..PEERS).map(|position| peers_at + position * PEER_LEN as u64);
         let peers = Vec::from_iter(records.filter_map(|at| {
             let peer = awaited_peer(&file, at)?;
             // An endpoint of this process is found without its file.
-            let is_neighbour = peer
-                .to_string()
-                .contains(&format!("/{}:", std::process::id()));
-            (!is_neighbour).then(|| (at, file_of(&peer), Process::of_shm_peer(&peer)))
+            let is_local = (peer.to_string()).contains(&format!("/{}:", std::process::id()));
+            (!is_local).then(|| (at, file_of(&peer), Process::of_shm_peer(&peer)))
         }));
         let mut unanswered = Self { path, file, peers };
         (unanswered.is_needed() && unanswered.file.write_all_at(&[0], name_at).is_ok())
