@@ -223,7 +223,8 @@ impl Selection {
             let address = address.map(|(scope, preference)| {
                 (scope, (!provider.is_hardware()).then_some(preference))
             });
-            (rank(provider, name), distance, position, address)
+            // verbs also offers each device under an InfiniBand address, which sorts last.
+            (rank(provider, name), distance, position, address.ok_or(()))
         });
     }
 

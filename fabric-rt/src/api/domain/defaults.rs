@@ -31,8 +31,10 @@ pub fn candidates(name: Option<&str>, kind: EndpointKind, local: IpAddr) -> Resu
 
     // A wildcard prefers its own family, but not at the price of an address that fewer peers reach.
     let misfit = |provider: &Provider| match (provider.address(), &addresses) {
-        (Some(own), Some(all)) => (Some(all.scope_of(own)), own.is_ipv4() != local.is_ipv4()),
-        (own, _) => (None, own != Some(local)),
+        (Some(own), Some(all)) => Ok((Some(all.scope_of(own)), own.is_ipv4() != local.is_ipv4())),
+        (Some(own), None) => Ok((None, own != local)),
+        // It sorts last. verbs also offers each device under an InfiniBand address.
+        (None, _) => Err(()),
     };
     let mut chosen: Vec<Provider> = Vec::new();
     for provider in providers {

@@ -1,6 +1,6 @@
 //! Connectionless endpoints: binding, several peers, and closing.
 
-use fabric_async::{Capabilities, Endpoint, ErrorKind, Filter, Receives};
+use fabric_async::{Capabilities, Domain, Endpoint, ErrorKind, Filter, Receives};
 use futures::poll;
 
 use super::{
@@ -46,6 +46,12 @@ async fn binds_where_it_is_told(row: Row) -> Outcome {
     let anywhere = builder.open().await?;
     assert_eq!(anywhere.domain().provider().name(), row.provider);
     assert_ne!(anywhere.address(), first.address());
+    let unplaced = Domain::builder().provider(row.provider);
+    let unplaced = unplaced.endpoint_kind(row.kind).build()?;
+    for domain in [anywhere.domain(), &unplaced] {
+        let has_ip = domain.provider().address().is_some();
+        assert_eq!(has_ip, provider.address().is_some());
+    }
 
     let Some(address) = first.address().socket_addr() else {
         assert_fails(builder.bind((row.ip(), 7471)).await, ErrorKind::Unsupported);
