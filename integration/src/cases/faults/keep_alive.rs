@@ -11,7 +11,7 @@ use super::fate::{Fate, Victim};
 use super::{PATIENT, software};
 use crate::cases::connections::support::assert_fails;
 use crate::cases::pattern;
-use crate::cases::streams::apart::cases_apart;
+use crate::cases::streams::apart::{alone, cases_apart};
 use crate::cases::streams::support::MIB;
 use crate::harness::network::on_the_near_host;
 use crate::harness::{Outcome, Row, Suite, cases, connected, tcp};
@@ -19,11 +19,11 @@ use crate::harness::{Outcome, Row, Suite, cases, connected, tcp};
 cases! {
     |row| connected(row) && row.provider != "sockets" => [a_peer_that_is_idle_or_slow_is_not_cut_off],
     |row| software(row) && tcp(row) => [a_keep_alive_out_of_range_is_refused],
-    |row| row.suite == Suite::Verbs && connected(row) => [a_connection_notices_a_card_that_is_cut_off],
 }
 
 cases_apart! {
     |row| software(row) && tcp(row), on_the_near_host => [a_connection_notices_a_peer_that_is_cut_off],
+    |row| row.suite == Suite::Verbs && connected(row), alone => [a_connection_notices_a_card_that_is_cut_off],
 }
 
 const LIMIT: Duration = Duration::from_secs(3);
@@ -53,7 +53,8 @@ async fn a_connection_notices_a_peer_that_is_cut_off(row: Row) -> Outcome {
     Ok(())
 }
 
-/// The listener gets an address of its own on the guest's device, which is then taken away.
+/// The listener gets an address of its own on the guest's device, which is then taken away. verbs lists
+/// the addresses only once, so this needs a new process.
 async fn a_connection_notices_a_card_that_is_cut_off(row: Row) -> Outcome {
     let address = async |verb: &str| {
         let script = format!(r#"PATH="$PATH:/usr/sbin" ip address {verb} 198.18.1.1/32 dev roce0"#);
