@@ -397,6 +397,15 @@ impl Reactor {
         if endpoint.status >= Status::Closed && (endpoint.closing || endpoint.failure.is_some()) {
             return endpoint.reason_for_loss();
         }
+        // An unanswered probe breaks the queue pair, whose flushed receives would pass for an orderly end.
+        if matches!(verb, Verb::Flush)
+            && self.provider.quirks.probes_with_writes
+            && completion.code != libc::ECANCELED
+            && !endpoint.closing
+        {
+            self.end_link(id, Some(super::keep_alive::cut_off_error()));
+            return super::keep_alive::cut_off_error();
+        }
         let error = completion.error();
         let error = match (verb, error.kind()) {
             (Verb::Send { .. } | Verb::Flush, ErrorKind::ConnectionLost | ErrorKind::Other) => {
