@@ -192,6 +192,8 @@ impl Pipe {
     /// Runs `change` under the lock, and what follows from it afterwards.
     #[inline]
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        // Starting a transfer can run wakers, and that of the frames' handler takes this lock.
+        let _postponed = crate::process::postpone_wakes();
         let mut state = self.lock();
         let output = change(&mut state);
         let _spent = state.machine.carrier().and_then(Carrier::take_spent);
