@@ -21,6 +21,8 @@ fn send(address: SocketAddr, text: &str) -> Process {
 
 async fn connect(address: SocketAddr) -> Connection {
     let builder = Connection::builder().receives(Receives::pooled(MIB, 2));
+    // One case sends more than the server takes.
+    let builder = builder.max_send_size(2 * MIB);
     in_time(builder.connect(address)).await.unwrap()
 }
 
