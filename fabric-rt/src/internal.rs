@@ -26,7 +26,8 @@ pub fn restricted(peer: &Peer, restriction: Restriction) -> (Peer, CancelScope) 
 
 /// Whether a dropped region is freed once no peer is using it, though the endpoints stay open.
 pub fn releases_dropped_regions(domain: &crate::Domain) -> bool {
-    domain.provider().quirks.region_close_lets_go || domain.shared().lock().tcp.complete().is_some()
+    domain.provider().quirks.region_close_lets_go
+        || domain.shared().lock().core.workarounds.follows_keys()
 }
 
 /// Whether streams may use the provider without being asked to.

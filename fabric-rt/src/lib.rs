@@ -10,7 +10,7 @@
 //!
 //! 1. An operation owns its buffer, registration and context until its completion is read or the
 //!    provider is known to have let go. Dropping or forgetting a future frees nothing early.
-//! 2. Closing an endpoint or a region is not always such proof. Then the memory is held back, still
+//! 2. Closing an endpoint or a region is not always such proof. Then the memory is quarantined, still
 //!    mapped and writable, until the proof that the table of quirks names. At a stated bound new
 //!    exposures fail; nothing is freed to make room.
 //! 3. Dropping a future loses nothing that arrived. An endpoint either keeps its own pool of

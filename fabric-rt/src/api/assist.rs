@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 
 use crate::api::Domain;
-use crate::runtime::{Pace, Policy, Wait};
+use crate::runtime::{Pace, Wait};
 
 /// Lets a future of your own read its domain's queues while it waits for a
 /// [handler](crate::Messages::dispatch), which saves two changes of thread. From [`Domain::assist`].
@@ -43,12 +43,7 @@ impl Assist {
     #[inline]
     pub fn turn(&mut self) {
         let shared = self.domain.shared();
-        let mut reactor = shared.lock();
-        if shared.policy != Policy::Sleeping && !shared.tasks.is_current() {
-            shared.renew_lease();
-        }
-        reactor.turn();
-        reactor.lease.disturb();
+        shared.progress_once(&mut shared.lock());
     }
 
     /// Ends a wait that is over for another reason, so that the next one may spin afresh.

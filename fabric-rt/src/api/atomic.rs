@@ -255,7 +255,7 @@ impl Peer {
     /// The most elements of type `T` that one such call can take, or `None` if the provider lacks it.
     pub fn atomic_limit<T: Element>(&self, call: AtomicCall) -> Option<usize> {
         let reactor = self.shared().lock();
-        (reactor.atomic_limit(self.endpoint().id(), call.kind::<T>())).ok()
+        (crate::reactor::atomic_limit(&reactor.core, self.endpoint().id(), call.kind::<T>())).ok()
     }
 }
 

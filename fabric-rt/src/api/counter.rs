@@ -42,7 +42,9 @@ struct Handle {
 
 impl Counter {
     pub(crate) fn open(domain: &Domain) -> Result<Self> {
-        let id = domain.shared().lock().open_counter();
+        let id = domain
+            .shared()
+            .with(|reactor| reactor.counters.open(&reactor.core));
         let id = id.during("open a counter").on(domain.provider())?;
         Ok(Self(Arc::new(Handle {
             domain: domain.clone(),
@@ -75,7 +77,9 @@ impl Counter {
     /// [`Closed`](ErrorKind::Closed) if the domain was shut down.
     pub fn set(&self, count: u64) -> Result<()> {
         let Handle { domain, id } = &*self.0;
-        let result = domain.shared().lock().set_counter(*id, count);
+        let result = domain
+            .shared()
+            .with(|reactor| reactor.counters.set(&mut reactor.core, *id, count));
         result.during("set a counter").on(domain.provider())
     }
 
@@ -92,7 +96,7 @@ impl Counter {
         let Handle { domain, id } = &*self.0;
         let mut errors_at_first = None;
         let waited = domain.shared().until(Pace::Eager, |reactor, ticket| {
-            let (count, errors) = match reactor.read_counter(*id) {
+            let (count, errors) = match reactor.counters.read(&mut reactor.core, *id) {
                 Ok(counts) => counts,
                 Err(error) => return Some(Err(error)),
             };
@@ -104,7 +108,9 @@ impl Counter {
                     format!("an operation failed after {count} of {threshold} had succeeded");
                 return Some(Err(Error::new(ErrorKind::Other, cause)));
             }
-            reactor.watch_counter(*id, (count, errors), ticket)
+            reactor
+                .counters
+                .watch(&mut reactor.core, *id, (count, errors), ticket)
         });
         waited
             .await
@@ -122,14 +128,16 @@ impl Counter {
 
     fn read(&self) -> Result<(u64, u64)> {
         let Handle { domain, id } = &*self.0;
-        let counts = domain.shared().lock().read_counter(*id);
+        let counts = domain
+            .shared()
+            .with(|reactor| reactor.counters.read(&mut reactor.core, *id));
         counts.during("read a counter").on(domain.provider())
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.domain.shared().lock().release_counter(self.id);
+        self.domain.shared().lock().counters.release(self.id);
     }
 }
 

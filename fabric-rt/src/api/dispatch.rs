@@ -1,14 +1,14 @@
 //! Hands an endpoint's messages to a function, from the waker of whoever found them.
 
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Wake, Waker};
 
 use crate::api::EndpointHandle;
 use crate::base::error::Result;
 use crate::mem::Message;
-use crate::reactor::WaiterId;
+use crate::runtime::Wait;
 
 /// Keeps a [handler](crate::Messages::dispatch) in place, and its endpoint open. A call that is under
 /// way when this is dropped runs to its end.
@@ -19,9 +19,8 @@ type Handler = dyn Fn(Option<Result<Message>>) + Send + Sync;
 
 struct Reader {
     endpoint: EndpointHandle,
-    waiter: WaiterId,
-    /// Changes only under the domain's lock, together with the removal of `waiter`.
-    is_removed: AtomicBool,
+    /// Locked only under the domain's lock. `None` once the dispatcher has been dropped.
+    wait: Mutex<Option<Wait>>,
     /// Wakes that have yet to be served. Whoever raises it from zero serves them all.
     wakes: AtomicUsize,
     handler: Box<Handler>,
@@ -32,11 +31,9 @@ impl Dispatcher {
         endpoint: EndpointHandle,
         handler: impl Fn(Option<Result<Message>>) + Send + Sync + 'static,
     ) -> Self {
-        let waiter = endpoint.shared().lock().waiters.insert();
         let dispatcher = Self(Arc::new(Reader {
             endpoint,
-            waiter,
-            is_removed: AtomicBool::new(false),
+            wait: Mutex::new(Some(Wait::default())),
             wakes: AtomicUsize::new(0),
             handler: Box::new(handler),
         }));
@@ -46,24 +43,31 @@ impl Dispatcher {
 }
 
 impl Reader {
+    #[inline]
+    fn wait(&self) -> MutexGuard<'_, Option<Wait>> {
+        self.wait.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Hands over what is there. Says whether more can come, in which case that will wake `waker`.
     #[inline]
     fn drain(&self, waker: &Waker) -> bool {
-        let id = self.endpoint.id();
         loop {
             let mut reactor = self.endpoint.shared().lock();
-            if self.is_removed.load(Ordering::Relaxed) {
+            let mut guard = self.wait();
+            let Some(wait) = &mut *guard else {
                 return false;
-            }
+            };
             let is_readable = self.endpoint.is_readable(&mut reactor, None);
-            let delivery = is_readable.then(|| reactor.take_delivery(id));
+            let delivery = is_readable.then(|| self.endpoint.take_delivery(&mut reactor));
             // Enlisting now saves taking the lock again to find nothing.
             let is_drained = !self.endpoint.is_readable(&mut reactor, None);
             if is_drained {
-                reactor.waiters.revoke_tickets(self.waiter);
-                let ticket = reactor.waiters.ticket(self.waiter, waker);
-                self.endpoint.is_readable(&mut reactor, Some(ticket));
+                let enlist = |reactor: &mut _, ticket| {
+                    self.endpoint.is_readable(reactor, ticket).then_some(())
+                };
+                let _ = wait.check_or_enlist(&mut reactor, waker, enlist);
             }
+            drop(guard);
             let Some(delivery) = delivery else {
                 return true;
             };
@@ -101,8 +105,10 @@ impl Wake for Reader {
 impl Drop for Dispatcher {
     fn drop(&mut self) {
         let mut reactor = self.0.endpoint.shared().lock();
-        self.0.is_removed.store(true, Ordering::Relaxed);
-        reactor.waiters.remove(self.0.waiter);
+        if let Some(mut wait) = self.0.wait().take() {
+            wait.leave(&mut reactor);
+        }
+        reactor.rx.note_news(self.0.endpoint.id());
     }
 }
 

@@ -10,13 +10,12 @@ use crate::api::memory::{Access, Registrable, Site};
 use crate::api::{CancelScope, Counter, CounterEvents, Domain, Peer, Restriction};
 use crate::base::address::Address;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::mem::{PeerId, Pool};
-use crate::provider::{Annotate, EndpointKind, Info};
-use crate::reactor::{EndpointId, EndpointSetup, Opening, Receives};
+use crate::base::ids::EndpointId;
+use crate::mem::{Message, PeerId, Pool};
+use crate::provider::{Annotate, EndpointKind, Info, open_endpoint};
+use crate::reactor::{EndpointSetup, Handoff, Opening, Reactor, Receives};
 use crate::runtime::{Pace, Shared};
 
-/// How many of shm's names are tried.
-const NAME_ATTEMPTS: usize = 256;
 /// TCP probes at most once a second, and two probes must go unanswered.
 const KEEP_ALIVES: RangeInclusive<Duration> =
     Duration::from_secs(3)..=Duration::from_secs(24 * 3600);
@@ -34,6 +33,8 @@ struct Handle {
     time_limit: Duration,
     receives: Receives,
     max_send_size: usize,
+    /// Where a parked reader of its pool may be handed a message.
+    handoff: Option<Handoff<Message>>,
     /// For a restricted handle: what it may do, and the handle that owns the endpoint.
     restricted: Option<(Restriction, EndpointHandle)>,
 }
@@ -144,32 +145,8 @@ impl EndpointHandle {
             (Some(address), Some(_)) => info.set_source(&address.into())?,
             _ => {}
         }
-        // shm installs handlers that unlink its files even when the program catches the signal.
-        let start = || {
-            fabric_sys::preserving_signal_handlers(|| {
-                Self::start(domain, settings, &info, &Opening::Connectionless)
-            })
-        };
-        // A killed process with our id may have left its files. Each attempt takes the next name.
-        let is_name_taken = |endpoint: &Result<Self>| {
-            domain.provider().quirks.endpoints_are_files
-                && endpoint
-                    .as_ref()
-                    .is_err_and(|error| error.code() == Some(libc::EBUSY))
-        };
-        let mut attempts = std::iter::repeat_with(start).take(NAME_ATTEMPTS);
-        let endpoint = attempts
-            .find(|endpoint| !is_name_taken(endpoint))
-            .unwrap_or_else(start);
-        // Asked for a port that is taken, verbs tells rxm only that it has nothing to offer.
-        let is_own_port = address.is_some_and(|address| {
-            let ip = address.ip();
-            address.port() != 0 && (ip.is_unspecified() || Some(ip) == domain.provider().address())
-        });
-        let endpoint = endpoint.map_err(|error| match error.code() {
-            Some(libc::ENODATA) if is_own_port => Error::from_code("fi_endpoint", libc::EADDRINUSE),
-            _ => error,
-        })?;
+        let start = || Self::start(domain, settings, &info, &Opening::Connectionless);
+        let endpoint = open_endpoint(domain.provider(), address, start)?;
         let address = endpoint.local_address()?;
         Ok((endpoint, address))
     }
@@ -202,8 +179,8 @@ impl EndpointHandle {
         };
         let endpoint = Self::start(domain, settings, &info, &opening)?;
         let id = endpoint.id();
-        let opened = endpoint.shared().until(Pace::Patient, |reactor, ticket| {
-            reactor.check_opened(id, ticket)
+        let opened = endpoint.shared().until(Pace::Never, |reactor, ticket| {
+            reactor.core.cm[id].check_opened(ticket, &reactor.core.waiters)
         });
         let (address, data) = opened.await?;
         Ok((
@@ -226,6 +203,7 @@ impl EndpointHandle {
         let handle = Handle {
             domain: self.domain().with_scope(scope.clone()),
             restricted: Some((restriction, self.owner().clone())),
+            handoff: self.0.handoff.clone(),
             ..*self.0
         };
         (Self(Arc::new(handle)), scope)
@@ -238,7 +216,7 @@ impl EndpointHandle {
 
     /// Asks the provider for the local address.
     pub fn local_address(&self) -> Result<Address> {
-        self.shared().lock().endpoint_address(self.id())
+        self.shared().lock().core.cm[self.id()].address()
     }
 
     /// The way to a connection's only peer.
@@ -248,10 +226,12 @@ impl EndpointHandle {
 
     /// The way to a peer, if it is one of this endpoint's.
     pub fn peer(&self, peer: PeerId) -> Result<Peer> {
-        let peer = Peer::new(self, peer);
-        let known = self.shared().lock().raw_peer(peer.destination());
+        let known = self.shared().lock().core.cm[self.id()]
+            .peers()
+            .get(peer)
+            .map(drop);
         known
-            .map(|_| peer)
+            .map(|()| Peer::new(self, peer))
             .map_err(|error| self.explain(error, "find a peer"))
     }
 
@@ -287,7 +267,7 @@ impl EndpointHandle {
 
     /// Keeps the end of the process from waiting long for this endpoint, whose protocol sees to that itself.
     pub fn skip_delivery_at_exit(&self) {
-        self.shared().lock().skip_delivery_at_exit(self.id());
+        self.shared().lock().core.cm[self.id()].skip_delivery_at_exit();
     }
 
     /// Refuses an untagged message that the peer would probably lose.
@@ -312,19 +292,25 @@ impl EndpointHandle {
         }
         let (shared, id) = (self.shared(), self.id());
         shared.lock().begin_close(id);
-        let closed = shared.until(Pace::Patient, |reactor, ticket| {
-            reactor.check_closed(id, ticket)
+        let closed = shared.until(Pace::Never, |reactor, ticket| {
+            reactor.core.cm[id].check_closed(ticket, &reactor.core.waiters)
         });
         closed
             .await
             .map_err(|error| self.explain(error, "shutdown"))
     }
 
-    pub(super) fn new(domain: &Domain, id: EndpointId, settings: &EndpointSettings) -> Self {
+    pub(super) fn new(
+        domain: &Domain,
+        reactor: &Reactor,
+        id: EndpointId,
+        settings: &EndpointSettings,
+    ) -> Self {
         Self(Arc::new(Handle {
             domain: domain.unscoped().clone(),
             id,
             restricted: None,
+            handoff: reactor.rx.reader_handoff(id),
             time_limit: settings.time_limit,
             receives: settings.receives,
             max_send_size: settings.max_send_size(),
@@ -339,10 +325,9 @@ impl EndpointHandle {
     ) -> Result<Self> {
         let mut setup = settings.prepare(domain)?;
         let mut reactor = domain.shared().lock();
-        let id = (reactor.create_endpoint(info))
-            .and_then(|endpoint| reactor.start_endpoint(endpoint, &mut setup, opening))
+        let id = (reactor.open_endpoint(info, &mut setup, opening))
             .map_err(crate::base::descriptors::explain)?;
-        Ok(Self::new(domain, id, settings))
+        Ok(Self::new(domain, &reactor, id, settings))
     }
 
     #[inline]
@@ -353,6 +338,11 @@ impl EndpointHandle {
     #[inline]
     pub(crate) fn id(&self) -> EndpointId {
         self.0.id
+    }
+
+    #[inline]
+    pub(super) fn handoff(&self) -> Option<&Handoff<Message>> {
+        self.0.handoff.as_ref()
     }
 
     /// What this handle may not do, if it is [restricted](Self::restricted).

@@ -68,8 +68,10 @@ fn check_unreserved(
     reactor: &mut Reactor,
     ticket: Option<Ticket>,
 ) -> Option<Result<u64>> {
-    (reactor.arrivals.check_unreserved(&reactor.waiters, ticket))
-        .or_else(|| domain.check_scope(reactor, ticket).map(Err))
+    (reactor
+        .arrivals
+        .check_unreserved(&mut reactor.core.waiters, ticket))
+    .or_else(|| domain.check_scope(reactor, ticket).map(Err))
 }
 
 impl Stream for Arrivals {
@@ -138,7 +140,7 @@ impl Immediate {
     #[inline]
     #[must_use]
     pub fn try_wait(&self, count: u64) -> bool {
-        (self.domain.shared()).glance(|reactor| reactor.arrivals.take(self.id, count))
+        (self.domain.shared()).try_fast_poll(|reactor| reactor.arrivals.take(self.id, count))
     }
 
     /// Waits until `count` arrivals are [pending](Self::pending), and takes them.
@@ -154,7 +156,7 @@ impl Immediate {
     pub async fn wait(&self, count: u64) -> Result<()> {
         let waited = self.domain.shared().until(Pace::Eager, |reactor, ticket| {
             (reactor.arrivals)
-                .check_reserved(self.id, count, &reactor.waiters, ticket)
+                .check_reserved(self.id, count, &mut reactor.core.waiters, ticket)
                 .or_else(|| self.domain.check_scope(reactor, ticket).map(Err))
         });
         waited

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::endpoint::{EndpointHandle, EndpointSettings, info_for};
 use crate::api::Domain;
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::provider::explain_listen_error;
 use crate::reactor::Opening;
 use crate::runtime::Pace;
 
@@ -43,14 +44,8 @@ impl PassiveEndpoint {
         settings.check(domain)?;
         info.set_source(&address.into())?;
         let listening = domain.shared().lock().listen(info, backlog);
-        let (id, bound) = listening.map_err(|error| {
-            let is_hidden =
-                domain.provider().quirks.hides_bind_errors && error.code() == Some(libc::EINVAL);
-            match is_hidden.then(|| std::net::TcpListener::bind(address)) {
-                Some(Err(cause)) => Error::from_io("bind", cause),
-                _ => crate::base::descriptors::explain(error),
-            }
-        })?;
+        let (id, bound) =
+            listening.map_err(|error| explain_listen_error(domain.provider(), address, error))?;
         let mut address = address;
         address.set_port(
             bound
@@ -78,18 +73,21 @@ impl PassiveEndpoint {
     /// Takes the next request.
     pub async fn request(&self) -> Result<Request> {
         let Handle { domain, id, .. } = &*self.0;
-        let knock = domain
+        let request = domain
             .shared()
-            .until(Pace::Patient, |reactor, ticket| {
-                reactor.check_request(*id, ticket)
+            .until(Pace::Never, |reactor, ticket| {
+                reactor
+                    .core
+                    .cm
+                    .check_request(*id, ticket, &reactor.core.waiters)
             })
             .await?;
-        let peer = knock.peer.and_then(|peer| peer.socket_addr());
+        let peer = request.peer.and_then(|peer| peer.socket_addr());
         Ok(Request {
             listener: self.clone(),
-            id: Some(knock.request),
+            id: Some(request.request),
             peer: peer.unwrap_or((std::net::Ipv4Addr::UNSPECIFIED, 0).into()),
-            data: knock.data,
+            data: request.data,
         })
     }
 }
@@ -120,23 +118,26 @@ impl Request {
         } = &*self.listener.0;
         let mut setup = settings.prepare(domain)?;
         let mut reactor = domain.shared().lock();
-        reactor.check_answer(*id, data)?;
+        reactor.core.cm.check_answer(*id, data)?;
         let request = self.id.take().ok_or_else(answered)?;
         let opening = Opening::Accept {
             data,
             limit: settings.handshake_limit,
         };
-        let endpoint = reactor.accept(*id, request, &mut setup, &opening);
+        let endpoint = reactor.accept((*id, request), &mut setup, &opening);
         let endpoint = endpoint.map_err(crate::base::descriptors::explain)?;
-        Ok(EndpointHandle::new(domain, endpoint, settings))
+        Ok(EndpointHandle::new(domain, &reactor, endpoint, settings))
     }
 
     /// Rejects the request.
     pub fn reject(&mut self, data: &[u8]) -> Result<()> {
         let Handle { domain, id, .. } = &*self.listener.0;
         let mut reactor = domain.shared().lock();
-        reactor.check_answer(*id, data)?;
-        reactor.reject(*id, self.id.take().ok_or_else(answered)?, data)
+        reactor.core.cm.check_answer(*id, data)?;
+        reactor
+            .core
+            .cm
+            .reject(*id, self.id.take().ok_or_else(answered)?, data)
     }
 }
 
@@ -155,6 +156,7 @@ impl Drop for Request {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.domain.shared().lock().release_listener(self.id);
+        let core = &mut self.domain.shared().lock().core;
+        (core.cm).release_listener(self.id, &core.workarounds, &mut core.waiters);
     }
 }

@@ -19,6 +19,8 @@ mod restriction;
 mod scope;
 #[cfg(feature = "serde")]
 mod serde;
+#[cfg(all(test, not(fabric_loom)))]
+mod tests;
 pub(crate) mod transfer;
 
 pub use assist::Assist;

@@ -11,7 +11,7 @@ use crate::api::transfer::{Action, Transfer};
 use crate::api::{CancelScope, Domain, EndpointHandle};
 use crate::base::address::Address;
 use crate::base::error::{Error, ErrorKind, Result, TransferError};
-use crate::mem::{Buffer, Direction, Memory, PeerId, Pool};
+use crate::mem::{Buffer, Direction, Memory, PeerId, Pool, Span};
 use crate::provider::{Capabilities, EndpointKind, Injects};
 use crate::reactor::{Destination, Step, Verb, refuse_own_immediate};
 use crate::runtime::{Pace, Shared, budget};
@@ -84,7 +84,12 @@ impl Peer {
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it was removed, or is a connection's.
     pub fn address(&self) -> Result<Address> {
-        let address = self.shared().lock().peer_address(self.destination());
+        let reactor = self.shared().lock();
+        let address = (reactor.core.cm[self.endpoint.id()].peers().get(self.id)).and_then(|peer| {
+            let cause = "a connection's peer is not in an address vector";
+            peer.address().cloned().ok_or_else(|| Error::invalid(cause))
+        });
+        drop(reactor);
         address.map_err(|error| self.endpoint.explain(error, "address"))
     }
 
@@ -100,11 +105,11 @@ impl Peer {
     /// It reserves nothing, so dropping it loses nothing.
     pub async fn ready(&self) -> Result<()> {
         let (to, limit, mut start) = (self.destination(), self.time_limit, None);
-        let clear = self.shared().until(Pace::Polite, |reactor, ticket| {
+        let clear = self.shared().until(Pace::AfterYield, |reactor, ticket| {
             if let Some(failure) = self.endpoint.domain().check_scope(reactor, ticket) {
                 return Some(Err(failure));
             }
-            let clear = reactor.check_clear(to, ticket);
+            let clear = reactor.tx.check_clear(&mut reactor.core, to, ticket);
             // Transfers that a dead peer never completes keep their places, and only a connection ends.
             if let (None, Some(ticket), false) = (&clear, ticket, self.is_connection()) {
                 let now = Instant::now();
@@ -113,7 +118,7 @@ impl Peer {
                     let cause = format!("no room within {limit:?}; the peer is gone or stalled");
                     return Some(Err(Error::new(ErrorKind::TimedOut, cause)));
                 }
-                reactor.set_alarm(due, ticket);
+                reactor.core.waiters.wake_after(ticket, due - now);
             }
             clear
         });
@@ -237,13 +242,12 @@ impl Peer {
     /// keep libfabric's rules for what it posts, and post nothing before a connection is established.
     pub unsafe fn with_raw<T>(&self, work: impl FnOnce(RawPeer) -> T) -> Result<T> {
         let mut reactor = self.shared().lock();
-        let found = reactor
-            .raw_endpoint(self.endpoint.id())
-            .and_then(|endpoint| {
-                let address = reactor.raw_peer(self.destination())?;
-                Ok(RawPeer { endpoint, address })
-            });
-        reactor.lease.replan();
+        let local = &reactor.core.cm[self.endpoint.id()];
+        let found = local.raw().and_then(|endpoint| {
+            let address = local.peers().get(self.id)?.destination();
+            Ok(RawPeer { endpoint, address })
+        });
+        reactor.core.waiters.activity.replan();
         found
             .map(work)
             .map_err(|error| self.endpoint.explain(error, "with_raw"))
@@ -303,7 +307,7 @@ impl Peer {
             }
             Ok(step.can_inject(bytes.len(), &shared.provider)
                 // SAFETY: the slice is readable during the call.
-                && unsafe { shared.lock().try_inject(self.destination(), &step, Memory::of(bytes).bare())? })
+                && unsafe { self.try_inject(&step, Memory::of(bytes).bare())? })
         };
         inject().map_err(|error| self.endpoint.explain(error, "write"))
     }
@@ -342,15 +346,25 @@ impl Peer {
         scope.map_or(Ok(()), CancelScope::check).map(|()| scope)
     }
 
+    /// # Safety
+    ///
+    /// `span` must be readable during the call.
+    #[inline(always)]
+    pub(crate) unsafe fn try_inject(&self, step: &Step, span: Span) -> Result<bool> {
+        let reactor = &mut *self.shared().lock();
+        // SAFETY: passed on from the caller.
+        unsafe { (reactor.tx).try_inject(&mut reactor.core, self.destination(), step, span) }
+    }
+
     /// `false` means that it must be sent the long way.
+    #[inline]
     fn inject_message(&self, bytes: &[u8]) -> Result<bool> {
         let (shared, step) = (self.shared(), &Step::PLAIN_SEND);
         if !step.can_inject(bytes.len(), &shared.provider) {
             return Ok(false);
         }
-        let (to, span) = (self.destination(), Memory::of(bytes).bare());
         // SAFETY: the slice is readable during the call.
-        let inject = |_| unsafe { shared.lock().try_inject(to, step, span) };
+        let inject = |_| unsafe { self.try_inject(step, Memory::of(bytes).bare()) };
         let is_injected = self.admit(true, None).and_then(inject);
         is_injected.map_err(|error| self.endpoint.explain(error, "send"))
     }

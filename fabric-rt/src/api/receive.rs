@@ -13,7 +13,7 @@ use crate::api::{Dispatcher, EndpointHandle};
 use crate::base::error::{Error, ErrorKind, Result, TransferError};
 use crate::mem::{Body, Buffer, Direction, Envelope, Filter, Message, Place, Pool};
 use crate::provider::Capabilities;
-use crate::reactor::{Delivery, Match, Outcome, Reactor, Ticket};
+use crate::reactor::{Delivery, Handoff, Match, Outcome, Reactor, Ticket};
 use crate::runtime::{Locked, Pace, Wait};
 
 /// The messages of a connection or an endpoint, as a [`Stream`]. It ends with them, or after the
@@ -73,6 +73,7 @@ struct Pending {
     endpoint: EndpointHandle,
     state: std::result::Result<usize, Option<Error>>,
     wait: Wait,
+    handoff: Option<Handoff<Envelope>>,
 }
 
 impl EndpointHandle {
@@ -113,7 +114,7 @@ impl EndpointHandle {
                     0 => staging.lend(shared, id, room, Direction::Incoming)?,
                     prefix => staging.stand_in_for(shared, id, prefix, room)?,
                 };
-                shared.lock().start_receive(id, filter, Some(span))
+                shared.with(|reactor| reactor.rx.start(&mut reactor.core, id, filter, Some(span)))
             }
         };
         let pending = Pending::new(self, post());
@@ -133,7 +134,7 @@ impl EndpointHandle {
                 Err(Error::new(ErrorKind::Unsupported, cause))
             }
             // SAFETY: a peek has no memory.
-            Some(_) => unsafe { self.shared().lock().start_receive(self.id(), filter, None) },
+            Some(_) => unsafe { self.shared().with(|reactor| reactor.rx.start(&mut reactor.core, self.id(), filter, None)) },
             None => Err(Error::invalid("only tagged messages can be peeked at")),
         });
         let mut pending = Pending::new(self, started);
@@ -176,10 +177,15 @@ impl EndpointHandle {
         cx: &mut Context<'_>,
         has_ended: &mut bool,
     ) -> Poll<Result<Option<Message>>> {
-        let id = self.id();
+        if let Some(message) = wait.take(self.handoff()) {
+            return Poll::Ready(Ok(Some(message)));
+        }
         let is_ready = |reactor: &mut Reactor, ticket| self.is_readable(reactor, ticket);
         let mut reactor = ready!(wait.poll_locked(self.shared(), cx, Pace::Eager, is_ready));
-        let delivery = reactor.take_delivery(id);
+        if reactor.rx.is_progress_due(self.id()) {
+            self.shared().progress_once(&mut reactor);
+        }
+        let delivery = self.take_delivery(&mut reactor);
         *has_ended = delivery.is_none();
         Poll::Ready(self.unwrap_delivery(reactor, delivery))
     }
@@ -187,20 +193,26 @@ impl EndpointHandle {
     /// Whether a reader of the pool would get a message, an error or the end.
     #[inline]
     pub(crate) fn is_readable(&self, reactor: &mut Reactor, ticket: Option<Ticket>) -> bool {
-        reactor.has_delivery(self.id(), ticket)
+        reactor.rx.has_delivery(&reactor.core, self.id(), ticket)
             || self.domain().check_scope(reactor, ticket).is_some()
     }
 
+    #[inline(always)]
+    pub(crate) fn take_delivery(&self, reactor: &mut Reactor) -> Option<Delivery> {
+        reactor.rx.take_delivery(&mut reactor.core, self.id())
+    }
+
+    /// A reader leaves, perhaps after it was woken for a message.
     #[inline]
     fn stop_receiving(&self, wait: &mut Wait) {
         if wait.is_pending() {
             let mut reactor = self.shared().lock();
             wait.leave(&mut reactor);
-            reactor.pass_delivery_on(self.id());
+            reactor.rx.note_news(self.id());
         }
     }
 
-    /// Turns what was taken from the inbox into what a reader gets.
+    /// Turns what was taken from the pool into what a reader gets.
     #[inline(always)]
     pub(crate) fn unwrap_delivery(
         &self,
@@ -228,21 +240,22 @@ impl EndpointHandle {
                 envelope,
             }) => {
                 drop(reactor);
-                let (body, replacement) = self.separate(buffer);
-                self.shared().lock().restock(id, slot, replacement);
-                Ok(Some(Message { body, envelope }))
+                let (body, replacement) = self.separate(buffer, envelope);
+                self.shared()
+                    .with(|reactor| reactor.rx.restock(&mut reactor.core, id, slot, replacement));
+                Ok(Some(Message(body)))
             }
             Some(Delivery::Failed(error)) => Err(error),
             None => match self.domain().check_scope(&reactor, None) {
                 Some(failure) => Err(failure),
-                None => reactor.end_of_inbox(id),
+                None => reactor.rx.end_of_pool(&reactor.core, id),
             },
         };
         result.map_err(|error| self.explain(error, "recv"))
     }
 
     /// Makes a message and an empty buffer out of a full one.
-    fn separate(&self, mut full: Buffer) -> (Body, Buffer) {
+    fn separate(&self, mut full: Buffer, envelope: Envelope) -> (Body, Buffer) {
         // A reader that keeps small messages must not keep a large buffer with each.
         let is_worth_keeping = full.len() > full.capacity() / 16;
         let wanted = if is_worth_keeping {
@@ -253,13 +266,13 @@ impl EndpointHandle {
         match Pool::try_take(self.shared(), wanted) {
             Ok(mut fresh) if is_worth_keeping => {
                 full.swap_charge(&mut fresh);
-                (Body::Registered(full), fresh)
+                (Body::Registered(full, envelope), fresh)
             }
             Ok(mut copy) => {
                 copy.copy_from_slice(&full);
-                (Body::Registered(copy), full)
+                (Body::Registered(copy, envelope), full)
             }
-            Err(_) => (Body::Heap(full.to_vec()), full),
+            Err(_) => (Body::Heap(full.to_vec(), envelope), full),
         }
     }
 }
@@ -327,6 +340,7 @@ impl Pending {
         Self {
             endpoint: endpoint.clone(),
             state: started.map_err(Some),
+            handoff: None,
             wait: Wait::default(),
         }
     }
@@ -342,9 +356,16 @@ impl Pending {
                     .unwrap_or_else(finished))));
             }
         };
+        if let Some(envelope) = self.wait.take(self.handoff.as_ref()) {
+            self.state = Err(None);
+            return Poll::Ready(Outcome::Finished(Ok(Match::Message(envelope))));
+        }
         let domain = self.endpoint.domain();
-        let check = |reactor: &mut Reactor, ticket| {
-            (reactor.check_receive(id, ticket))
+        let check = |reactor: &mut Reactor, ticket: Option<Ticket>| {
+            if ticket.is_some() && self.handoff.is_none() {
+                self.handoff = Some(reactor.rx.handoff(id));
+            }
+            (reactor.rx.check(id, ticket))
                 .or_else(|| domain.check_scope(reactor, ticket).map(Outcome::Stuck))
         };
         let outcome = ready!(
@@ -362,9 +383,10 @@ impl Pending {
     fn abandon<M: Send + 'static>(&mut self, memory: impl FnOnce() -> M) {
         if let Ok(id) = std::mem::replace(&mut self.state, Err(None)) {
             let memory = Box::new(memory());
-            let mut reactor = self.endpoint.shared().lock();
-            self.wait.leave(&mut reactor);
-            reactor.abandon_receive(id, memory);
+            let mut locked = self.endpoint.shared().lock();
+            self.wait.leave(&mut locked);
+            let reactor = &mut *locked;
+            reactor.rx.abandon(&mut reactor.core, id, memory);
         }
     }
 }
@@ -389,7 +411,8 @@ impl<B: Target> Receive<B> {
     /// Dropping this future is like dropping the handle.
     pub async fn cancel(mut self) -> std::result::Result<Cancelled<B>, TransferError<B>> {
         if let Ok(id) = self.pending.state {
-            let withdrawn = self.pending.endpoint.shared().lock().withdraw_receive(id);
+            let withdrawn = (self.pending.endpoint.shared())
+                .with(|reactor| reactor.rx.withdraw(&mut reactor.core, id));
             withdrawn.map_err(|error| {
                 TransferError::new(self.pending.endpoint.explain(error, "cancel"), None)
             })?;
@@ -451,10 +474,11 @@ impl<B: Target> Receive<B> {
             endpoint,
             state,
             wait,
+            ..
         } = &mut self.pending;
         if let (Ok(id), Some(landing)) = (state, &mut self.landing) {
             let peek = |reactor: &mut Reactor, ticket| {
-                (reactor.peek_at_receive(*id, ticket).map(Ok))
+                (reactor.rx.check_size(*id, ticket).map(Ok))
                     .or_else(|| endpoint.domain().check_scope(reactor, ticket).map(Err))
             };
             let landed = match ready!(wait.poll(endpoint.shared(), cx, Pace::Eager, peek)) {
@@ -488,12 +512,13 @@ impl Receive<Vec<u8>> {
             endpoint,
             state,
             wait,
+            ..
         } = &mut self.pending;
         let Ok(id) = *state else {
             return Pin::new(self).poll(&mut Context::from_waker(waker));
         };
-        let check = |reactor: &mut Reactor, ticket| reactor.check_receive(id, ticket);
-        let outcome = ready!(wait.check_or_enlist(endpoint.shared(), waker, check));
+        let check = |reactor: &mut Reactor, ticket| reactor.rx.check(id, ticket);
+        let outcome = ready!(wait.check_or_enlist(&mut endpoint.shared().lock(), waker, check));
         if let Outcome::Finished(_) = outcome {
             *state = Err(None);
         }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use crate::api::Domain;
 use crate::base::error::{Error, Result};
-use crate::reactor::{Reactor, Ticket, WaitList};
+use crate::reactor::{Reactor, Ticket, WaitQueue};
 use crate::runtime::Shared;
 
 /// The transfers, receives and waits for arrivals that were made through one handle from
@@ -21,7 +21,7 @@ struct State {
     /// Set only under the domain's lock.
     failure: OnceLock<Error>,
     /// Locked only under the domain's lock.
-    waiting: Mutex<WaitList>,
+    waiting: Mutex<WaitQueue>,
 }
 
 impl CancelScope {
@@ -43,10 +43,10 @@ impl CancelScope {
         let Some(shared) = self.0.shared.upgrade() else {
             return;
         };
-        let mut reactor = shared.lock();
+        let reactor = &mut *shared.lock();
         if self.0.failure.set(error.clone()).is_ok() {
-            reactor.fail_transfers_of(self.0.id, &error);
-            reactor.waiters.wake_all(&mut self.waiting());
+            reactor.tx.fail_scope(&mut reactor.core, self.0.id, &error);
+            self.waiting().wake_all(&mut reactor.core.waiters);
         }
     }
 
@@ -64,12 +64,12 @@ impl CancelScope {
     /// Gives the failure, or else has the ticket woken by it.
     pub(crate) fn check_failed(&self, reactor: &Reactor, ticket: Option<Ticket>) -> Option<Error> {
         match (self.0.failure.get(), ticket) {
-            (None, Some(_)) => reactor.waiters.enlist(&mut self.waiting(), ticket),
+            (None, Some(_)) => self.waiting().enlist(ticket, &reactor.core.waiters),
             (failure, _) => failure.cloned(),
         }
     }
 
-    fn waiting(&self) -> MutexGuard<'_, WaitList> {
+    fn waiting(&self) -> MutexGuard<'_, WaitQueue> {
         (self.0.waiting.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 }

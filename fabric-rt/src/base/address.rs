@@ -7,7 +7,6 @@ use std::str::FromStr;
 use fabric_sys as sys;
 
 use crate::base::error::{Error, Result};
-use crate::provider::Annotate;
 
 /// The first byte of [`Address::to_bytes`].
 const FORMAT_VERSION: u8 = 1;
@@ -69,7 +68,7 @@ impl Address {
             [version, ..] => Err(Error::invalid(format!("unknown format version {version}"))),
             [] => Err(Error::invalid("there are no bytes")),
         }
-        .during("read an address")
+        .map_err(|error| error.with_call("read an address".into()))
     }
 
     /// Takes an address as `fi_getname` gives it to a C program; `format` is the `addr_format` of
@@ -204,7 +203,7 @@ impl FromStr for Address {
             Error::invalid(format!(
                 "{text:?} is none of IP:PORT, SCHEME://NAME and {OPAQUE_PREFIX}FORMAT:HEX"
             ))
-            .during("parse an address")
+            .with_call("parse an address".into())
         })
     }
 }

@@ -313,3 +313,8 @@ impl<B> From<TransferError<B>> for io::Error {
         error.error.into()
     }
 }
+
+#[cold]
+pub(crate) fn domain_stopped() -> Error {
+    Error::new(ErrorKind::Closed, "the domain was shut down")
+}

@@ -7,6 +7,8 @@ pub(crate) mod fid;
 mod for_ever;
 pub(crate) mod foreign;
 pub(crate) mod fork;
+pub(crate) mod ids;
+pub(crate) mod list;
 #[cfg_attr(all(test, fabric_loom), path = "../models/platform.rs")]
 pub(crate) mod platform;
 

@@ -9,13 +9,27 @@ use fabric_sys::Library;
 use rustix::event::{EventfdFlags, eventfd};
 
 pub(crate) use std::hint::spin_loop;
-pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 pub(crate) use std::sync::{Mutex, MutexGuard};
 pub(crate) use std::thread::yield_now;
 pub(crate) use std::thread_local;
 
-/// How many times a spinner turns the reactor between two looks at the clock.
-pub(crate) const TURNS_PER_LOOK: usize = 16;
+/// How many times a spinner makes progress between two looks at the clock.
+pub(crate) const POLLS_PER_LOOK: usize = 16;
+
+/// `std`'s, with the interface of loom's.
+pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+impl<T> UnsafeCell<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
+    #[inline]
+    pub(crate) fn with_mut<R>(&self, work: impl FnOnce(*mut T) -> R) -> R {
+        work(self.0.get())
+    }
+}
 
 /// A descriptor that is readable from when it is signalled until it is cleared.
 pub(crate) struct Signal(OwnedFd);

@@ -13,15 +13,17 @@ pub(crate) const INLINE_CAPACITY: usize = 96;
 
 /// A message from an endpoint's own pool of receives. It dereferences to its bytes, and can be sent
 /// on as it is.
-pub struct Message {
-    pub(crate) body: Body,
-    pub(crate) envelope: Envelope,
-}
+pub struct Message(pub(crate) Body);
 
 pub(crate) enum Body {
-    Inline([u8; INLINE_CAPACITY]),
-    Registered(Buffer),
-    Heap(Vec<u8>),
+    /// It has only what a pooled message needs of an envelope. Above 128 bytes, each move is a call.
+    Inline {
+        bytes: [u8; INLINE_CAPACITY],
+        size: u32,
+        source: Option<PeerId>,
+    },
+    Registered(Buffer, Envelope),
+    Heap(Vec<u8>, Envelope),
 }
 
 /// What is known about a message beside its bytes.
@@ -36,7 +38,7 @@ pub struct Envelope {
 /// Names a peer of a connectionless endpoint. Once the peer is removed, no other takes its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PeerId {
-    pub(crate) lane: usize,
+    pub(crate) index: usize,
     pub(crate) serial: std::num::NonZeroU64,
 }
 
@@ -50,26 +52,35 @@ pub struct Filter {
 
 impl Message {
     /// The size, source and immediate data.
+    #[inline]
     pub fn envelope(&self) -> Envelope {
-        self.envelope
+        match self.0 {
+            Body::Inline { size, source, .. } => Envelope {
+                size: size as usize,
+                source,
+                ..Envelope::default()
+            },
+            Body::Registered(_, envelope) | Body::Heap(_, envelope) => envelope,
+        }
     }
 
     /// Who sent it; see [`Envelope::source`].
     pub fn source(&self) -> Option<PeerId> {
-        self.envelope.source
+        self.envelope().source
     }
 
     #[inline]
     pub(crate) fn copied_from(bytes: &[u8], envelope: Envelope) -> Self {
-        let body = match bytes.len() {
-            len @ ..=INLINE_CAPACITY => {
-                let mut inline = [0; INLINE_CAPACITY];
-                inline[..len].copy_from_slice(bytes);
-                Body::Inline(inline)
-            }
-            _ => Body::Heap(bytes.to_vec()),
-        };
-        Self { body, envelope }
+        if bytes.len() > INLINE_CAPACITY || envelope.immediate.is_some() {
+            return Self(Body::Heap(bytes.to_vec(), envelope));
+        }
+        let mut inline = [0; INLINE_CAPACITY];
+        inline[..bytes.len()].copy_from_slice(bytes);
+        Self(Body::Inline {
+            bytes: inline,
+            size: bytes.len() as u32,
+            source: envelope.source,
+        })
     }
 }
 
@@ -150,10 +161,10 @@ impl Deref for Message {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &self.body {
-            Body::Inline(bytes) => &bytes[..self.envelope.size],
-            Body::Registered(buffer) => buffer,
-            Body::Heap(bytes) => bytes,
+        match &self.0 {
+            Body::Inline { bytes, size, .. } => &bytes[..*size as usize],
+            Body::Registered(buffer, _) => buffer,
+            Body::Heap(bytes, _) => bytes,
         }
     }
 }
@@ -179,8 +190,8 @@ impl From<Message> for Bytes {
 
 impl From<Message> for Vec<u8> {
     fn from(message: Message) -> Self {
-        match message.body {
-            Body::Heap(bytes) => bytes,
+        match message.0 {
+            Body::Heap(bytes, _) => bytes,
             _ => message.to_vec(),
         }
     }
@@ -193,7 +204,7 @@ impl fmt::Debug for Message {
         let more = if rest.is_empty() { "" } else { "…" };
         f.debug_tuple("Message")
             .field(&format_args!("b\"{}\"{more}", start.escape_ascii()))
-            .field(&self.envelope)
+            .field(&self.envelope())
             .finish()
     }
 }

@@ -1,6 +1,7 @@
 //! Registered buffers in power-of-two size classes, cut from slabs.
 
 use std::collections::HashMap;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::Semaphore;
@@ -40,7 +41,7 @@ pub(crate) trait Registrar: Clone + Send + Sync + 'static {
 }
 
 /// A slab's descriptor, and what closes its registration when it is dropped.
-pub(crate) type SlabRegistration = (Binding, Box<dyn Send + Sync>);
+pub(crate) type SlabRegistration = (Binding, Box<dyn Send + Sync + RefUnwindSafe + UnwindSafe>);
 
 struct Idle {
     classes: [Vec<Piece>; usize::BITS as usize],

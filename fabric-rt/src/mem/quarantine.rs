@@ -76,7 +76,7 @@ impl Quarantine {
         let is_closed = |serial: &u64| *serial <= oldest_open_serial;
         let count = (self.entries).partition_point(|(serial, _)| is_closed(serial));
         let unused =
-            (self.in_use).extract_if(.., |(serial, key, _)| is_closed(serial) || !may_use(*key));
+            (self.in_use).extract_if(.., |(serial, key, _)| !may_use(*key) || is_closed(serial));
         let released: Vec<_> = (self.entries.drain(..count).map(|(_, backing)| backing))
             .chain(unused.map(|(.., backing)| backing))
             .collect();
@@ -89,7 +89,7 @@ impl Quarantine {
             return Ok(());
         }
         let cause = format!(
-            "{} bytes of dropped regions are held back, over the limit of {}; reuse regions, or \
+            "{} bytes of dropped regions are quarantined, over the limit of {}; reuse regions, or \
              close the endpoints that were open when they were dropped",
             self.bytes, self.limit
         );

@@ -7,36 +7,36 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::world::{Timers, World};
-use super::{Event, MESSAGE, Scene, Stage, Task, race, spawn, spawn_sender};
+use super::{Event, Fixture, MESSAGE, Setup, Task, race, spawn, spawn_sender};
 use crate::{Domain, ErrorKind, Filter, Receives};
 
 /// A buffer that is too large to inject, and checks the moment of its release.
-pub(super) struct Loan {
+pub(super) struct CheckedBuffer {
     domain: Domain,
     released: Arc<Event>,
 }
 
-impl Loan {
-    pub(super) fn on(stage: &Stage) -> (Bytes, Arc<Event>) {
+impl CheckedBuffer {
+    pub(super) fn on(fixture: &Fixture) -> (Bytes, Arc<Event>) {
         let released = Arc::new(Event::default());
-        let loan = Self {
-            domain: stage.domain.clone(),
+        let buffer = Self {
+            domain: fixture.domain.clone(),
             released: Arc::clone(&released),
         };
-        (Bytes::from_owner(loan), released)
+        (Bytes::from_owner(buffer), released)
     }
 }
 
-impl AsRef<[u8]> for Loan {
+impl AsRef<[u8]> for CheckedBuffer {
     fn as_ref(&self) -> &[u8] {
         &[0; 1 << 16]
     }
 }
 
-impl Drop for Loan {
+impl Drop for CheckedBuffer {
     fn drop(&mut self) {
         assert!(
-            World::with(|state| state.card.lent.is_empty()),
+            World::with(|state| state.nic.lent.is_empty()),
             "the provider has it"
         );
         // A destructor may call the library, so it must not run under the lock.
@@ -45,15 +45,15 @@ impl Drop for Loan {
     }
 }
 
-fn spawn_completer() {
-    spawn(|| World::change(|state| state.card.complete_send()));
+pub(super) fn spawn_completer() {
+    spawn(|| World::change(|state| state.nic.complete_send()));
 }
 
 #[test]
 fn a_dropped_sends_buffer_is_released_after_its_completion() {
-    Scene::sleeping().check(|stage| {
-        let (buffer, released) = Loan::on(stage);
-        let send = Task::pending(stage.peer.send(buffer));
+    Setup::sleeping().check(|fixture| {
+        let (buffer, released) = CheckedBuffer::on(fixture);
+        let send = Task::pending(fixture.peer.send(buffer));
         race(Timers::Running);
         spawn_completer();
         drop(send);
@@ -63,8 +63,8 @@ fn a_dropped_sends_buffer_is_released_after_its_completion() {
 
 #[test]
 fn a_completion_wakes_the_latest_waker() {
-    Scene::sleeping().check(|stage| {
-        let mut send = Task::pending(stage.peer.send(Loan::on(stage).0));
+    Setup::sleeping().check(|fixture| {
+        let mut send = Task::pending(fixture.peer.send(CheckedBuffer::on(fixture).0));
         race(Timers::Running);
         spawn_completer();
         match send.poll() {
@@ -76,12 +76,12 @@ fn a_completion_wakes_the_latest_waker() {
 
 #[test]
 fn a_dropped_receives_message_goes_to_the_next() {
-    let scene = Scene {
+    let setup = Setup {
         receives: Receives::caller_posted(),
-        ..Scene::sleeping()
+        ..Setup::sleeping()
     };
-    scene.check(|stage| {
-        let receive = || (stage.endpoint).recv_into(Vec::with_capacity(1), Filter::untagged());
+    setup.check(|fixture| {
+        let receive = || (fixture.endpoint).recv_into(Vec::with_capacity(1), Filter::untagged());
         let dropped = Task::pending(receive());
         race(Timers::Running);
         spawn_sender();
@@ -95,13 +95,13 @@ fn a_dropped_receives_message_goes_to_the_next() {
 #[test]
 fn a_time_limit_never_runs_out_early() {
     const LIMIT: Duration = Duration::from_millis(50);
-    Scene::sleeping().check(|stage| {
+    Setup::sleeping().check(|fixture| {
         World::pass(LIMIT);
         race(Timers::Running);
-        stage.domain.rouse();
+        fixture.domain.rouse();
         World::pass(LIMIT);
         let start = World::now();
-        let send = Task::new(stage.peer.send(vec![0; 1 << 16]).timeout(LIMIT));
+        let send = Task::new(fixture.peer.send(vec![0; 1 << 16]).timeout(LIMIT));
         assert_eq!(send.finish().unwrap_err().kind(), ErrorKind::TimedOut);
         assert!(World::now() - start >= LIMIT);
     });

@@ -3,8 +3,9 @@
 //! Each opens a real domain, with its reactor and its thread, on a made-up provider, and loom tries the
 //! ways in which their threads can interleave. A lost wake-up shows as a deadlock.
 
-mod hand_over;
+mod handoff;
 mod life_cycle;
+mod poll_token;
 pub(crate) mod provider;
 mod sleep;
 pub(crate) mod world;
@@ -21,7 +22,7 @@ use loom::thread::JoinHandle;
 
 use self::world::{Timers, World};
 use crate::api::{EndpointHandle, EndpointSettings, Peer};
-use crate::provider::{Injects, Offer, Selection};
+use crate::provider::{Offer, Quirks, Selection};
 use crate::{Capabilities, Domain, EndpointKind, Policy, Receives};
 
 /// `LOOM_MAX_PREEMPTIONS` replaces it.
@@ -33,14 +34,14 @@ const MESSAGE: u8 = 7;
 
 /// How a model's domain is set up.
 #[derive(Clone, Copy)]
-struct Scene {
+struct Setup {
     policy: Policy,
     spin_window: Duration,
     receives: Receives,
 }
 
 /// A domain whose thread is fast asleep, and its endpoint.
-struct Stage {
+struct Fixture {
     domain: Domain,
     endpoint: EndpointHandle,
     peer: Peer,
@@ -59,7 +60,7 @@ struct Task<F> {
     woken: Option<Arc<Event>>,
 }
 
-impl Scene {
+impl Setup {
     /// A waiter spins for about two polls.
     fn spinning() -> Self {
         Self {
@@ -77,7 +78,7 @@ impl Scene {
     }
 
     /// Runs `model` in each order in which its threads can go on from its call of [`race`].
-    fn check(self, model: fn(&Stage)) {
+    fn check(self, model: fn(&Fixture)) {
         // Only its description is real, so it has none of rxm's faults.
         static OFFER: LazyLock<Offer> = LazyLock::new(|| {
             let selection = Selection {
@@ -90,9 +91,7 @@ impl Scene {
             selection.choose().unwrap()
         });
         let mut provider = OFFER.provider.clone();
-        provider.quirks.injects = Injects::LeaveAtOnce;
-        provider.quirks.follows_ended_links = false;
-        provider.quirks.variable = None;
+        provider.quirks = Quirks::FLAWLESS;
         crate::runtime::own_runtime().unwrap();
 
         let mut builder = loom::model::Builder::new();
@@ -111,7 +110,7 @@ impl Scene {
         println!("{}: {runs} orders", std::thread::current().name().unwrap());
     }
 
-    fn run(self, offer: Offer, model: fn(&Stage)) {
+    fn run(self, offer: Offer, model: fn(&Fixture)) {
         let builder = Domain::builder().policy(self.policy);
         let domain = builder.spin_window(self.spin_window).open(offer).unwrap();
         let settings = EndpointSettings {
@@ -125,12 +124,12 @@ impl Scene {
             .unwrap()
             .with_timeout(Duration::MAX);
         World::settle();
-        let stage = Stage {
+        let fixture = Fixture {
             domain,
             endpoint,
             peer,
         };
-        model(&stage);
+        model(&fixture);
         loom::stop_exploring();
         World::change(|state| state.timers = Timers::Running);
     }
@@ -149,7 +148,7 @@ pub(crate) fn spawn<T: Send + 'static>(main: impl FnOnce() -> T + Send + 'static
 
 /// A peer sends [`MESSAGE`] at some point from now on.
 fn spawn_sender() {
-    spawn(|| World::change(|state| state.card.deliver(MESSAGE)));
+    spawn(|| World::change(|state| state.nic.deliver(MESSAGE)));
 }
 
 impl Event {

@@ -5,16 +5,17 @@ use std::io;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
+pub(crate) use loom::cell::UnsafeCell;
 pub(crate) use loom::hint::spin_loop;
-pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 pub(crate) use loom::sync::{Mutex, MutexGuard};
 pub(crate) use loom::thread::yield_now;
 
 pub(crate) use crate::models::provider::open_fabric;
-use crate::models::world::{BELL, World};
+use crate::models::world::{UNPARKER, World};
 
-/// More turns would only repeat the same steps.
-pub(crate) const TURNS_PER_LOOK: usize = 1;
+/// More would only repeat the same steps.
+pub(crate) const POLLS_PER_LOOK: usize = 1;
 
 pub(crate) struct Signal;
 
@@ -24,15 +25,15 @@ impl Signal {
     }
 
     pub(crate) fn fd(&self) -> RawFd {
-        BELL
+        UNPARKER
     }
 
     pub(crate) fn raise(&self) {
-        World::change(|state| state.is_bell_raised = true);
+        World::change(|state| state.is_unparker_raised = true);
     }
 
     pub(crate) fn clear(&self) {
-        World::change(|state| state.is_bell_raised = false);
+        World::change(|state| state.is_unparker_raised = false);
     }
 }
 

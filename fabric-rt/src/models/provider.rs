@@ -13,7 +13,7 @@ use super::world::{QUEUE, World};
 use crate::Address;
 
 #[derive(Default)]
-pub(super) struct Card {
+pub(super) struct Nic {
     pub(super) has_fired: bool,
     is_armed: bool,
     /// How many more sends get `EAGAIN`.
@@ -29,7 +29,7 @@ pub(super) struct Card {
     entries: VecDeque<fi_cq_err_entry>,
 }
 
-impl Card {
+impl Nic {
     pub(super) fn deliver(&mut self, message: u8) {
         self.unexpected.push_back(message);
         self.match_up();
@@ -165,16 +165,16 @@ entries! {
 
     sendmsg(_: *mut fid_ep, message: *const fi_msg, _: u64) -> isize {
         World::with(|state| {
-            let card = &mut state.card;
-            card.is_armed = false;
-            if card.refusals > 0 {
-                card.refusals -= 1;
+            let nic = &mut state.nic;
+            nic.is_armed = false;
+            if nic.refusals > 0 {
+                nic.refusals -= 1;
                 return AGAIN;
             }
-            card.sent += 1;
-            card.lent.push((*message).context);
-            if card.is_prompt {
-                card.complete_send();
+            nic.sent += 1;
+            nic.lent.push((*message).context);
+            if nic.is_prompt {
+                nic.complete_send();
             }
             0
         })
@@ -182,17 +182,17 @@ entries! {
     recvmsg(_: *mut fid_ep, message: *const fi_msg, _: u64) -> isize {
         let receive = ((*message).context, (*(*message).msg_iov).iov_base.cast());
         World::change(|state| {
-            state.card.receives.push_back(receive);
-            state.card.match_up();
+            state.nic.receives.push_back(receive);
+            state.nic.match_up();
         });
         0
     }
     cancel(_: *mut fid, context: *mut c_void) -> isize {
         World::change(|state| {
-            let card = &mut state.card;
-            if let Some(place) = card.receives.iter().position(|&(own, _)| own == context) {
-                card.receives.remove(place);
-                card.report(context, FI_RECV, libc::ECANCELED);
+            let nic = &mut state.nic;
+            if let Some(place) = nic.receives.iter().position(|&(own, _)| own == context) {
+                nic.receives.remove(place);
+                nic.report(context, FI_RECV, libc::ECANCELED);
             }
         });
         0
@@ -200,29 +200,29 @@ entries! {
 
     trywait(_: *mut fid_fabric, _: *mut *mut fid, _: c_int) -> c_int {
         World::with(|state| {
-            let card = &mut state.card;
-            (card.is_armed, card.has_fired) = (card.entries.is_empty(), false);
-            if card.is_armed { 0 } else { AGAIN as c_int }
+            let nic = &mut state.nic;
+            (nic.is_armed, nic.has_fired) = (nic.entries.is_empty(), false);
+            if nic.is_armed { 0 } else { AGAIN as c_int }
         })
     }
     read(_: *mut fid_cq, out: *mut c_void, _: usize) -> isize {
         World::with(|state| {
-            let card = &mut state.card;
-            (card.is_armed, card.has_fired) = (false, false);
-            match card.entries.front() {
+            let nic = &mut state.nic;
+            (nic.is_armed, nic.has_fired) = (false, false);
+            match nic.entries.front() {
                 None => AGAIN,
                 Some(entry) if entry.err != 0 => -(FI_EAVAIL as isize),
                 Some(entry) => {
-                    card.lent.retain(|&context| context != entry.op_context);
+                    nic.lent.retain(|&context| context != entry.op_context);
                     out.copy_from(std::ptr::from_ref(entry).cast(), size_of::<fi_cq_data_entry>());
-                    card.entries.pop_front();
+                    nic.entries.pop_front();
                     1
                 }
             }
         })
     }
     readerr(_: *mut fid_cq, out: *mut fi_cq_err_entry, _: u64) -> isize {
-        *out = World::with(|state| state.card.entries.pop_front()).expect("a read said so");
+        *out = World::with(|state| state.nic.entries.pop_front()).expect("a read said so");
         1
     }
 }

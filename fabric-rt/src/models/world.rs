@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use loom::sync::{Condvar, Mutex};
 
-use super::provider::Card;
+use super::provider::Nic;
 
-pub(crate) const BELL: RawFd = 1_000;
+pub(crate) const UNPARKER: RawFd = 1_000;
 pub(super) const QUEUE: RawFd = 1_001;
-/// What a look at the clock takes. It outlasts a burst, so each burst is one turn.
+/// What a look at the clock takes. It outlasts a burst, so each burst is one round.
 pub(super) const LOOK: Duration = Duration::from_micros(50);
 
 /// When a sleep that has a time limit reaches it.
@@ -32,8 +32,8 @@ pub(crate) struct World {
 
 #[derive(Default)]
 pub(crate) struct State {
-    pub(crate) is_bell_raised: bool,
-    pub(super) card: Card,
+    pub(crate) is_unparker_raised: bool,
+    pub(super) nic: Nic,
     pub(super) timers: Timers,
     /// How many more timed sleeps may end with no other thread having run. Polling must not starve those.
     pub(super) hasty_sleeps: usize,
@@ -81,7 +81,7 @@ impl World {
     pub(super) fn settle() {
         let world = Self::current();
         let mut state = world.state.lock().unwrap();
-        while !state.is_idle || state.is_bell_raised || state.card.has_fired {
+        while !state.is_idle || state.is_unparker_raised || state.nic.has_fired {
             state = world.changed.wait(state).unwrap();
         }
     }
@@ -120,8 +120,8 @@ impl State {
     fn mark_readable(&self, entries: &mut [libc::pollfd]) -> bool {
         for entry in &mut *entries {
             let is_readable = match entry.fd {
-                BELL => self.is_bell_raised,
-                _ => self.card.has_fired,
+                UNPARKER => self.is_unparker_raised,
+                _ => self.nic.has_fired,
             };
             entry.revents = if is_readable { libc::POLLIN } else { 0 };
         }

@@ -8,7 +8,7 @@ pub(crate) mod library;
 mod pci;
 mod quirks;
 mod selection;
-pub(crate) mod workarounds;
+mod workarounds;
 
 pub use annotate::Annotate;
 pub(crate) use description::MAX_PARTS;
@@ -18,6 +18,7 @@ pub use interfaces::{LocalAddress, LocalAddresses, Scope};
 pub use pci::PciAddress;
 pub(crate) use quirks::{Injects, Quirks, Truncation};
 pub(crate) use selection::{Offer, Selection};
+pub(crate) use workarounds::{Liveness, Workarounds, explain_listen_error, is_lost, open_endpoint};
 
 /// Lists every provider that this library can use, once for each endpoint kind and address, best
 /// first. The list includes those that are used only when they are named, such as sockets.

@@ -6,18 +6,19 @@ use fabric_sys::version;
 
 use super::{Capabilities, EndpointKind};
 
+/// The fields that are visible outside `provider` say what a provider can do. The rest turn on a workaround.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Quirks {
     /// It drives RDMA hardware, so its domain is tied to a device.
-    pub(crate) hardware: bool,
+    pub(super) hardware: bool,
     /// It reaches this host only, and has no IP address.
-    pub(crate) local_only: bool,
+    pub(super) local_only: bool,
     /// Its completion queue's descriptor is quiet when idle, and fires for all that needs progress.
     pub(crate) wait_fd: bool,
     /// Left to itself it starts threads that spin, and that race with our reading of its queues.
-    pub(crate) ask_for_manual_progress: bool,
+    pub(super) ask_for_manual_progress: bool,
     /// Capabilities that it grants and then gets wrong.
-    pub(crate) broken: Capabilities,
+    pub(super) broken: Capabilities,
     pub(crate) injects: Injects,
     pub(crate) truncation: Truncation,
     /// It knows `FI_PEEK`. Without this it receives the message into no buffer, and so loses it.
@@ -48,38 +49,38 @@ pub(crate) struct Quirks {
     pub(crate) messages_outlive_shutdown: bool,
     /// `fi_shutdown` closes a descriptor that is closed again later, when it may be somebody else's.
     /// Closing the endpoint tells the peer just as well.
-    pub(crate) shutdown_closes_twice: bool,
+    pub(super) shutdown_closes_twice: bool,
     /// Whatever goes wrong with a listener's TCP socket is reported as `EINVAL`.
-    pub(crate) hides_bind_errors: bool,
+    pub(super) hides_bind_errors: bool,
     /// Its listener's own thread follows a null pointer if a client's first byte is 1, 2 or 3, as tcp's is.
-    pub(crate) crashes_on_strangers: bool,
+    pub(super) crashes_on_foreign_clients: bool,
     /// Once an endpoint is closed, nothing touches the buffers of its transfers. Without this no
     /// proof ever comes, and they are leaked.
     pub(crate) endpoint_close_lets_go: bool,
     /// Removing an address is safe while that peer is still sending. shm unmaps what it then reads.
     pub(crate) removes_addresses: bool,
     /// A removed peer's messages go on naming its place in the address vector, which the next peer takes.
-    pub(crate) names_removed_peers: bool,
+    pub(super) names_removed_peers: bool,
     /// It crashes on the first reply from an endpoint of the same process that needs an answer, unless
     /// each side sends under another spelling of the name, which makes it treat the peer as foreign.
-    pub(crate) needs_alias_within_process: bool,
+    pub(super) needs_alias_within_process: bool,
     /// Its endpoints are files that their peers map, with the faults that `workarounds::shm` guards against.
-    pub(crate) endpoints_are_files: bool,
+    pub(super) endpoints_are_files: bool,
     /// It waits for ever for a lock that a peer holds; see `shm::LockGuard`.
-    pub(crate) spins_on_peers: bool,
+    pub(super) spins_on_peers: bool,
     /// It crashes if a new peer's file is gone by the time it looks; see `shm::Unanswered`.
-    pub(crate) needs_a_strangers_file: bool,
+    pub(super) needs_a_new_peers_file: bool,
     /// It uses a link, and its record of it, after closing them; see `workarounds::rxm`.
-    pub(crate) follows_ended_links: bool,
+    pub(super) follows_ended_links: bool,
     /// When a message is cut off, it reports the receive as failed once for each part of the send.
     pub(crate) repeats_failures: bool,
-    /// It refuses a post to a peer that it has no link to, and connects anew; see `reactor::backoff`.
+    /// It refuses a post to a peer that it has no link to, and connects anew; see `reactor::tx::backoff`.
     pub(crate) connects_on_retry: bool,
     /// It moves everything over TCP sockets, which `tcp` can follow.
-    pub(crate) uses_tcp: bool,
+    pub(super) uses_tcp: bool,
     /// It never closes the socket of a client that had yet to send its request when the listener closed.
     /// Only the listener's event queue or an epoll set names that socket.
-    pub(crate) forgets_silent_clients: bool,
+    pub(super) forgets_silent_clients: bool,
     /// One sender's untagged messages complete in the order in which they were sent.
     pub(crate) completes_in_order: bool,
     /// A write of no bytes needs no region, and fails if the peer's card does not answer.
@@ -88,31 +89,31 @@ pub(crate) struct Quirks {
     /// sockets, or else the closing of every endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
     /// A peer's transfer that is under way goes on reading the object of a region that has been closed.
-    pub(crate) follows_closed_regions: bool,
+    pub(super) follows_closed_regions: bool,
     /// Peers can reach a device's memory. On shm, one without `FI_HMEM` takes it for the host's.
     pub(crate) exposes_devices: bool,
     /// `FI_MR_VIRT_ADDR` may be offered. Given it, shm copies between processes and checks no key.
-    pub(crate) virtual_addresses: bool,
+    pub(super) virtual_addresses: bool,
     /// A plain atomic may ask for `FI_DELIVERY_COMPLETE`. Given that, both ends of shm free the same
     /// bounce buffer, and later transfers from any peer share it. Without this, the atomic fetches.
     pub(crate) delivers_plain_atomics: bool,
     /// With a registration cache, it gives peers every right to all that is registered, local buffers
     /// too, and so cannot register read-only memory. No flag prevents that.
-    pub(crate) cache_ignores_rights: bool,
+    pub(super) cache_ignores_rights: bool,
     /// It grants atomics on floats, and then takes either width for a 64-bit integer.
     pub(crate) mistakes_floats: bool,
     /// Flags for every registration.
     pub(crate) registration_flags: u64,
     /// Its completion queues overflow fatally, so each takes endpoints only up to this many entries.
     pub(crate) queue_capacity: Option<usize>,
-    /// Each read of a completion queue visits all of its endpoints; see `reactor::queues`.
+    /// Each read of a completion queue visits all of its endpoints; see `reactor::cq`.
     pub(crate) walks_endpoints: bool,
     /// A setting that it needs, and takes only from the environment.
-    pub(crate) variable: Option<&'static CStr>,
+    pub(super) variable: Option<&'static CStr>,
     /// What to tell a user when enabling an endpoint gives `EINVAL`.
-    pub(crate) enable_hint: Option<&'static str>,
+    pub(super) enable_hint: Option<&'static str>,
     /// The most peers that an endpoint takes in its life.
-    pub(crate) max_peers: Option<usize>,
+    pub(super) max_peers: Option<usize>,
     /// Streams are known to work well on it, so they may use it without being asked to.
     pub(crate) suits_streams: bool,
     /// The receiver fetches a larger message from its sender, and its receive waits for that.
@@ -120,7 +121,7 @@ pub(crate) struct Quirks {
     /// An endpoint's transfers complete in order, so a peer that stops taking them holds up all others.
     pub(crate) shares_transmit_queue: bool,
     /// No later transfer completes until a message that was not injected has met its receive.
-    pub(crate) unexpected_sends_block: bool,
+    pub(super) unexpected_sends_block: bool,
     /// It serves a peer's read before that peer's next message, and serves none on a closed endpoint.
     pub(crate) serves_reads_in_order: bool,
 }
@@ -184,14 +185,14 @@ impl Quirks {
         messages_outlive_shutdown: false,
         shutdown_closes_twice: false,
         hides_bind_errors: false,
-        crashes_on_strangers: false,
+        crashes_on_foreign_clients: false,
         endpoint_close_lets_go: true,
         removes_addresses: true,
         names_removed_peers: true,
         needs_alias_within_process: false,
         endpoints_are_files: false,
         spins_on_peers: false,
-        needs_a_strangers_file: false,
+        needs_a_new_peers_file: false,
         follows_ended_links: false,
         repeats_failures: false,
         connects_on_retry: false,
@@ -217,6 +218,13 @@ impl Quirks {
         shares_transmit_queue: false,
         unexpected_sends_block: false,
         serves_reads_in_order: false,
+    };
+
+    /// Those of the loom models' provider.
+    #[cfg(all(test, fabric_loom))]
+    pub(crate) const FLAWLESS: Self = Self {
+        injects: Injects::LeaveAtOnce,
+        ..Self::UNKNOWN
     };
 
     pub(super) fn of(name: &str, fabric: &str, kind: EndpointKind, library: u32) -> Self {
@@ -258,7 +266,7 @@ impl Quirks {
                 quirks.messages_outlive_shutdown = true;
                 quirks.shutdown_closes_twice = true;
                 quirks.hides_bind_errors = true;
-                quirks.crashes_on_strangers = true;
+                quirks.crashes_on_foreign_clients = true;
                 quirks.names_removed_peers = false;
             }
             "udp" => {
@@ -286,7 +294,7 @@ impl Quirks {
                 quirks.needs_alias_within_process = core == "shm" && !before_2;
                 quirks.endpoints_are_files = core == "shm";
                 quirks.spins_on_peers = core == "shm" && library < version(1, 18);
-                quirks.needs_a_strangers_file = quirks.spins_on_peers;
+                quirks.needs_a_new_peers_file = quirks.spins_on_peers;
                 quirks.follows_closed_regions = core == "shm" && library >= version(1, 18);
                 quirks.exposes_devices = false;
                 quirks.virtual_addresses = false;

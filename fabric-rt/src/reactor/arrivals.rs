@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use slab::Slab;
 
-use super::{Ticket, WaitList, Waiters, domain_stopped};
-use crate::base::error::{Error, ErrorKind, Result};
+use super::waiters::{Ticket, Timeout, WaitQueue, Waiters};
+use crate::base::error::{Error, ErrorKind, Result, domain_stopped};
 
 /// How many arrivals wait for a reader. Nothing lets us slow their writers down, so more are lost.
 const BACKLOG: usize = 1 << 20;
@@ -36,7 +36,7 @@ pub(crate) struct Arrivals {
     /// Arrivals of values that nobody has reserved, oldest first.
     unreserved: VecDeque<u64>,
     lost: u64,
-    readers: WaitList,
+    readers: WaitQueue,
     /// The id of each value's reservation, which spares its holder this search.
     reserved: BTreeMap<u64, usize>,
     reservations: Slab<Reservation>,
@@ -49,30 +49,55 @@ pub(crate) struct Arrivals {
 #[derive(Default)]
 struct Reservation {
     count: u64,
-    waiting: WaitList,
+    waiting: WaitQueue,
+    /// The least and the most that those in `waiting` have asked for.
+    wanted: (u64, u64),
+}
+
+impl Reservation {
+    /// Wakes a waiter whose count has come. If they want different counts, only they can tell who that is.
+    #[inline]
+    fn wake(&mut self, id: usize, waiters: &mut Waiters) {
+        match self.wanted {
+            (least, _) if self.count < least => {}
+            (least, most) if least == most => {
+                (self.waiting).wake_one(waiters, Timeout::Arrivals(Some(id)))
+            }
+            _ => self.waiting.wake_all(waiters),
+        }
+    }
 }
 
 impl Arrivals {
     #[inline]
     pub(super) fn record(&mut self, value: u64, waiters: &mut Waiters) {
         if let Some(&id) = self.reserved.get(&value) {
-            let reservation = &mut self.reservations[id];
-            reservation.count += 1;
-            waiters.wake_all(&mut reservation.waiting);
+            self.reservations[id].count += 1;
+            self.reservations[id].wake(id, waiters);
         } else if !self.was_assigned(value) {
             match self.unreserved.len() {
                 ..BACKLOG => self.unreserved.push_back(value),
                 _ => self.lost += 1,
             }
-            waiters.wake_all(&mut self.readers);
+            self.readers.wake_one(waiters, Timeout::Arrivals(None));
         }
+    }
+
+    /// The waiter that was woken for a reservation, or else for any value, may not have come.
+    pub(super) fn wake_more(&mut self, id: Option<usize>, waiters: &mut Waiters) {
+        let queue = match id {
+            None => (!self.unreserved.is_empty()).then_some(&mut self.readers),
+            Some(id) => (self.reservations.get_mut(id))
+                .and_then(|one| (one.count >= one.wanted.0).then_some(&mut one.waiting)),
+        };
+        (queue.into_iter()).for_each(|queue| queue.escalate(waiters, Timeout::Arrivals(id)));
     }
 
     pub(super) fn close(&mut self, waiters: &mut Waiters) {
         self.is_closed = true;
-        waiters.wake_all(&mut self.readers);
+        self.readers.wake_all(waiters);
         for (_, reservation) in &mut self.reservations {
-            waiters.wake_all(&mut reservation.waiting);
+            reservation.waiting.wake_all(waiters);
         }
     }
 
@@ -108,8 +133,8 @@ impl Arrivals {
         let before = self.unreserved.len();
         self.unreserved.retain(|&other| other != value);
         let count = (before - self.unreserved.len()) as u64;
-        let waiting = WaitList::default();
-        let id = self.reservations.insert(Reservation { count, waiting });
+        let id = self.reservations.insert(Reservation::default());
+        self.reservations[id].count = count;
         self.reserved.insert(value, id);
         Ok(id)
     }
@@ -137,22 +162,38 @@ impl Arrivals {
         &mut self,
         id: usize,
         count: u64,
-        waiters: &Waiters,
+        waiters: &mut Waiters,
         ticket: Option<Ticket>,
     ) -> Option<Result<()>> {
-        match self.take(id, count) {
-            true => Some(Ok(())),
-            false if self.is_closed => Some(Err(domain_stopped())),
-            false => waiters.enlist(&mut self.reservations[id].waiting, ticket),
+        if self.take(id, count) {
+            self.reservations[id].wake(id, waiters);
+            return Some(Ok(()));
         }
+        if self.is_closed {
+            return Some(Err(domain_stopped()));
+        }
+        let (
+            ticket,
+            Reservation {
+                waiting, wanted, ..
+            },
+        ) = (ticket?, &mut self.reservations[id]);
+        *wanted = match waiting.has_parked(waiters) {
+            true => (wanted.0.min(count), wanted.1.max(count)),
+            false => (count, count),
+        };
+        waiting.enlist(Some(ticket), waiters)
     }
 
     #[inline]
     pub(crate) fn check_unreserved(
         &mut self,
-        waiters: &Waiters,
+        waiters: &mut Waiters,
         ticket: Option<Ticket>,
     ) -> Option<Result<u64>> {
+        if self.unreserved.len() > usize::from(self.lost == 0) {
+            self.readers.wake_one(waiters, Timeout::Arrivals(None));
+        }
         if self.lost > 0 {
             let lost = std::mem::take(&mut self.lost);
             let cause = format!("{lost} arrivals were lost while {BACKLOG} waited to be read");
@@ -161,7 +202,7 @@ impl Arrivals {
         match self.unreserved.pop_front() {
             Some(value) => Some(Ok(value)),
             None if self.is_closed => Some(Err(domain_stopped())),
-            None => waiters.enlist(&mut self.readers, ticket),
+            None => self.readers.enlist(ticket, waiters),
         }
     }
 
@@ -185,12 +226,15 @@ mod tests {
             arrivals.record(reserved, &mut waiters);
         }
         let error = arrivals
-            .check_unreserved(&waiters, None)
+            .check_unreserved(&mut waiters, None)
             .unwrap()
             .unwrap_err();
         assert!(error.to_string().starts_with("3 arrivals were lost"));
         assert_eq!(
-            arrivals.check_unreserved(&waiters, None).unwrap().unwrap(),
+            arrivals
+                .check_unreserved(&mut waiters, None)
+                .unwrap()
+                .unwrap(),
             7
         );
         assert_eq!(arrivals.count(id), BACKLOG as u64 + 3);
@@ -205,7 +249,7 @@ mod tests {
         let (mut arrivals, mut waiters) = (Arrivals::default(), Waiters::default());
         arrivals.assign(Holder::Library);
         (values.iter()).for_each(|&stray| arrivals.record(stray, &mut waiters));
-        assert!(arrivals.check_unreserved(&waiters, None).is_none());
+        assert!(arrivals.check_unreserved(&mut waiters, None).is_none());
     }
 
     #[test]
@@ -216,6 +260,6 @@ mod tests {
         let (_, new) = arrivals.assign(Holder::User);
         arrivals.record(old, &mut waiters);
         assert_eq!(arrivals.count(new), 0);
-        assert!(arrivals.check_unreserved(&waiters, None).is_none());
+        assert!(arrivals.check_unreserved(&mut waiters, None).is_none());
     }
 }

@@ -5,17 +5,20 @@ use std::ptr;
 use fabric_sys as sys;
 use slab::Slab;
 
-use super::queues::Queues;
-use super::{Reactor, Ticket, WaitList, Waiters, domain_stopped};
-use crate::base::error::{Error, Result, check};
+use super::Core;
+use super::waiters::{Ticket, WaitQueue, Waiters};
+use crate::base::error::{Error, Result, check, domain_stopped};
 use crate::base::fid::Fid;
+use crate::base::ids::{EndpointId, PerEndpoint};
 use crate::provider::{Capabilities, Provider};
 
 const REMOTE_EVENTS: u64 = sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
 
 #[derive(Default)]
-pub(super) struct Counters {
+pub(crate) struct Counters {
     all: Slab<Counter>,
+    /// Those that are bound to each endpoint.
+    bound: PerEndpoint<Vec<usize>>,
     watched: Vec<usize>,
     /// Our own count of peers' RMA, where no descriptor tells of it.
     sentinel: Option<usize>,
@@ -30,7 +33,7 @@ struct Counter {
     last_read: (u64, u64),
     /// What its waiters know.
     last_seen: (u64, u64),
-    waiting: WaitList,
+    waiting: WaitQueue,
 }
 
 impl Counter {
@@ -42,17 +45,18 @@ impl Counter {
     }
 
     /// The counts of successes and of errors.
-    fn read(&mut self, queues: &mut Queues) -> Result<(u64, u64)> {
+    fn read(&mut self, core: &mut Core) -> Result<(u64, u64)> {
         let raw = self.raw()?;
-        // SAFETY: the lock.
-        let read = || unsafe { (sys::fi_cntr_read(raw), sys::fi_cntr_readerr(raw)) };
-        self.last_read = queues.guarding_all(read).unwrap_or(self.last_read);
+        if let Some(_entered) = core.workarounds.enter_all() {
+            // SAFETY: the lock.
+            self.last_read = unsafe { (sys::fi_cntr_read(raw), sys::fi_cntr_readerr(raw)) };
+        }
         Ok(self.last_read)
     }
 }
 
 impl Counters {
-    fn open(&mut self, domain: &Fid<sys::fid_domain>) -> Result<usize> {
+    fn insert(&mut self, domain: &Fid<sys::fid_domain>) -> Result<usize> {
         let mut attributes = sys::fi_cntr_attr::default();
         // SAFETY: the lock; the call writes a counter that we then own.
         let fid = unsafe {
@@ -68,11 +72,11 @@ impl Counters {
             counts_peers: false,
             last_read: (0, 0),
             last_seen: (0, 0),
-            waiting: WaitList::default(),
+            waiting: WaitQueue::default(),
         }))
     }
 
-    /// Binds counters to a new endpoint, and lists those that it must [retain](Self::retain).
+    /// Binds counters to a new endpoint, and lists them for [`add_endpoint`](Self::add_endpoint).
     pub(super) fn bind(
         &mut self,
         domain: &Fid<sys::fid_domain>,
@@ -95,7 +99,7 @@ impl Counters {
             && provider.capabilities().contains(Capabilities::RMA_EVENT)
             && counted & REMOTE_EVENTS != REMOTE_EVENTS;
         if needs_sentinel {
-            self.sentinel = self.sentinel.or_else(|| self.open(domain).ok());
+            self.sentinel = self.sentinel.or_else(|| self.insert(domain).ok());
             bindings.extend(self.sentinel.map(|id| (id, REMOTE_EVENTS & !counted)));
         }
         for &(id, events) in &bindings {
@@ -106,11 +110,16 @@ impl Counters {
         Ok(bindings.into_iter().map(|(id, _)| id).collect())
     }
 
-    pub(super) fn retain(&mut self, id: usize) {
-        self.all[id].users += 1;
+    pub(super) fn add_endpoint(&mut self, endpoint: EndpointId, bound: Vec<usize>) {
+        bound.iter().for_each(|&id| self.all[id].users += 1);
+        self.bound.insert(endpoint, bound);
     }
 
-    pub(super) fn release(&mut self, id: usize) {
+    pub(super) fn remove_endpoint(&mut self, endpoint: EndpointId) {
+        (self.bound.remove(endpoint).into_iter().flatten()).for_each(|id| self.release(id));
+    }
+
+    pub(crate) fn release(&mut self, id: usize) {
         self.all[id].users -= 1;
         if self.all[id].users == 0 {
             self.all.remove(id);
@@ -124,16 +133,15 @@ impl Counters {
     }
 
     /// Wakes the waiters of each counter that has moved, and counts those counters.
-    pub(super) fn check_watched(&mut self, queues: &mut Queues, waiters: &mut Waiters) -> usize {
+    pub(super) fn check_watched(&mut self, core: &mut Core) -> usize {
         let mut moved = 0;
         self.watched.retain(|&id| {
             let counter = &mut self.all[id];
-            if counter.read(queues).ok() != Some(counter.last_seen) {
-                waiters.wake_all(&mut counter.waiting);
+            if counter.read(core).ok() != Some(counter.last_seen) {
+                counter.waiting.wake_all(&mut core.waiters);
                 moved += 1;
             }
-            waiters.prune(&mut counter.waiting);
-            !counter.waiting.is_empty()
+            counter.waiting.has_parked(&core.waiters)
         });
         moved
     }
@@ -142,64 +150,56 @@ impl Counters {
         self.watched.clear();
         for (_, counter) in &mut self.all {
             counter.fid = None;
-            waiters.wake_all(&mut counter.waiting);
+            counter.waiting.wake_all(waiters);
         }
     }
-}
 
-impl Reactor {
-    pub(crate) fn open_counter(&mut self) -> Result<usize> {
-        self.roots()?;
-        let roots = self.roots.as_ref().ok_or_else(domain_stopped)?;
-        self.counters.open(&roots.domain)
-    }
-
-    pub(crate) fn release_counter(&mut self, id: usize) {
-        self.counters.release(id);
+    pub(crate) fn open(&mut self, core: &Core) -> Result<usize> {
+        self.insert(&core.roots()?.domain)
     }
 
     /// The counts of successes and of errors.
-    pub(crate) fn read_counter(&mut self, id: usize) -> Result<(u64, u64)> {
-        // Reading makes progress, which the domain's thread may have to follow up.
-        self.lease.touch();
-        self.counters.all[id].read(&mut self.queues)
+    pub(crate) fn read(&mut self, core: &mut Core, id: usize) -> Result<(u64, u64)> {
+        // Reading makes progress, which the progress thread may have to follow up.
+        core.waiters.activity.touch();
+        self.all[id].read(core)
     }
 
     /// Has the ticket woken when the counter no longer reads `seen`.
-    pub(crate) fn watch_counter<T>(
+    pub(crate) fn watch<T>(
         &mut self,
+        core: &mut Core,
         id: usize,
         seen: (u64, u64),
         ticket: Option<Ticket>,
     ) -> Option<T> {
-        let counter = &mut self.counters.all[id];
-        if std::mem::replace(&mut counter.last_seen, seen) != seen && !counter.waiting.is_empty() {
-            self.waiters.wake_all(&mut counter.waiting);
+        let counter = &mut self.all[id];
+        if std::mem::replace(&mut counter.last_seen, seen) != seen {
+            counter.waiting.wake_all(&mut core.waiters);
         }
         ticket?;
-        if !self.counters.watched.contains(&id) {
-            self.counters.watched.push(id);
-            self.lease.replan();
+        if !self.watched.contains(&id) {
+            self.watched.push(id);
+            core.waiters.activity.replan();
         }
-        self.waiters.enlist(&mut counter.waiting, ticket)
+        counter.waiting.enlist(ticket, &core.waiters)
     }
 
-    pub(crate) fn set_counter(&mut self, id: usize, value: u64) -> Result<()> {
-        let raw = self.counters.all[id].raw()?;
-        self.lease.replan();
-        self.counters.all[id].last_read.0 = value;
+    pub(crate) fn set(&mut self, core: &mut Core, id: usize, value: u64) -> Result<()> {
+        let raw = self.all[id].raw()?;
+        core.waiters.activity.replan();
+        self.all[id].last_read.0 = value;
         // SAFETY: the lock.
         check("fi_cntr_set", unsafe { sys::fi_cntr_set(raw, value) })
     }
 
     /// A number that changes whenever a peer reads or writes our memory, where that is counted.
-    pub(crate) fn peer_activity(&mut self) -> u64 {
+    pub(crate) fn peer_activity(&mut self, core: &mut Core) -> u64 {
         let counters = self
-            .counters
             .all
             .iter_mut()
             .filter(|(_, counter)| counter.counts_peers);
-        let counts = counters.filter_map(|(_, counter)| counter.read(&mut self.queues).ok());
+        let counts = counters.filter_map(|(_, counter)| counter.read(core).ok());
         counts.fold(0, |sum, (count, _)| sum.wrapping_add(count))
     }
 }

@@ -1,25 +1,32 @@
-//! The domain's open memory regions.
+//! The domain's open memory regions, and the quarantine of those that were exposed.
 
 use std::ffi::c_void;
 use std::hash::{BuildHasher, RandomState};
 use std::ptr;
+use std::time::Duration;
 
 use fabric_sys as sys;
 use slab::Slab;
 
-use super::{EndpointId, Reactor};
+use super::Core;
+use super::waiters::{Timeout, Timer};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fid::Fid;
+use crate::base::ids::EndpointId;
 use crate::mem::{Backing, Hmem, Span};
 
+/// How often a dropped region that a peer is using is checked for being free.
+const QUARANTINE_PERIOD: Duration = Duration::from_millis(25);
+
 #[derive(Default)]
-pub(super) struct Registrations {
+pub(crate) struct Registrations {
     /// `None` where the region had to be closed before its owner let go.
     open: Slab<Option<Open>>,
     /// Our keys are a keyed hash of a count, so that an old or guessed one opens nothing.
     secret: RandomState,
     count: u64,
     any_bound: bool,
+    timer: Timer,
 }
 
 struct Open {
@@ -58,9 +65,7 @@ impl Registrations {
         // The top bit stays clear, since all ones means that there is no key.
         self.secret.hash_one(self.count) >> (65 - 8 * size.clamp(1, 8))
     }
-}
 
-impl Reactor {
     /// `endpoint` matters only where the provider ties regions to endpoints.
     ///
     /// # Safety
@@ -68,15 +73,16 @@ impl Reactor {
     /// The span must stay mapped until it is deregistered, and for remote access as rule 2 says.
     pub(crate) unsafe fn register(
         &mut self,
+        core: &Core,
         (span, hmem): (Span, Option<&Hmem>),
         access: u64,
         endpoint: Option<EndpointId>,
     ) -> Result<Registered> {
-        let domain = self.roots()?.domain.as_ptr();
+        let domain = core.roots()?.domain.as_ptr();
         if access & (sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE) != 0 {
-            self.held_back.admit_exposure()?;
+            core.quarantine.admit_exposure()?;
         }
-        let bound_to = match (self.provider.demands(sys::FI_MR_ENDPOINT), endpoint) {
+        let bound_to = match (core.provider.demands(sys::FI_MR_ENDPOINT), endpoint) {
             (false, _) => None,
             (true, Some(endpoint)) => Some(endpoint),
             (true, None) => {
@@ -86,9 +92,9 @@ impl Reactor {
             }
         };
 
-        let flags = self.provider.quirks.registration_flags;
+        let flags = core.provider.quirks.registration_flags;
         let mut attempt = || {
-            let key = self.registrations.next_key(self.provider.key_size);
+            let key = self.next_key(core.provider.key_size);
             let (start, none) = (span.start.cast_const().cast(), ptr::null_mut());
             // SAFETY: the lock, and the caller's promise; the call writes a region that we then own.
             unsafe {
@@ -121,20 +127,13 @@ impl Reactor {
             })?;
 
         if let Some(id) = bound_to {
-            let endpoint = &self.endpoints[id.0];
-            region.bind(
-                endpoint
-                    .fid
-                    .as_ref()
-                    .ok_or_else(|| endpoint.reason_for_end())?,
-                0,
-            )?;
+            region.bind(core.cm[id].fid()?, 0)?;
             region.enable()?;
-            self.registrations.any_bound = true;
+            self.any_bound = true;
         }
         // SAFETY: the lock; these fields are how `fi_mr_key` and `fi_mr_desc` are defined.
         let (key, descriptor) = unsafe { ((*region.as_ptr()).key, (*region.as_ptr()).mem_desc) };
-        let id = self.registrations.open.insert(Some(Open {
+        let id = self.open.insert(Some(Open {
             region,
             bound_to,
             len: span.len,
@@ -147,13 +146,44 @@ impl Reactor {
     }
 
     /// `is_at_risk` says that a peer's transfer may be under way.
-    pub(crate) fn deregister(&mut self, id: usize, is_at_risk: bool) {
-        if let Some(Open { region, .. }) = self.registrations.open.remove(id)
-            && is_at_risk
-            && self.provider.quirks.follows_closed_regions
+    pub(crate) fn deregister(&mut self, core: &mut Core, id: usize, is_at_risk: bool) {
+        if let Some(Open { region, .. }) = self.open.remove(id).filter(|_| is_at_risk)
+            && let Some(_owner) = core.workarounds.close_exposed(region)
         {
-            let _owner = Box::new(crate::provider::workarounds::shm::close_region(region));
-            self.hold_back(Backing::Foreign { len: 0, _owner });
+            self.quarantine(core, Backing::Foreign { len: 0, _owner });
+        }
+    }
+
+    /// Keeps memory that was exposed until the endpoints that are open now have closed (rule 2).
+    pub(crate) fn quarantine(&mut self, core: &mut Core, backing: Backing) {
+        core.quarantine.keep(backing, core.cm.open_serials().end);
+        self.release_quarantined(core);
+    }
+
+    /// Keeps memory that was exposed under `key` for as long as a peer is using it (rule 2). It gives the
+    /// memory back if that cannot be told.
+    pub(crate) fn quarantine_while_in_use(
+        &mut self,
+        core: &mut Core,
+        key: u64,
+        backing: Backing,
+    ) -> Option<Backing> {
+        if !core.workarounds.follows_keys() {
+            return Some(backing);
+        }
+        (core.quarantine).keep_in_use(key, backing, core.cm.open_serials().end);
+        self.release_quarantined(core);
+        None
+    }
+
+    pub(super) fn release_quarantined(&mut self, core: &mut Core) {
+        let may_use = |key| core.workarounds.may_use(key);
+        let released = (core.quarantine).release(core.cm.open_serials().start, may_use);
+        if !released.is_empty() {
+            core.waiters.discard(Box::new(released));
+        }
+        if core.quarantine.has_in_use() && core.workarounds.follows_keys() {
+            (core.waiters).set_timer(&mut self.timer, QUARANTINE_PERIOD, Timeout::Quarantine);
         }
     }
 }

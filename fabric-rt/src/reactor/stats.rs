@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use crate::provider::Provider;
-use crate::reactor::Verb;
 
 /// What one domain has done since it was opened, and what it holds. From [`metrics`](crate::metrics) or
 /// [`Domain::metrics`](crate::Domain::metrics).
@@ -138,19 +137,6 @@ impl Metric {
 }
 
 impl Stats {
-    #[inline(always)]
-    pub(crate) fn count_posted(&mut self, verb: &Verb, len: usize) {
-        let (operations, bytes) = match verb {
-            Verb::Send { .. } => (&mut self.messages_sent, &mut self.bytes_sent),
-            Verb::Write { .. } => (&mut self.writes, &mut self.bytes_written),
-            Verb::Read { .. } => (&mut self.reads, &mut self.bytes_read),
-            Verb::Atomic { .. } => return self.atomics += 1,
-            Verb::Flush => return,
-        };
-        *operations += 1;
-        *bytes = bytes.wrapping_add(len as u64);
-    }
-
     #[inline(always)]
     pub(crate) fn count_received(&mut self, len: usize) {
         self.messages_received += 1;

@@ -17,7 +17,7 @@ platform::thread_local! {
 /// Leave to finish one operation.
 pub(crate) struct Permit(RestoreOnPending);
 
-#[inline]
+#[inline(always)]
 pub(crate) fn poll_permit(cx: &mut Context<'_>) -> Poll<Permit> {
     let left = LEFT.replace(OWN_BUDGET);
     if left == 0 {

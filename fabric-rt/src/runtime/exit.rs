@@ -16,7 +16,7 @@ use crate::reactor::Reactor;
 use crate::runtime::{Shared, registry};
 
 /// The longest that exiting waits for a lock, or for a transfer that was never reported as done.
-const PATIENCE: Duration = Duration::from_secs(1);
+const WAIT_LIMIT: Duration = Duration::from_secs(1);
 
 static HOOKS: Mutex<Vec<fn(Instant)>> = Mutex::new(Vec::new());
 
@@ -52,12 +52,12 @@ extern "C" fn at_exit() {
     hooks.into_iter().for_each(|hook| contain(|| hook(start)));
 
     let mut domains = Vec::new();
-    persist(|| registry::try_all().map(|all| domains = all).is_some());
+    retry(|| registry::try_all().map(|all| domains = all).is_some());
     deliver(domains.clone());
     for shared in &domains {
         with_reactor(shared, Reactor::stop);
     }
-    persist(hold_off_discovery);
+    retry(hold_off_discovery);
     keep_for_ever(domains);
 }
 
@@ -68,12 +68,12 @@ fn deliver(mut domains: Vec<Arc<Shared>>) {
         let waited = start.elapsed();
         let is_delivering = |reactor: &mut Reactor| {
             reactor.begin_stop();
-            if waited >= PATIENCE {
+            if waited >= WAIT_LIMIT {
                 reactor.drop_unpromised();
             }
-            reactor.turn();
-            reactor.chores(Instant::now());
-            !reactor.all_endpoints_ended()
+            reactor.progress();
+            reactor.maintain(Instant::now());
+            reactor.core.cm.live() > 0
         };
         domains.retain(|shared| with_reactor(shared, is_delivering).unwrap_or(false));
         thread::sleep((waited / 64).clamp(Duration::from_micros(50), Duration::from_millis(10)));
@@ -82,18 +82,16 @@ fn deliver(mut domains: Vec<Arc<Shared>>) {
 
 /// Tasks are not woken, for they would only fail noisily while the process ends.
 fn with_reactor<T>(shared: &Shared, work: impl FnOnce(&mut Reactor) -> T) -> Option<T> {
-    let mut reactor = shared.lock_within(PATIENCE)?;
+    let mut reactor = shared.lock_within(WAIT_LIMIT)?;
     let result = work(&mut reactor);
-    if !reactor.waiters.deferred.is_empty() {
-        keep_for_ever(mem::take(&mut reactor.waiters.deferred));
-    }
+    reactor.forget_woken();
     Some(result)
 }
 
-/// Repeats `attempt` until it succeeds, or patience runs out.
-fn persist(mut attempt: impl FnMut() -> bool) {
+/// Repeats `attempt` until it succeeds, or the time limit runs out.
+fn retry(mut attempt: impl FnMut() -> bool) {
     let start = Instant::now();
-    while !attempt() && start.elapsed() < PATIENCE {
+    while !attempt() && start.elapsed() < WAIT_LIMIT {
         thread::sleep(Duration::from_micros(50));
     }
 }

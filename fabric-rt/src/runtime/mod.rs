@@ -1,29 +1,25 @@
 //! The domain's lock, and who makes progress on the reactor behind it.
 //!
 //! A future that is not ready may make progress itself for a while, which saves two changes of thread for
-//! each completion. The domain's own thread does it whenever nobody else does.
+//! each completion. The domain's *progress thread* does it whenever nobody else does.
 
-mod backoff;
 pub(crate) mod budget;
 mod deferred;
 mod executor;
 mod exit;
-mod glance;
-mod lease;
-mod manners;
+mod policy;
 mod registration;
 pub(crate) mod registry;
 mod shared;
 mod spin;
 mod wait;
 
-pub(crate) use backoff::Backoff;
 pub use deferred::postpone_wakes;
 pub use executor::{JoinError, JoinHandle, own_runtime, spawn_local};
 pub(crate) use executor::{Tasks, ThreadSettings, start_thread};
 pub use exit::before_exit;
-pub(crate) use lease::{Lease, TICK, Watch};
+pub(crate) use policy::Pace;
+pub use policy::Policy;
 pub(crate) use registration::Registration;
-pub use shared::Policy;
 pub(crate) use shared::{Locked, Shared};
-pub(crate) use wait::{Pace, Wait};
+pub(crate) use wait::Wait;

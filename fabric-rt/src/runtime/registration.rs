@@ -3,8 +3,8 @@
 use std::sync::{Arc, Weak};
 
 use crate::base::error::Result;
+use crate::base::ids::EndpointId;
 use crate::mem::{Binding, Hmem, Pool, Registrar, SlabRegistration, Span, fault_in};
-use crate::reactor::EndpointId;
 use crate::runtime::Shared;
 
 /// Registered memory. It takes the domain's lock when dropped, so it is never dropped under it.
@@ -36,8 +36,11 @@ impl Registration {
             let writable = access & (fabric_sys::FI_RECV | fabric_sys::FI_REMOTE_WRITE) != 0;
             fault_in(span.start, span.len, writable);
         }
+        let reactor = &mut *shared.lock();
         // SAFETY: passed on from the caller.
-        let registered = unsafe { shared.lock().register((span, hmem), access, endpoint)? };
+        let registered = unsafe {
+            (reactor.registrations).register(&reactor.core, (span, hmem), access, endpoint)?
+        };
         Ok(Self {
             shared: Arc::downgrade(shared),
             id: registered.id,
@@ -84,7 +87,8 @@ impl Registrar for Arc<Shared> {
 impl Drop for Registration {
     fn drop(&mut self) {
         if let Some(shared) = self.shared.upgrade() {
-            shared.lock().deregister(self.id, self.is_at_risk);
+            let reactor = &mut *shared.lock();
+            (reactor.registrations).deregister(&mut reactor.core, self.id, self.is_at_risk);
         }
     }
 }

@@ -5,27 +5,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
-use super::{Tasks, deferred};
+use super::policy::SpinPolicy;
+use super::{Policy, Tasks, deferred};
 use crate::base::error::Result;
 use crate::base::fork::is_forked_child;
 use crate::base::platform::{AtomicBool, AtomicUsize, Mutex, MutexGuard};
 use crate::mem::Pool;
-use crate::provider::workarounds::tcp::Tracker;
-use crate::provider::{Info, Provider};
-use crate::reactor::{Metrics, Reactor};
-
-/// How a domain trades processor time for latency.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Policy {
-    /// The domain's thread never sleeps. It needs a core to itself.
-    Busy,
-    /// Waiters spin briefly for as long as that pays, and otherwise sleep.
-    #[default]
-    Adaptive,
-    /// Nothing spins. Providers that cannot wake a sleeper are polled at growing intervals.
-    Sleeping,
-}
+use crate::provider::{Info, Provider, Workarounds};
+use crate::reactor::{Metrics, Reactor, WaitQueue};
 
 pub(crate) struct Shared {
     /// Unique within the process.
@@ -38,24 +25,34 @@ pub(crate) struct Shared {
     pub(crate) spin_window: Duration,
     pub(crate) pool: Arc<Pool>,
     pub(crate) tasks: Arc<Tasks>,
-    reactor: Mutex<Reactor>,
+    state: Mutex<State>,
     signals: Signals,
 }
+
+/// What the lock guards.
+pub(super) struct State {
+    pub(super) reactor: Reactor,
+    pub(super) policy: SpinPolicy,
+    /// Waiters that would have spun. The newest takes the poll token over when its holder is done.
+    pub(super) standby: WaitQueue,
+}
+
+type Guard<'a> = MutexGuard<'a, State>;
 
 /// Hints that are read without the lock. None of them guards memory.
 #[derive(Default)]
 struct Signals {
     /// Threads that are waiting for the lock, to which a spinner must give way.
     contenders: AtomicUsize,
-    /// A waiter has turned the reactor since the backstop last looked.
-    is_leased: AtomicBool,
+    /// A waiter has made progress since the progress thread last looked.
+    is_token_renewed: AtomicBool,
 }
 
 /// The locked reactor. Releasing it runs the wakers and destructors that have gathered.
 pub(crate) struct Locked<'a> {
     shared: &'a Shared,
     /// `None` only while being dropped.
-    guard: Option<MutexGuard<'a, Reactor>>,
+    guard: Option<Guard<'a>>,
 }
 
 impl Shared {
@@ -76,7 +73,11 @@ impl Shared {
             spin_window,
             pool: Arc::new(pool),
             tasks: Arc::new(Tasks::new()?),
-            reactor: Mutex::new(reactor),
+            state: Mutex::new(State {
+                reactor,
+                policy: SpinPolicy::new(policy, spin_window),
+                standby: WaitQueue::default(),
+            }),
             signals: Signals::default(),
         });
         super::registry::enter(&shared);
@@ -84,48 +85,55 @@ impl Shared {
         Ok(shared)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> Locked<'_> {
-        let mut reactor = self.try_lock().unwrap_or_else(|| self.lock_contended());
+        // Unlike a `Locked`, a bare guard comes back from the cold path in registers.
+        let guard = self
+            .state
+            .try_lock()
+            .unwrap_or_else(|error| self.lock_contended(error));
+        let mut reactor = Locked::new(self, guard);
         if is_forked_child() {
             reactor.disown();
         }
         reactor
     }
 
-    #[inline]
-    fn try_lock(&self) -> Option<Locked<'_>> {
-        let guard = match self.reactor.try_lock() {
-            Ok(guard) => guard,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return None,
-        };
-        Some(Locked::new(self, guard))
+    /// Runs `work` under the lock. Unlike the guard, its reference can be split into the reactor's parts.
+    #[inline(always)]
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Reactor) -> T) -> T {
+        work(&mut self.lock())
     }
 
     #[cold]
-    fn lock_contended(&self) -> Locked<'_> {
+    fn lock_contended<'a>(&'a self, error: TryLockError<Guard<'a>>) -> Guard<'a> {
+        if let TryLockError::Poisoned(poisoned) = error {
+            return poisoned.into_inner();
+        }
         self.signals.contenders.fetch_add(1, Ordering::Relaxed);
-        let guard = self.reactor.lock().unwrap_or_else(PoisonError::into_inner);
+        let guard = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         self.signals.contenders.fetch_sub(1, Ordering::Relaxed);
-        Locked::new(self, guard)
+        guard
     }
 
     /// For a fork and for the end of the process, when the lock's holder may never run again.
     pub(super) fn lock_within(&self, limit: Duration) -> Option<Locked<'_>> {
         let start = Instant::now();
         self.signals.contenders.fetch_add(1, Ordering::Relaxed);
-        let mut locked = self.try_lock();
-        while locked.is_none() && start.elapsed() < limit {
-            std::thread::yield_now();
-            locked = self.try_lock();
-        }
+        let guard = loop {
+            match self.state.try_lock() {
+                Ok(guard) => break Some(guard),
+                Err(TryLockError::Poisoned(poisoned)) => break Some(poisoned.into_inner()),
+                Err(_) if start.elapsed() >= limit => break None,
+                Err(_) => std::thread::yield_now(),
+            }
+        };
         self.signals.contenders.fetch_sub(1, Ordering::Relaxed);
-        locked
+        guard.map(|guard| Locked::new(self, guard))
     }
 
     pub(crate) fn metrics(&self) -> Metrics {
-        Metrics::new(self.id, Arc::clone(&self.provider), self.lock().snapshot())
+        Metrics::new(self.id, Arc::clone(&self.provider), self.lock().stats())
     }
 
     #[inline]
@@ -133,38 +141,44 @@ impl Shared {
         self.signals.contenders.load(Ordering::Relaxed) > 0
     }
 
-    /// Keeps the backstop away until it next looks.
+    /// Keeps the progress thread away until it next looks.
     #[inline]
-    pub(crate) fn renew_lease(&self) {
-        self.signals.is_leased.store(true, Ordering::Relaxed);
+    pub(crate) fn renew_token(&self) {
+        self.signals.is_token_renewed.store(true, Ordering::Relaxed);
     }
 
-    /// Says whether it had been renewed.
+    /// Says whether the poll token has been renewed since the last call.
     #[inline]
-    pub(crate) fn end_lease(&self) -> bool {
-        let is_leased = &self.signals.is_leased;
-        is_leased.load(Ordering::Relaxed) && is_leased.swap(false, Ordering::Relaxed)
+    pub(crate) fn take_token_renewal(&self) -> bool {
+        let is_renewed = &self.signals.is_token_renewed;
+        is_renewed.load(Ordering::Relaxed) && is_renewed.swap(false, Ordering::Relaxed)
     }
 }
 
 impl<'a> Locked<'a> {
     #[inline]
-    fn new(shared: &'a Shared, guard: MutexGuard<'a, Reactor>) -> Self {
+    fn new(shared: &'a Shared, guard: Guard<'a>) -> Self {
         // SAFETY: dropping this value leaves before it unlocks, and it is never forgotten.
-        unsafe { guard.tcp.enter() };
+        unsafe { guard.reactor.core.workarounds.locked() };
         Self {
             shared,
             guard: Some(guard),
         }
     }
 
+    #[inline]
+    pub(super) fn state(&mut self) -> &mut State {
+        (self.guard.as_mut()).expect("the guard is taken only on drop")
+    }
+
     #[inline(never)]
-    fn unlock_and_follow_up(&self, mut reactor: MutexGuard<'_, Reactor>) {
-        let must_rouse = std::mem::take(&mut reactor.lease.must_rouse);
-        let deferred = std::mem::replace(&mut reactor.waiters.deferred, deferred::spare());
-        drop(reactor);
-        if must_rouse {
-            self.shared.tasks.bell.ring();
+    fn unlock_and_follow_up(shared: &Shared, mut guard: Guard<'_>) {
+        let waiters = &mut guard.reactor.core.waiters;
+        let must_unpark = std::mem::take(&mut waiters.activity.must_unpark);
+        let deferred = std::mem::replace(&mut waiters.deferred, deferred::spare());
+        drop(guard);
+        if must_unpark {
+            shared.tasks.unparker.unpark();
         }
         deferred::run(deferred);
     }
@@ -173,11 +187,11 @@ impl<'a> Locked<'a> {
 impl Drop for Locked<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        Tracker::leave();
-        if let Some(reactor) = self.guard.take()
-            && (reactor.lease.must_rouse || !reactor.waiters.deferred.is_empty())
+        Workarounds::unlocking();
+        if let Some(mut guard) = self.guard.take()
+            && (guard.reactor.has_woken() || guard.reactor.core.waiters.activity.must_unpark)
         {
-            self.unlock_and_follow_up(reactor);
+            Self::unlock_and_follow_up(self.shared, guard);
         }
     }
 }
@@ -187,17 +201,14 @@ impl Deref for Locked<'_> {
 
     #[inline]
     fn deref(&self) -> &Reactor {
-        self.guard
-            .as_ref()
-            .expect("the guard is taken only on drop")
+        let guard = self.guard.as_ref();
+        &guard.expect("the guard is taken only on drop").reactor
     }
 }
 
 impl DerefMut for Locked<'_> {
     #[inline]
     fn deref_mut(&mut self) -> &mut Reactor {
-        self.guard
-            .as_mut()
-            .expect("the guard is taken only on drop")
+        &mut self.state().reactor
     }
 }

@@ -1,30 +1,20 @@
 //! The one way in which every future waits.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::task::{Context, Poll, Waker, ready};
 
-use super::budget;
-use super::spin::{Spin, Spinner, Spun};
-use crate::reactor::{Reactor, Ticket, WaiterId};
-use crate::runtime::{Locked, Shared};
-
-/// When a future begins to spin.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Pace {
-    /// At its first poll. For what a peer sends.
-    Eager,
-    /// After yielding once, so that its siblings in a batch get posted too.
-    Polite,
-    /// One turn in each poll. For a task whose neighbours have work to do before anything can come.
-    Yielding,
-    /// Never. For what takes long anyway.
-    Patient,
-}
+use super::policy::{Next, Pace, Spin};
+use super::shared::State;
+use super::{Locked, Shared, budget};
+use crate::reactor::{Handoff, Reactor, Ticket};
 
 /// A future's state as a waiter. Its owner must [`cancel`](Self::cancel) it when dropped.
 #[derive(Debug, Default)]
 pub(crate) struct Wait {
-    id: Option<WaiterId>,
+    is_pending: bool,
+    /// `None` unless it has parked since it was last polled.
+    ticket: Option<Ticket>,
     spin: Spin,
 }
 
@@ -35,6 +25,13 @@ struct Waiter<'a> {
 }
 
 impl Wait {
+    /// Ends the wait with no lock, if the reactor has handed it its result.
+    #[inline]
+    pub(crate) fn take<T>(&mut self, slot: Option<&Handoff<T>>) -> Option<T> {
+        let (ticket, slot) = self.ticket.zip(slot)?;
+        slot.take(ticket).inspect(|_| *self = Self::default())
+    }
+
     /// Polls until `is_ready` holds, and gives the reactor in that state. Given a ticket, `is_ready`
     /// must enlist it unless it holds.
     #[inline(always)]
@@ -46,22 +43,22 @@ impl Wait {
         mut is_ready: impl FnMut(&mut Reactor, Option<Ticket>) -> bool,
     ) -> Poll<Locked<'a>> {
         let permit = ready!(budget::poll_permit(cx));
-        let mut reactor = shared.lock();
-        let is_found = self.id.is_none()
-            && (is_ready(&mut reactor, None)
+        let mut locked = shared.lock();
+        let is_found = !self.is_pending
+            && (is_ready(&mut locked, None)
                 || pace == Pace::Eager
-                    && shared.glance_under(&mut reactor, |reactor| is_ready(reactor, None)));
-        let spun = match is_found {
-            true => Spun::Ready,
-            false => self.resume(shared, &mut reactor, cx, pace, &mut is_ready),
+                    && shared.fast_poll(locked.state(), |reactor| is_ready(reactor, None)));
+        let next = match is_found {
+            true => Next::Ready,
+            false => self.resume(shared, locked.state(), cx, pace, &mut is_ready),
         };
-        if spun == Spun::Ready {
+        if next == Next::Ready {
             permit.spend();
-            return Poll::Ready(reactor);
+            return Poll::Ready(locked);
         }
-        drop(reactor);
+        drop(locked);
         permit.yielding();
-        spun.reschedule(cx);
+        reschedule(next, cx);
         Poll::Pending
     }
 
@@ -84,23 +81,18 @@ impl Wait {
         value.map_or(Poll::Pending, Poll::Ready)
     }
 
-    /// Like [`poll`](Self::poll), but only looks and leaves the waker. It takes no turn, lease or budget, so
-    /// a waker may call it.
+    /// Like [`poll`](Self::poll), but only looks and leaves the waker. It makes no progress and takes no
+    /// budget, so a waker may call it.
     #[inline]
     pub(crate) fn check_or_enlist<T>(
         &mut self,
-        shared: &Shared,
+        locked: &mut Locked<'_>,
         waker: &Waker,
         check: impl FnOnce(&mut Reactor, Option<Ticket>) -> Option<T>,
     ) -> Poll<T> {
-        let reactor = &mut *shared.lock();
-        let id = *self.id.get_or_insert_with(|| reactor.waiters.insert());
-        reactor.waiters.revoke_tickets(id);
-        let ticket = reactor.waiters.ticket(id, waker);
-        let value = check(reactor, Some(ticket));
-        if value.is_some() {
-            self.leave(reactor);
-        }
+        self.unpark(locked);
+        (self.is_pending, self.ticket) = (true, Some(locked.core.waiters.park(waker, false)));
+        let value = check(locked, self.ticket).inspect(|_| self.leave(locked));
         value.map_or(Poll::Pending, Poll::Ready)
     }
 
@@ -113,104 +105,100 @@ impl Wait {
         pace: Pace,
         is_done: impl Fn() -> bool,
     ) -> Poll<()> {
-        let has_woken = |reactor: &mut Reactor| !reactor.waiters.deferred.is_empty();
-        if self.id.is_none()
+        if !self.is_pending
             && pace == Pace::Eager
-            && shared.glance_under(&mut shared.lock(), has_woken)
+            && shared.fast_poll(shared.lock().state(), Reactor::has_woken)
             && is_done()
         {
             return Poll::Ready(());
         }
-        let spun = self.resume(shared, &mut shared.lock(), cx, pace, &mut |_, _| false);
+        let next = self.resume(shared, shared.lock().state(), cx, pace, &mut |_, _| false);
         if is_done() {
             self.cancel(shared);
             return Poll::Ready(());
         }
-        spun.reschedule(cx);
+        reschedule(next, cx);
         Poll::Pending
     }
 
     #[inline]
     pub(crate) fn is_pending(&self) -> bool {
-        self.id.is_some()
+        self.is_pending
     }
 
     #[inline]
     pub(crate) fn cancel(&mut self, shared: &Shared) {
-        if self.is_pending() {
+        if self.is_pending {
             self.leave(&mut shared.lock());
         }
     }
 
-    /// Stops waiting, and passes the lease on.
+    /// Stops waiting, and passes the poll token on.
     #[inline]
-    pub(crate) fn leave(&mut self, reactor: &mut Reactor) {
-        if let Some(id) = self.id.take() {
-            reactor.waiters.remove(id);
-            // One that was woken to take the lease over, and needs it no more, passes it on too.
-            let was_due = std::mem::take(&mut self.spin).is_on_standby() && reactor.lease.is_free();
-            if reactor.lease.release(id) || was_due {
-                reactor.waiters.wake_latest(&mut reactor.lease.standby);
-            }
+    pub(crate) fn leave(&mut self, locked: &mut Locked<'_>) {
+        self.end(locked.state());
+    }
+
+    #[inline]
+    fn end(&mut self, state: &mut State) {
+        self.unpark(&mut state.reactor);
+        let waiters = &mut state.reactor.core.waiters;
+        if state.policy.leave(std::mem::take(self).spin)
+            && !state.standby.is_one_on_its_way(waiters)
+        {
+            state.standby.wake_newest(waiters);
         }
     }
 
-    /// The whole of a wait, for which a glance was not enough.
+    #[inline]
+    fn unpark(&mut self, reactor: &mut Reactor) {
+        if let Some(ticket) = self.ticket.take() {
+            reactor.core.waiters.release(ticket);
+        }
+    }
+
+    /// The whole of a wait, for which a fast poll was not enough.
     #[inline(never)]
     fn resume(
         &mut self,
         shared: &Shared,
-        reactor: &mut Reactor,
+        state: &mut State,
         cx: &Context<'_>,
         pace: Pace,
         is_ready: &mut dyn FnMut(&mut Reactor, Option<Ticket>) -> bool,
-    ) -> Spun {
-        let is_first_poll = self.id.is_none();
-        if let Some(id) = self.id {
-            reactor.waiters.revoke_tickets(id);
-        }
-        let spun = match !is_first_poll && is_ready(reactor, None) {
-            true => Spun::Ready,
-            false => self.spin_or_enlist(shared, reactor, cx, pace, is_ready),
+    ) -> Next {
+        self.unpark(&mut state.reactor);
+        let was_pending = std::mem::replace(&mut self.is_pending, true);
+        let mut next = match was_pending && is_ready(&mut state.reactor, None) {
+            true => Next::Ready,
+            false => shared.spin_in_poll(state, (&mut self.spin, pace), |reactor| {
+                is_ready(reactor, None)
+            }),
         };
-        if spun == Spun::Ready {
-            self.leave(reactor);
+        if next == Next::Park {
+            let waiters = &mut state.reactor.core.waiters;
+            self.ticket = Some(waiters.park(cx.waker(), true));
+            if let Spin::Standby = self.spin {
+                state.standby.enlist::<()>(self.ticket, waiters);
+            }
+            if is_ready(&mut state.reactor, self.ticket) {
+                next = Next::Ready;
+            }
         }
-        spun
+        if next == Next::Ready {
+            self.end(state);
+        }
+        next
     }
+}
 
-    #[inline]
-    fn spin_or_enlist(
-        &mut self,
-        shared: &Shared,
-        reactor: &mut Reactor,
-        cx: &Context<'_>,
-        pace: Pace,
-        is_ready: &mut dyn FnMut(&mut Reactor, Option<Ticket>) -> bool,
-    ) -> Spun {
-        let id = *self.id.get_or_insert_with(|| reactor.waiters.insert());
-        let spinner = Spinner {
-            shared,
-            reactor,
-            id,
-            pace,
-            is_ready,
-        };
-        let spun = spinner.run(&mut self.spin);
-        if spun != Spun::Park {
-            return spun;
-        }
-        let ticket = reactor.waiters.ticket(id, cx.waker());
-        if self.spin.is_on_standby() {
-            reactor
-                .waiters
-                .enlist::<()>(&mut reactor.lease.standby, Some(ticket));
-        }
-        if is_ready(reactor, Some(ticket)) {
-            Spun::Ready
-        } else {
-            Spun::Park
-        }
+/// Has the task polled again, if that is what it wants.
+fn reschedule(next: Next, cx: &mut Context<'_>) {
+    match next {
+        Next::Yield => cx.waker().wake_by_ref(),
+        // Its first poll leaves the waker with the scheduler. Outside Tokio it wakes at once.
+        Next::GiveWay => _ = pin!(tokio::task::yield_now()).poll(cx),
+        Next::Ready | Next::Park | Next::Retire { .. } => {}
     }
 }
 

@@ -186,7 +186,7 @@ impl DeviceRegion {
         }
     }
 
-    /// Like [`Region::release`]. On the direct path, exposed memory may else be held back, still
+    /// Like [`Region::release`]. On the direct path, exposed memory may else be quarantined, still
     /// allocated, until the endpoints that are open have closed.
     ///
     /// # Safety

@@ -143,7 +143,7 @@ impl DomainBuilder {
         self
     }
 
-    /// Caps the dropped regions that are held back because a peer could still be using them,
+    /// Caps the dropped regions that are quarantined because a peer could still be using them,
     /// 1 TiB by default. Above it, exposing more memory fails.
     pub fn held_back_limit(mut self, bytes: usize) -> Self {
         self.held_back_limit = bytes;

@@ -259,9 +259,9 @@ impl Domain {
     /// [wakes no sleeper](Provider::wakes_sleepers).
     pub fn rouse(&self) {
         let mut reactor = self.shared().lock();
-        reactor.turn();
-        reactor.lease.touch();
-        reactor.lease.replan();
+        reactor.progress();
+        reactor.core.waiters.activity.touch();
+        reactor.core.waiters.activity.replan();
     }
 
     /// Shuts the domain down, whoever else has a handle, and waits until libfabric is closed.
@@ -277,9 +277,7 @@ impl Domain {
         let shared = self.shared();
         shared.tasks.request_stop();
         shared
-            .until(Pace::Patient, |reactor, ticket| {
-                reactor.check_stopped(ticket)
-            })
+            .until(Pace::Never, |reactor, ticket| reactor.check_stopped(ticket))
             .await;
     }
 
@@ -295,8 +293,13 @@ impl Domain {
     /// it opens on them may be used only inside such a call, and must be closed before the domain is.
     pub unsafe fn with_raw<T>(&self, work: impl FnOnce(RawDomain) -> T) -> Result<T> {
         let mut reactor = self.shared().lock();
-        let (fabric, domain) = reactor.raw_roots().during("with_raw").on(self.provider())?;
-        reactor.lease.replan();
+        let roots = reactor
+            .core
+            .roots()
+            .during("with_raw")
+            .on(self.provider())?;
+        let (fabric, domain) = (roots.fabric.as_ptr(), roots.domain.as_ptr());
+        reactor.core.waiters.activity.replan();
         let info = self.shared().info.as_ptr();
         Ok(work(RawDomain {
             fabric,

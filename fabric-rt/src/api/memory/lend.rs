@@ -179,10 +179,10 @@ impl Source for Message {}
 unsafe impl Part for Message {
     #[inline]
     fn contents(&self) -> Memory {
-        match &self.body {
-            Body::Registered(buffer) => buffer.contents(),
-            Body::Heap(bytes) => bytes.contents(),
-            Body::Inline(_) => Memory::of(self).in_value(),
+        match &self.0 {
+            Body::Registered(buffer, _) => buffer.contents(),
+            Body::Heap(bytes, _) => bytes.contents(),
+            Body::Inline { .. } => Memory::of(self).in_value(),
         }
     }
 }

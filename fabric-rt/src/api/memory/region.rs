@@ -272,7 +272,7 @@ impl Region {
         let waited = shared.until(Pace::Eager, |reactor, ticket| {
             match word.load(Ordering::Acquire) {
                 value if value >= threshold => Some(Ok(value)),
-                _ => reactor.watch_word(make_test, ticket),
+                _ => reactor.words.watch(&mut reactor.core, make_test, ticket),
             }
         });
         waited.await.during("wait_u64").on(&shared.provider)
@@ -355,14 +355,19 @@ impl Drop for Whole {
             && !self.shared.provider.quirks.region_close_lets_go;
         let backing = self.backing.take().filter(|_| at_risk);
         let key = self.remote.key();
-        if let Some(backing) =
-            backing.and_then(|all| self.shared.lock().hold_while_in_use(key, all))
-        {
+        if let Some(backing) = backing.and_then(|all| {
+            self.shared.with(|reactor| {
+                reactor
+                    .registrations
+                    .quarantine_while_in_use(&mut reactor.core, key, all)
+            })
+        }) {
             if let Backing::Ours(mapping) = &backing {
                 // SAFETY: every reference borrowed from a `Region`, and the last one is gone.
                 unsafe { mapping.discard_pages() };
             }
-            self.shared.lock().hold_back(backing);
+            self.shared
+                .with(|reactor| reactor.registrations.quarantine(&mut reactor.core, backing));
         }
     }
 }

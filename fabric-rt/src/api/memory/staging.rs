@@ -5,8 +5,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::ids::EndpointId;
 use crate::mem::{Buffer, Direction, Memory, Place, Pool, Span};
-use crate::reactor::EndpointId;
 use crate::runtime::{Registration, Shared};
 
 /// Above this size, registering a buffer in place costs less than copying it.

@@ -18,7 +18,7 @@ use crate::api::memory::{Part, Staging};
 use crate::base::error::{Error, ErrorKind, Result, TransferError, TransferResult};
 use crate::mem::Place;
 use crate::provider::Annotate;
-use crate::reactor::Outcome;
+use crate::reactor::{Handoff, Outcome, Reactor, Ticket};
 use crate::runtime::{Pace, Wait, budget};
 
 /// What it means for a send or a write to have completed.
@@ -71,6 +71,7 @@ pub struct Transfer<B: Send + 'static> {
     options: Options,
     state: State,
     wait: Wait,
+    handoff: Option<Handoff<()>>,
 }
 
 /// Gives the buffers of a transfer one by one. It must reach them without moving their bytes.
@@ -111,6 +112,7 @@ impl<B: Send + 'static> Transfer<B> {
             options: Options::default(),
             state: State::Unstarted,
             wait: Wait::default(),
+            handoff: None,
         }
     }
 
@@ -209,12 +211,13 @@ impl<B: Send + 'static> Transfer<B> {
         }
         if let State::InFlight(id) = self.state {
             let peer = self.peer.clone();
-            let mut reactor = peer.shared().lock();
-            self.wait.leave(&mut reactor);
-            self.state = State::Over(match reactor.check_transfer(id, None) {
+            let mut locked = peer.shared().lock();
+            self.wait.leave(&mut locked);
+            let reactor = &mut *locked;
+            self.state = State::Over(match reactor.tx.check(id, None) {
                 Some(Outcome::Finished(result)) => result,
                 unfinished => {
-                    reactor.detach_transfer(id, self.take_memory());
+                    reactor.tx.detach(&mut reactor.core, id, self.take_memory());
                     if let Some(Outcome::Stuck(error)) = unfinished {
                         Err(error)
                     } else {
@@ -239,7 +242,7 @@ impl<B: Send + 'static> Transfer<B> {
     pub fn try_finish(&mut self) -> Option<TransferResult<B>> {
         self.ensure_started();
         if let State::InFlight(id) = self.state {
-            let outcome = self.peer.shared().lock().check_transfer(id, None)?;
+            let outcome = self.peer.shared().lock().tx.check(id, None)?;
             self.settle(outcome);
         }
         Some(self.take_result())
@@ -254,9 +257,9 @@ impl<B: Send + 'static> Transfer<B> {
     pub fn poll_passive(&mut self, waker: &Waker) -> Poll<TransferResult<B>> {
         self.ensure_started();
         if let State::InFlight(id) = self.state {
-            let check =
-                |reactor: &mut crate::reactor::Reactor, ticket| reactor.check_transfer(id, ticket);
-            let outcome = ready!(self.wait.check_or_enlist(self.peer.shared(), waker, check));
+            let check = |reactor: &mut Reactor, ticket| reactor.tx.check(id, ticket);
+            let outcome =
+                ready!((self.wait).check_or_enlist(&mut self.peer.shared().lock(), waker, check));
             self.settle(outcome);
         }
         Poll::Ready(self.take_result())
@@ -317,7 +320,7 @@ impl<B: Send + 'static> Transfer<B> {
             && only.place() != Place::Device
             && let Some(step) = self.options.injection(&self.action, only.len(), &shared.provider)
             // SAFETY: we own the buffer, and it stays in place during the call.
-            && unsafe { shared.lock().try_inject(to, &step, only.bare())? }
+            && unsafe { self.peer.try_inject(&step, only.bare())? }
         {
             return Ok(State::Over(Ok(())));
         }
@@ -331,13 +334,14 @@ impl<B: Send + 'static> Transfer<B> {
             .options
             .limit
             .or((!is_patient).then(|| self.peer.time_limit()));
-        let mut reactor = shared.lock();
+        let mut locked = shared.lock();
+        let Reactor { tx, core, .. } = &mut *locked;
         if let Some(scope) = scope {
             // Under the lock, it either has failed or will find this transfer when it does.
             scope.check()?;
             plan.scope = Some(scope.id());
         }
-        if !may_queue && !reactor.is_clear(to)? {
+        if !may_queue && !tx.is_clear(core, to)? {
             return Err(Error::new(
                 ErrorKind::WouldBlock,
                 "the peer is still being connected to, or too many transfers are in flight",
@@ -345,11 +349,11 @@ impl<B: Send + 'static> Transfer<B> {
         }
         // SAFETY: the buffers and the staging leave `self` only once the reactor says `Finished`, or
         // for the reactor itself. Forgetting `self` leaks them (rule 1).
-        let id = unsafe { reactor.submit(to, plan, limit)? };
+        let id = unsafe { tx.submit(core, to, plan, limit)? };
         if let Some(staging_plan) = staging_plan
-            && let Some(gate) = reactor.gate_of(id)
+            && let Some(gate) = tx.gate_of(id)
         {
-            drop(reactor);
+            drop(locked);
             staging_plan.start(&self.peer, gate);
         }
         Ok(State::InFlight(id))
@@ -364,9 +368,10 @@ impl<B: Send + 'static> Transfer<B> {
         if let State::InFlight(id) = self.state {
             self.state = State::Over(Ok(()));
             let memory = self.take_memory();
-            let mut reactor = self.peer.shared().lock();
-            self.wait.leave(&mut reactor);
-            reactor.abandon_transfer(id, memory);
+            let mut locked = self.peer.shared().lock();
+            self.wait.leave(&mut locked);
+            let reactor = &mut *locked;
+            reactor.tx.abandon(&mut reactor.core, id, memory);
         }
     }
 
@@ -389,15 +394,23 @@ impl<B: Send + Unpin + 'static> Future for Transfer<B> {
         let this = self.get_mut();
         // One that was started by hand has no siblings waiting behind it to be posted.
         let pace = match this.state {
-            State::Unstarted => Pace::Polite,
+            State::Unstarted => Pace::AfterYield,
             _ => Pace::Eager,
         };
         // Before anything can return `Pending` (rule 4).
         this.ensure_started();
         if let State::InFlight(id) = this.state {
-            let check =
-                |reactor: &mut crate::reactor::Reactor, ticket| reactor.check_transfer(id, ticket);
-            let outcome = ready!(this.wait.poll(this.peer.shared(), cx, pace, check));
+            let is_handed = this.wait.take(this.handoff.as_ref()).is_some();
+            let check = |reactor: &mut Reactor, ticket: Option<Ticket>| {
+                if ticket.is_some() && this.handoff.is_none() {
+                    this.handoff = Some(reactor.tx.handoff(id));
+                }
+                reactor.tx.check(id, ticket)
+            };
+            let outcome = match is_handed {
+                true => Outcome::Finished(Ok(())),
+                false => ready!(this.wait.poll(this.peer.shared(), cx, pace, check)),
+            };
             this.settle(outcome);
         } else {
             ready!(budget::poll_charge(cx));

@@ -110,8 +110,8 @@ impl StagingTask {
             }
             Ok(true)
         });
-        let mut given_up = pin!(self.peer.shared().until(Pace::Patient, |reactor, ticket| {
-            reactor.check_given_up(self.gate, ticket)
+        let mut given_up = pin!(self.peer.shared().until(Pace::Never, |reactor, ticket| {
+            reactor.tx.check_given_up(self.gate, ticket)
         }));
         poll_fn(|cx| match met.as_mut().poll(cx) {
             Poll::Pending => given_up.as_mut().poll(cx).map(|()| Ok(false)),
@@ -121,14 +121,21 @@ impl StagingTask {
     }
 
     async fn next_landed(&self) -> Vec<usize> {
-        let landed = self.peer.shared().until(Pace::Polite, |reactor, ticket| {
-            reactor.check_gate(self.gate, ticket)
-        });
+        let landed = self
+            .peer
+            .shared()
+            .until(Pace::AfterYield, |reactor, ticket| {
+                reactor.tx.check_gate(self.gate, ticket)
+            });
         landed.await
     }
 
     fn release(&self, steps: usize) -> bool {
-        self.peer.shared().lock().release_steps(self.gate, steps)
+        (self.peer.shared()).with(|reactor| {
+            reactor
+                .tx
+                .release_steps(&mut reactor.core, self.gate, steps)
+        })
     }
 }
 
@@ -139,15 +146,19 @@ impl Drop for StagingTask {
         let cancelled = || Error::new(ErrorKind::Closed, cause);
         if self.copies.0.is_empty() {
             let result = self.result.take().unwrap_or_else(|| Err(cancelled()));
-            return peer.shared().lock().remove_gate(gate, result);
+            return peer
+                .shared()
+                .with(|reactor| reactor.tx.remove_gate(&mut reactor.core, gate, result));
         }
-        peer.shared().lock().fail_gated(gate, cancelled());
+        peer.shared()
+            .with(|reactor| reactor.tx.fail_gated(&mut reactor.core, gate, cancelled()));
         let mut copies = std::mem::take(&mut self.copies);
         // Without the runtime, the transfer's memory is leaked.
         if let Ok(runtime) = own_runtime() {
             runtime.spawn(async move {
                 let result = copies.finish_all().await;
-                peer.shared().lock().remove_gate(gate, result);
+                peer.shared()
+                    .with(|reactor| reactor.tx.remove_gate(&mut reactor.core, gate, result));
             });
         }
     }

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -24,7 +25,7 @@ pub struct JoinHandle<T> {
     is_aborted: Arc<AtomicBool>,
     waker: Waker,
     /// A handle that keeps the domain running.
-    domain: Option<Arc<dyn Send + Sync>>,
+    domain: Option<Arc<dyn Send + Sync + RefUnwindSafe + UnwindSafe>>,
 }
 
 /// Why a task gave no result: it panicked, or was cancelled by an abort or by the domain's shutdown.
@@ -43,7 +44,10 @@ impl<T> JoinHandle<T> {
         }
     }
 
-    pub(crate) fn keeping(mut self, domain: Arc<dyn Send + Sync>) -> Self {
+    pub(crate) fn keeping(
+        mut self,
+        domain: Arc<dyn Send + Sync + RefUnwindSafe + UnwindSafe>,
+    ) -> Self {
         self.domain = Some(domain);
         self
     }

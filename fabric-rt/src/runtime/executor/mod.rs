@@ -1,10 +1,10 @@
-//! The domain's thread: it runs tasks, and turns the reactor whenever nobody else does.
+//! The progress thread: it runs the domain's tasks, and makes progress whenever nobody else does.
 
-mod backstop;
-mod bell;
 mod join;
+mod progress;
 mod tasks;
 mod thread;
+mod unparker;
 
 pub use join::{JoinError, JoinHandle};
 pub(crate) use tasks::Tasks;

@@ -8,12 +8,12 @@ use std::task::Waker;
 
 use slab::Slab;
 
-use super::bell::Bell;
 use super::join::{self, JoinHandle, Supervised};
+use super::unparker::Unparker;
 use crate::base::error::Result;
 use crate::base::platform::{self, AtomicBool, Mutex, MutexGuard};
 
-/// Polls between two turns of the reactor, so that busy tasks cannot starve it.
+/// Polls between two rounds of progress, so that busy tasks cannot starve the reactor.
 const BATCH: usize = 64;
 
 type Runnable = async_task::Runnable<Arc<Tasks>>;
@@ -27,16 +27,16 @@ platform::thread_local! {
 }
 
 pub(crate) struct Tasks {
-    pub(crate) bell: Bell,
+    pub(crate) unparker: Unparker,
     inner: Mutex<Inner>,
-    has_mail: AtomicBool,
+    has_remote_work: AtomicBool,
     is_stopping: AtomicBool,
 }
 
 #[derive(Default)]
 struct Inner {
     /// Tasks that other threads have woken.
-    mail: Vec<Runnable>,
+    remote: Vec<Runnable>,
     /// Every task whose future still exists. Only the domain's thread may drop those.
     alive: Slab<Option<Waker>>,
     is_closed: bool,
@@ -61,9 +61,9 @@ pub fn spawn_local<F: Future + 'static>(future: F) -> JoinHandle<F::Output> {
 impl Tasks {
     pub(crate) fn new() -> Result<Self> {
         Ok(Self {
-            bell: Bell::new()?,
+            unparker: Unparker::new()?,
             inner: Mutex::default(),
-            has_mail: AtomicBool::new(false),
+            has_remote_work: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
         })
     }
@@ -102,7 +102,7 @@ impl Tasks {
 
     pub(crate) fn request_stop(&self) {
         self.is_stopping.store(true, Ordering::Relaxed);
-        self.bell.ring();
+        self.unparker.unpark();
     }
 
     #[inline]
@@ -117,21 +117,21 @@ impl Tasks {
     }
 
     #[inline]
-    pub(crate) fn has_mail(&self) -> bool {
-        self.has_mail.load(Ordering::Relaxed)
+    pub(crate) fn has_remote_work(&self) -> bool {
+        self.has_remote_work.load(Ordering::Relaxed)
     }
 
     /// Whether any task is due. Only the domain's thread can tell.
     #[inline]
     pub(crate) fn has_work(&self) -> bool {
-        self.has_mail() || !QUEUE.with_borrow(VecDeque::is_empty)
+        self.has_remote_work() || !QUEUE.with_borrow(VecDeque::is_empty)
     }
 
     /// Polls the tasks that are due, and says whether there were any. One that wakes itself waits for
     /// the next batch.
     #[inline]
     pub(super) fn run_batch(&self) -> bool {
-        self.collect_mail();
+        self.collect_remote();
         let due = QUEUE.with_borrow(VecDeque::len).min(BATCH);
         for _ in 0..due {
             if let Some(runnable) = QUEUE.with_borrow_mut(VecDeque::pop_front) {
@@ -153,7 +153,7 @@ impl Tasks {
         drop(inner);
         wakers.into_iter().for_each(Waker::wake);
         loop {
-            self.collect_mail();
+            self.collect_remote();
             while let Some(runnable) = QUEUE.with_borrow_mut(VecDeque::pop_front) {
                 drop(runnable);
             }
@@ -161,7 +161,7 @@ impl Tasks {
                 return;
             }
             // Another thread is in the midst of scheduling one.
-            self.bell.sleep(&[], Some(crate::runtime::TICK));
+            self.unparker.park(&[], Some(super::progress::TICK));
         }
     }
 
@@ -199,11 +199,11 @@ impl Tasks {
     }
 
     #[inline]
-    fn collect_mail(&self) {
-        if self.has_mail.load(Ordering::Relaxed) {
+    fn collect_remote(&self) {
+        if self.has_remote_work.load(Ordering::Relaxed) {
             let mut inner = self.inner();
-            self.has_mail.store(false, Ordering::Relaxed);
-            QUEUE.with_borrow_mut(|queue| queue.extend(inner.mail.drain(..)));
+            self.has_remote_work.store(false, Ordering::Relaxed);
+            QUEUE.with_borrow_mut(|queue| queue.extend(inner.remote.drain(..)));
         }
     }
 
@@ -218,8 +218,8 @@ fn schedule(runnable: Runnable) {
     }
     let tasks = Arc::clone(runnable.metadata());
     let mut inner = tasks.inner();
-    inner.mail.push(runnable);
-    tasks.has_mail.store(true, Ordering::Relaxed);
+    inner.remote.push(runnable);
+    tasks.has_remote_work.store(true, Ordering::Relaxed);
     drop(inner);
-    tasks.bell.ring();
+    tasks.unparker.unpark();
 }

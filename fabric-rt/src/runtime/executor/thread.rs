@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity, set_current_timer_slack};
 use tokio::runtime::{Handle, Runtime, RuntimeFlavor};
 
-use super::backstop::Backstop;
+use super::progress::ProgressThread;
 use crate::base::error::{Error, Result};
 use crate::base::platform;
 use crate::runtime::Shared;
@@ -51,14 +51,14 @@ pub(crate) fn start_thread(shared: &Arc<Shared>, settings: &ThreadSettings) -> R
         let _span = tracing::debug_span!(parent: None, "domain", id, provider).entered();
         shared.tasks.adopt_thread();
         let _stop = StopOnDrop(&shared);
-        let mut backstop = Backstop::new(&shared);
+        let mut thread = ProgressThread::new(&shared);
         while !shared.tasks.is_stopping() {
-            backstop.round();
+            thread.round();
         }
         shared.tasks.cancel_all();
         shared.lock().begin_stop();
-        while !shared.lock().all_endpoints_ended() {
-            backstop.round();
+        while shared.lock().core.cm.live() > 0 {
+            thread.round();
         }
     };
     let spawned = platform::spawn(name, main);

@@ -28,7 +28,7 @@ const SPIN_LIMIT: Duration = Duration::from_micros(5);
 const MOST_PAUSES: u32 = 8;
 /// How often a holder that keeps us out is checked for being alive.
 const LIVENESS_PERIOD: Duration = Duration::from_millis(100);
-/// The looks at the queue of commands between two turns of a spin, which come to about a microsecond.
+/// The looks at the queue of commands between two rounds of a spin, which come to about a microsecond.
 const LOOKS: usize = 32;
 /// The highest process id that Linux gives out.
 const HIGHEST_PID: u32 = 1 << 22;
@@ -69,7 +69,7 @@ pub(crate) struct LockGuard {
 unsafe impl Send for LockGuard {}
 
 /// Permission to call the provider, until it is dropped.
-pub(crate) struct Pass(Option<NonNull<AtomicU16>>);
+pub(crate) struct Pass(NonNull<AtomicU16>);
 
 impl LockGuard {
     /// `None` if the file is not laid out as expected.
@@ -97,20 +97,16 @@ impl LockGuard {
         })
     }
 
-    /// Passes through `guard` if there is one. `None` means that the call must be tried later.
+    /// `None` means that the call must be tried later.
     ///
     /// # Safety
     ///
     /// The pass must be dropped before the guard.
     #[inline]
-    pub(crate) unsafe fn pass(guard: &Option<Self>) -> Option<Pass> {
-        let Some(guard) = guard else {
-            return Some(Pass(None));
-        };
-        let is_inside = guard.try_enter() || guard.wait_to_enter();
-        is_inside.then(|| {
-            guard.refused.set(None);
-            Pass(Some(guard.holder().into()))
+    pub(crate) unsafe fn pass(&self) -> Option<Pass> {
+        (self.try_enter() || self.wait_to_enter()).then(|| {
+            self.refused.set(None);
+            Pass(self.holder().into())
         })
     }
 
@@ -232,10 +228,8 @@ impl Drop for LockGuard {
 impl Drop for Pass {
     #[inline]
     fn drop(&mut self) {
-        if let Some(holder) = self.0 {
-            // SAFETY: the guard is still mapped, as its caller promised.
-            unsafe { holder.as_ref() }.store(0, Ordering::Release);
-        }
+        // SAFETY: the guard is still mapped, as its caller promised.
+        unsafe { self.0.as_ref() }.store(0, Ordering::Release);
     }
 }
 

@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use fabric_sys as sys;
 
 pub(crate) use self::conn_requests::Unanswered;
-pub(crate) use self::lock_guard::LockGuard;
+pub(crate) use self::lock_guard::{LockGuard, Pass};
 pub(crate) use self::process::Process;
 use super::interpose::DeferredFree;
 use super::layout::{self, Layout};

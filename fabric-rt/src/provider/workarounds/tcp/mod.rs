@@ -6,7 +6,7 @@ mod framing;
 mod keep_alive;
 
 use std::cell::{Cell, RefCell};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
 use std::rc::Rc;
@@ -17,6 +17,7 @@ use fnv::{FnvHashMap, FnvHashSet};
 
 pub(crate) use self::framing::Direction;
 use self::framing::Framing;
+use super::Liveness;
 
 thread_local! {
     /// Those of the domain whose lock this thread holds, or null.
@@ -35,7 +36,10 @@ pub(crate) struct Sockets {
     /// Those that were accepted or connected.
     all: RefCell<FnvHashMap<RawFd, Box<Socket>>>,
     paused: RefCell<FnvHashSet<RawFd>>,
-    refusals: RefCell<Vec<Refusal>>,
+    /// When the latest attempt to connect began, for each address at which it found nobody listening.
+    refusals: RefCell<FnvHashMap<(IpAddr, u16), Instant>>,
+    /// The sockets that may still be using each key of a closed region.
+    users: RefCell<FnvHashMap<u64, Vec<RawFd>>>,
     last_named: Cell<Option<RawFd>>,
     /// The provider has opened a socket through our hook, which shows that the hooks reach it.
     is_hooked: Cell<bool>,
@@ -52,19 +56,10 @@ struct Socket {
 
 enum Origin {
     /// The listener is `None` once it has been closed.
-    Accepted {
-        listener: Option<RawFd>,
-    },
+    Accepted { listener: Option<RawFd> },
     Connected {
-        attempt: Option<Refusal>,
+        attempt: Option<(SocketAddr, Instant)>,
     },
-}
-
-/// An attempt to connect that found nobody listening.
-#[derive(Clone, Copy)]
-pub(crate) struct Refusal {
-    pub(crate) peer: SocketAddr,
-    pub(crate) begun: Instant,
 }
 
 impl Tracker {
@@ -128,13 +123,12 @@ impl Sockets {
     }
 
     pub(crate) fn connecting(&self, fd: RawFd, peer: Option<SocketAddr>) {
-        let begun = Instant::now();
-        let attempt = peer.map(|peer| Refusal { peer, begun });
+        let attempt = peer.map(|peer| (peer, Instant::now()));
         self.add(fd, Origin::Connected { attempt });
     }
 
     pub(crate) fn refused(&self, fd: RawFd) {
-        /// They are taken only while a transfer waits, and then at once.
+        /// A transfer that waits asks within milliseconds, and else tries to connect again.
         const MOST_KEPT: usize = 1024;
         let mut refusals = self.refusals.borrow_mut();
         if refusals.len() == MOST_KEPT {
@@ -143,7 +137,7 @@ impl Sockets {
         if let Some(Origin::Connected { attempt }) =
             self.all.borrow().get(&fd).map(|one| &one.origin)
         {
-            refusals.extend(*attempt);
+            refusals.extend(attempt.map(|(peer, begun)| ((peer.ip(), peer.port()), begun)));
         }
     }
 
@@ -205,9 +199,15 @@ impl Sockets {
 
 /// What the reactor asks.
 impl Sockets {
-    /// Whether some peer's read or write with this key may be under way.
+    /// Whether some peer's read or write with the key of a closed region may be under way. None can begin,
+    /// so only the first call looks at every socket.
     pub(crate) fn may_use(&self, key: u64) -> bool {
-        (self.all.borrow().values()).any(|socket| socket.framing.may_use(key))
+        let (all, mut users) = (self.all.borrow(), self.users.borrow_mut());
+        let mut left = (users.remove(&key)).unwrap_or_else(|| all.keys().copied().collect());
+        left.retain(|fd| all.get(fd).is_some_and(|one| one.framing.may_use(key)));
+        let is_used = !left.is_empty();
+        users.extend(is_used.then_some((key, left)));
+        is_used
     }
 
     /// The socket of one of the provider's connections, which shows when it is asked for its address.
@@ -237,11 +237,12 @@ impl Sockets {
         !self.paused.borrow().is_empty()
     }
 
-    pub(crate) fn take_refusals(&self) -> Vec<Refusal> {
-        self.refusals.take()
+    pub(crate) fn was_refused(&self, peer: SocketAddr, since: Instant) -> bool {
+        let refusals = self.refusals.borrow();
+        (refusals.get(&(peer.ip(), peer.port()))).is_some_and(|&begun| begun >= since)
     }
 
-    /// Has [`cut_off`](Self::cut_off) name `connection` once its peer has been silent for `limit`.
+    /// Has `connection` count as cut off once its peer has been silent for `limit`.
     pub(crate) fn watch(&self, fd: RawFd, connection: usize, limit: Duration) {
         if let Some(socket) = self.all.borrow_mut().get_mut(&fd) {
             (socket.is_probed, socket.watch) = (true, Some((connection, limit)));
@@ -249,22 +250,15 @@ impl Sockets {
         }
     }
 
-    /// The watched connections whose peers are cut off, each only once, and how soon to ask again.
-    pub(crate) fn cut_off(&self) -> (Vec<usize>, Option<Duration>) {
-        let (mut connections, mut soonest) = (Vec::new(), None::<Duration>);
-        for (fd, socket) in self.all.borrow_mut().iter_mut() {
-            let Some((connection, limit)) = socket.watch else {
-                continue;
-            };
-            match keep_alive::time_left(borrow(fd), limit) {
-                Some(left) => soonest = Some(soonest.map_or(left, |soonest| soonest.min(left))),
-                None => {
-                    socket.watch = None;
-                    connections.push(connection);
-                }
+    pub(crate) fn liveness(&self, fd: RawFd, connection: usize) -> Liveness {
+        // The provider may have closed the socket, and another connection may have its number.
+        match self.all.borrow().get(&fd).and_then(|socket| socket.watch) {
+            Some((watched, limit)) if watched == connection => {
+                keep_alive::time_left(borrow(&fd), limit)
+                    .map_or(Liveness::CutOff, Liveness::AskAgainIn)
             }
+            _ => Liveness::Unknown,
         }
-        (connections, soonest)
     }
 
     /// Hangs up on the clients that had yet to send their request when their listener was closed.
@@ -284,12 +278,6 @@ impl Sockets {
             }
             !is_orphan
         });
-    }
-}
-
-impl Refusal {
-    pub(crate) fn leads_to(&self, peer: SocketAddr) -> bool {
-        (self.peer.ip(), self.peer.port()) == (peer.ip(), peer.port())
     }
 }
 

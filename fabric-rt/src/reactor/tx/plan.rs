@@ -1,0 +1,101 @@
+//! Describes a transfer as the libfabric operations that make it up.
+
+use std::ops::Range;
+
+use fabric_sys as sys;
+use smallvec::SmallVec;
+
+use super::{AtomicKind, PostGate};
+use crate::mem::Span;
+use crate::provider::{Injects, Provider};
+
+/// The libfabric operations that make up one transfer, in the order of posting.
+#[derive(Default)]
+pub(crate) struct Plan {
+    pub(crate) steps: SmallVec<[Step; 1]>,
+    pub(crate) spans: SmallVec<[Span; 1]>,
+    pub(crate) gate: Option<Box<PostGate>>,
+    /// The id of the [scope](crate::internal::CancelScope) with which it fails.
+    pub(crate) scope: Option<std::num::NonZeroU64>,
+}
+
+/// One libfabric operation.
+#[derive(Clone, Debug)]
+pub(crate) struct Step {
+    pub(crate) verb: Verb,
+    /// Its local memory, as positions in the plan's spans.
+    pub(crate) spans: Range<usize>,
+    /// The completion level, and `FI_FENCE` and `FI_REMOTE_CQ_DATA` where wanted.
+    pub(crate) flags: u64,
+    pub(crate) data: u64,
+    /// It is held until all earlier steps of its transfer have completed.
+    pub(crate) after_the_rest: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Verb {
+    Send {
+        tag: Option<u64>,
+    },
+    Write {
+        address: u64,
+        key: u64,
+    },
+    Read {
+        address: u64,
+        key: u64,
+    },
+    /// Its one span holds the operands, the values to compare with, and the results, in that order.
+    Atomic {
+        address: u64,
+        key: u64,
+        kind: AtomicKind,
+        count: usize,
+    },
+    /// A write of nothing to no region; see `Injects::FlushedByEmptyWrite`.
+    Flush,
+}
+
+impl Step {
+    /// A send with no settings, for injecting.
+    pub(crate) const PLAIN_SEND: Self = Self {
+        verb: Verb::Send { tag: None },
+        spans: 0..0,
+        flags: sys::FI_INJECT_COMPLETE,
+        data: 0,
+        after_the_rest: false,
+    };
+
+    pub(crate) const FLUSH: Self = Self {
+        verb: Verb::Flush,
+        flags: sys::FI_DELIVERY_COMPLETE,
+        ..Self::PLAIN_SEND
+    };
+
+    /// Whether `len` bytes can go by this step with no completion of their own.
+    #[inline]
+    pub(crate) fn can_inject(&self, len: usize, provider: &Provider) -> bool {
+        let plain = match self.verb {
+            Verb::Send { .. } => self.flags,
+            Verb::Write { .. } if provider.quirks.needs_writedata => self.flags,
+            Verb::Write { .. } => self.flags & !sys::FI_REMOTE_CQ_DATA,
+            _ => return false,
+        };
+        plain == sys::FI_INJECT_COMPLETE
+            && len <= provider.inject_size()
+            && provider.prefix_size == 0
+    }
+
+    /// Its flags when it is posted with a context.
+    #[inline]
+    pub(super) fn tracked_flags(&self, provider: &Provider) -> u64 {
+        let mut flags = self.flags | sys::FI_COMPLETION;
+        // With no flush to come, this completion is all the proof that an orderly close gets.
+        if provider.quirks.injects == Injects::NeedCompletions
+            && flags & sys::FI_INJECT_COMPLETE != 0
+        {
+            flags ^= sys::FI_INJECT_COMPLETE | sys::FI_TRANSMIT_COMPLETE;
+        }
+        flags
+    }
+}
