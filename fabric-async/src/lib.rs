@@ -55,11 +55,13 @@
 mod background;
 mod connection;
 mod endpoint;
+mod framing;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod host;
 mod host_port;
 pub mod job;
+mod keep_alive;
 mod listener;
 pub mod net;
 pub mod process;

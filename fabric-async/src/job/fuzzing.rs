@@ -2,9 +2,12 @@
 
 use std::fmt::Debug;
 
-use super::card::{self, Contact, Introduction};
-pub use super::launch::fuzzing::launch;
-use super::{collective, epoch, launch, mail, pairing, watch};
+use super::bootstrap::launch;
+pub use super::bootstrap::launch::fuzzing::launch;
+use super::bootstrap::rank_info::{self, Contact, Introduction};
+use super::collective;
+use super::group::{failure_detector, mail};
+use super::rma::{epoch, pairing};
 use crate::fuzzing::{Input, assert_printable};
 use crate::{ErrorKind, Result};
 
@@ -18,27 +21,27 @@ pub fn job_messages(bytes: &[u8]) {
         launch::fuzzing::answer,
         mail::fuzzing::frames,
         pairing::fuzzing::notice,
-        watch::fuzzing::notices,
+        failure_detector::fuzzing::notices,
     ];
     let mut input = Input(bytes);
     checks[input.small() % checks.len()](input.0);
 }
 
 fn introduction(bytes: &[u8]) {
-    card_or_failure(bytes, Introduction::decode, Introduction::encode);
+    rank_info_or_failure(bytes, Introduction::decode, Introduction::encode);
 }
 
 fn contact(bytes: &[u8]) {
-    card_or_failure(bytes, Contact::decode, Contact::encode);
+    rank_info_or_failure(bytes, Contact::decode, Contact::encode);
 }
 
-fn card_or_failure<T: Debug + PartialEq>(
+fn rank_info_or_failure<T: Debug + PartialEq>(
     bytes: &[u8],
     decode: fn(&[u8]) -> Result<T>,
     encode: fn(&T) -> Vec<u8>,
 ) {
     let first = decode(bytes).inspect_err(assert_printable);
-    let again = first.as_ref().map_or_else(card::failure, encode);
+    let again = first.as_ref().map_or_else(rank_info::failure, encode);
     match (decode(&again), first) {
         (Ok(again), Ok(first)) => assert_eq!(again, first),
         (Err(again), Err(first)) => assert_eq!(again.kind(), first.kind()),

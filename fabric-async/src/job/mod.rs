@@ -13,37 +13,21 @@
 //! # }
 //! ```
 
-mod builder;
-mod card;
+mod bootstrap;
 mod collective;
-mod epoch;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod group;
-mod halo;
-mod health;
-mod joining;
-mod launch;
-mod lend;
-mod loss;
-mod mail;
-mod membership;
-mod pairing;
-mod placement;
-mod rail;
-mod ring;
-mod setup;
-mod slots;
+mod rma;
 mod tags;
-mod watch;
 mod wire;
 
-pub use self::builder::GroupBuilder;
+pub use self::bootstrap::builder::GroupBuilder;
 pub use self::collective::{Number, Reduction};
-pub use self::epoch::{
+pub use self::group::Group;
+pub use self::rma::epoch::{
     Close, DeviceExposure, DeviceWindow, Epoch, Exposure, Landing, Origin, OriginBuilder,
     PreparedPut, Protocol, Ready, Window, WindowBuilder,
 };
-pub use self::group::Group;
-pub use self::halo::{DeviceHalo, Halo, HaloBuilder};
-pub use self::ring::{RingBuilder, RingReceiver, RingSender};
+pub use self::rma::halo::{DeviceHalo, Halo, HaloBuilder};
+pub use self::rma::ring::{RingBuilder, RingReceiver, RingSender};

@@ -1,5 +1,5 @@
 //! Leads to the checks of the streams' parsers.
 
 pub use super::channel::fuzzing::channel;
-pub use super::meet::fuzzing::handshake;
-pub use super::pipe::fuzzing::{frames, stream};
+pub use super::handshake::fuzzing::handshake;
+pub use super::proto::fuzzing::{frames, stream};

@@ -11,8 +11,9 @@ use bytes::Bytes;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
 use super::Link;
-use super::pipe::{Chunk, Reader, Writer};
-use super::plain::{PlainReader, PlainWriter};
+use super::proto::Chunk;
+use super::transport::plain::{PlainReader, PlainWriter};
+use super::transport::{Reader, Writer};
 use crate::background::ParentOnly;
 
 /// What a plain client's socket is read in, for callers that bring no buffer.

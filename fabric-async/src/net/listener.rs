@@ -14,9 +14,9 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::FabricStream;
-use super::doorman::{Door, Doorman, Waiting, stop_listening};
-use super::meet::{Arrival, Server};
-use super::settings::{Settings, settings_methods};
+use super::acceptor::{Acceptor, ListeningSocket, Waiting, stop_listening};
+use super::handshake::settings::{Settings, settings_methods};
+use super::handshake::{Arrival, Server};
 use crate::background::{self, ParentOnly, Task};
 use crate::host_port::{self, HostPort};
 use crate::{Error, ErrorKind, Result};
@@ -49,11 +49,11 @@ pub struct FabricListener {
 }
 
 struct Queue {
-    door: Door,
+    listening: ListeningSocket,
     arrivals: Pin<Box<async_channel::Receiver<Waiting>>>,
     /// It wakes every `accept`. The channel would wake one, which may never be polled again.
-    bell: watch::Receiver<()>,
-    _doorman: Task<()>,
+    arrived: watch::Receiver<()>,
+    _acceptor: Task<()>,
 }
 
 /// Configures a [`FabricListener`], and the streams that it accepts.
@@ -102,11 +102,11 @@ impl FabricListener {
     /// Dropping the future loses no client: the next call gets it.
     pub async fn accept(&self) -> io::Result<(FabricStream, SocketAddr)> {
         let queue = self.queue.get()?;
-        let mut bell = queue.bell.clone();
+        let mut arrived = queue.arrived.clone();
         loop {
-            bell.mark_unchanged();
+            arrived.mark_unchanged();
             let waiting = queue.arrivals.try_recv().ok();
-            if waiting.is_none() && bell.changed().await.is_ok() {
+            if waiting.is_none() && arrived.changed().await.is_ok() {
                 continue;
             }
             if let Some(stream) = into_stream(waiting)? {
@@ -210,15 +210,15 @@ impl FabricListenerBuilder {
 
     fn start(&self, server: Server, listener: TcpListener) -> Result<FabricListener> {
         let (sender, arrivals) = async_channel::unbounded();
-        let (address, door) = (listener.local_addr()?, Arc::new(Mutex::new(Some(listener))));
-        let (ringer, bell) = watch::channel(());
-        let doorman = Doorman::new(server, self.backlog, sender, ringer);
+        let (address, listening) = (listener.local_addr()?, Arc::new(Mutex::new(Some(listener))));
+        let (ringer, arrived) = watch::channel(());
+        let acceptor = Acceptor::new(server, self.backlog, sender, ringer);
         tracing::debug!(%address, "listening for streams");
         let queue = Queue {
             arrivals: Box::pin(arrivals),
-            bell,
-            _doorman: background::spawn(doorman.run(Arc::clone(&door)))?,
-            door,
+            arrived,
+            _acceptor: background::spawn(acceptor.run(Arc::clone(&listening)))?,
+            listening,
         };
         let queue = ParentOnly::new(queue);
         Ok(FabricListener { address, queue })
@@ -262,7 +262,7 @@ impl Stream for FabricIncoming {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        stop_listening(&self.door);
+        stop_listening(&self.listening);
     }
 }
 

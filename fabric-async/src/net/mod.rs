@@ -25,27 +25,28 @@
 //! Errors are [`std::io::Error`]s, as in Tokio, and convert back to an [`Error`](crate::Error). The types
 //! work on any executor.
 
+mod acceptor;
 mod channel;
+mod connect;
 #[cfg(feature = "hyper")]
 mod connector;
-mod doorman;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 mod frameworks;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod half;
+mod handshake;
 mod link;
 mod listener;
-mod meet;
-mod pipe;
-mod plain;
-mod settings;
+mod proto;
 mod stream;
+mod transport;
 
 pub use self::channel::{Channel, ChannelReceiver, ChannelSender};
+pub use self::connect::FabricStreamBuilder;
 #[cfg(feature = "hyper")]
 pub use self::connector::FabricConnector;
 pub use self::half::{OwnedReadHalf, OwnedWriteHalf};
 pub use self::link::{Link, Transport};
 pub use self::listener::{FabricIncoming, FabricListener, FabricListenerBuilder};
-pub use self::stream::{FabricStream, FabricStreamBuilder};
+pub use self::stream::FabricStream;

@@ -5,28 +5,24 @@ use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
-use crate::Annotate;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::half::{Either, link_methods};
-use super::pipe::{Reader, Writer};
-use super::plain::{self, reset_on_close};
-use super::settings::{Settings, settings_methods};
-use super::{Link, OwnedReadHalf, OwnedWriteHalf, Transport, meet};
-use crate::host_port::{self, HostPort};
-use crate::{Connection, Error, ErrorKind, background};
+use super::transport::plain::{self, reset_on_close};
+use super::transport::{Reader, Writer};
+use super::{Link, OwnedReadHalf, OwnedWriteHalf, Transport};
+use crate::{Error, ErrorKind};
 
 /// A byte stream to a peer, used like Tokio's `TcpStream`.
 ///
 /// - A write returns once its bytes are copied, and waits while the peer's
-///   [window](FabricStreamBuilder::window) is full. It needs no flush.
+///   [window](super::FabricStreamBuilder::window) is full. It needs no flush.
 /// - A shutdown ends the writing direction, and returns once the peer's process has all of it.
 /// - A read gives end of file only if the peer ended its direction. A link that breaks gives an error,
 ///   after the bytes that had arrived. So does a peer that closed without reading all that we wrote.
-/// - Dropping the stream goes on [delivering](FabricStreamBuilder::linger) in the background. A process
+/// - Dropping the stream goes on [delivering](super::FabricStreamBuilder::linger) in the background. A process
 ///   that exits closes its streams, and waits until their peers have what was written.
 /// - In a forked child every call fails, and a drop leaves the parent's stream alone.
 ///
@@ -54,46 +50,7 @@ pub struct FabricStream {
     writer: OwnedWriteHalf,
 }
 
-/// Configures outgoing [`FabricStream`]s.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct FabricStreamBuilder {
-    settings: Settings,
-}
-
 impl FabricStream {
-    /// Connects to a [`FabricListener`](super::FabricListener) with the default settings; see
-    /// [`FabricStreamBuilder::connect`].
-    ///
-    /// # Errors
-    ///
-    /// As for [`FabricStreamBuilder::connect`].
-    ///
-    /// # Cancel safety
-    ///
-    /// As for [`FabricStreamBuilder::connect`].
-    pub async fn connect(address: impl HostPort) -> io::Result<Self> {
-        Self::builder().connect(address).await
-    }
-
-    /// Makes a stream of a connection with the default settings; see [`FabricStreamBuilder::upgrade`].
-    ///
-    /// # Errors
-    ///
-    /// As for [`FabricStreamBuilder::upgrade`].
-    ///
-    /// # Cancel safety
-    ///
-    /// As for [`FabricStreamBuilder::upgrade`].
-    pub async fn from_connection(connection: Connection) -> io::Result<Self> {
-        Self::builder().upgrade(connection).await
-    }
-
-    /// Starts to configure a stream.
-    pub fn builder() -> FabricStreamBuilder {
-        FabricStreamBuilder::default()
-    }
-
     link_methods!(reader.link);
 
     /// What carries the stream.
@@ -193,57 +150,6 @@ impl FabricStream {
             reader: OwnedReadHalf::new(link.clone(), Either::Plain(reader), unread),
             writer: OwnedWriteHalf::new(link, Either::Plain(writer)),
         })
-    }
-}
-
-impl FabricStreamBuilder {
-    settings_methods!();
-
-    /// Sets how long a provider that both sides have may take to carry a frame there and back, before
-    /// the next is tried: 3 s by default. Keep it below the server's
-    /// [`handshake_timeout`](Self::handshake_timeout).
-    pub fn fallback_timeout(mut self, limit: Duration) -> Self {
-        self.settings.attempt_limit = limit;
-        self
-    }
-
-    /// Connects over TCP, and moves to the best transport that joins the two sides.
-    ///
-    /// # Errors
-    ///
-    /// Those of a TCP connection. Also `ConnectionRefused`, with the reason for each provider, if the two
-    /// sides' settings leave nothing that works; `InvalidData` or `TimedOut` if the server is no
-    /// [`FabricListener`](super::FabricListener); and `NotFound` if this host lacks what was forced.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future ends the handshake. If that was complete, the server gets a stream that ends.
-    pub fn connect<A: HostPort>(
-        &self,
-        address: A,
-    ) -> impl Future<Output = io::Result<FabricStream>> + Send + use<A> {
-        let (settings, text) = (self.settings.clone(), host_port::text_of(address));
-        async move {
-            let connected = background::spawn(meet::connect(text.clone(), settings))?.await?;
-            Ok(connected.during(format_args!("connect to {text}"))?)
-        }
-    }
-
-    /// Makes a stream of a connection, whose other end must do the same. Messages may have been
-    /// exchanged before, but none may be left unread, and none sent or received afterwards.
-    ///
-    /// # Errors
-    ///
-    /// `InvalidInput` unless the connection has [pooled](crate::Receives::pooled) receives of at least
-    /// 256 bytes, and `InvalidData` or `TimedOut` if the peer does not do its part.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future drops the connection.
-    pub async fn upgrade(&self, connection: Connection) -> io::Result<FabricStream> {
-        background::refuse_forked_child()?;
-        let stream = meet::over_connection(connection, &self.settings).await;
-        Ok(stream.during("make a stream of a connection")?)
     }
 }
 

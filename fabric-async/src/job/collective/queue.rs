@@ -79,7 +79,7 @@ impl Collectives {
         let has_unfinished = !queue.entries.is_empty();
         queue_changed(shared, queue);
         if has_unfinished {
-            shared.watch.announce_leaving(0);
+            shared.failure_detector.announce_leaving(0);
         }
     }
 
@@ -265,6 +265,6 @@ fn queue_changed(shared: &Shared, queue: MutexGuard<'_, Queue>) {
     let last = (queue.is_closed && queue.entries.is_empty()).then_some(queue.entered);
     drop(queue);
     if let Some(entered) = last {
-        shared.watch.leave(entered);
+        shared.failure_detector.leave(entered);
     }
 }

@@ -8,7 +8,7 @@ use super::call::{Call, HEADER_LIMIT};
 use super::reduction::Combine;
 use super::schedule::{Leg, Merge, SMALL, Schedule};
 use crate::job::group::Shared;
-use crate::job::health::{Alarm, Awaited, NO_LIMIT};
+use crate::job::group::health::{Alarm, Awaited, NO_LIMIT};
 use crate::job::tags::{PROTOCOL_BITS, Protocol};
 use crate::job::wire;
 use crate::{Error, ErrorKind, Filter, Receive, Result, Transfer};

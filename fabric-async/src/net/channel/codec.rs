@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::net::pipe::broke_protocol;
+use crate::net::proto::broke_protocol;
 use crate::{Error, ErrorKind, RemoteRegion, Result};
 
 const MAGIC: &[u8; 6] = b"FABCHN";
@@ -10,7 +10,7 @@ const VERSION: u16 = 1;
 const PREAMBLE_LEN: usize = MAGIC.len() + 2;
 // Each message starts with 32 bits: its length, or one of these.
 const LONG_LENGTH_FOLLOWS: u32 = u32::MAX - 1;
-const LOAN_FOLLOWS: u32 = u32::MAX;
+const RENDEZVOUS_FOLLOWS: u32 = u32::MAX;
 
 pub(super) fn put_preamble(out: &mut Vec<u8>) {
     out.put_slice(MAGIC);
@@ -30,15 +30,15 @@ pub(super) fn put_length(out: &mut Vec<u8>, len: usize) {
 }
 
 /// Announces a message that the peer is to read from our memory.
-pub(super) fn put_loan(out: &mut Vec<u8>, remote: RemoteRegion) {
-    out.put_u32_le(LOAN_FOLLOWS);
+pub(super) fn put_rendezvous(out: &mut Vec<u8>, remote: RemoteRegion) {
+    out.put_u32_le(RENDEZVOUS_FOLLOWS);
     out.put_slice(&remote.to_bytes());
 }
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Item {
     Message(Bytes),
-    Loan(RemoteRegion),
+    RendezvousBuffer(RemoteRegion),
 }
 
 #[derive(Debug)]
@@ -54,7 +54,7 @@ enum Field {
     Preamble,
     Length,
     LongLength,
-    Loan,
+    RendezvousBuffer,
     Body(usize),
 }
 
@@ -84,10 +84,10 @@ impl Decoder {
                 Field::Preamble => check_preamble(&field).map(|()| Field::Length)?,
                 Field::Length => self.after_length(field.get_u32_le())?,
                 Field::LongLength => Field::Body(self.admit(field.get_u64_le())?),
-                Field::Loan => {
+                Field::RendezvousBuffer => {
                     let remote = RemoteRegion::from_bytes(&field).map_err(broke_protocol)?;
                     self.admit(remote.len() as u64)?;
-                    return Ok(Some(Item::Loan(remote)));
+                    return Ok(Some(Item::RendezvousBuffer(remote)));
                 }
                 Field::Body(_) => return Ok(Some(Item::Message(field))),
             };
@@ -102,7 +102,7 @@ impl Decoder {
     #[inline]
     fn after_length(&self, length: u32) -> Result<Field> {
         Ok(match length {
-            LOAN_FOLLOWS => Field::Loan,
+            RENDEZVOUS_FOLLOWS => Field::RendezvousBuffer,
             LONG_LENGTH_FOLLOWS => Field::LongLength,
             len => Field::Body(self.admit(len.into())?),
         })
@@ -128,7 +128,7 @@ impl Decoder {
             Field::Preamble => PREAMBLE_LEN,
             Field::Length => size_of::<u32>(),
             Field::LongLength => size_of::<u64>(),
-            Field::Loan => RemoteRegion::ENCODED_LEN,
+            Field::RendezvousBuffer => RemoteRegion::ENCODED_LEN,
             Field::Body(len) => len,
         };
         if self.partial.is_empty() && input.len() >= len {
@@ -175,12 +175,12 @@ mod tests {
         let bodies = [vec![], vec![1], vec![2; 1000], vec![]];
         let mut stream = Vec::new();
         put_preamble(&mut stream);
-        put_loan(&mut stream, remote);
+        put_rendezvous(&mut stream, remote);
         for body in &bodies {
             put_length(&mut stream, body.len());
             stream.extend(body);
         }
-        let mut expected = vec![Item::Loan(remote)];
+        let mut expected = vec![Item::RendezvousBuffer(remote)];
         expected.extend(bodies.map(|body| Item::Message(body.into())));
 
         for size in 1..=stream.len() {

@@ -30,9 +30,9 @@ pub fn channel(bytes: &[u8]) {
                 codec::put_length(&mut stream, message.len());
                 stream.extend(message);
             }
-            Item::Loan(remote) => {
+            Item::RendezvousBuffer(remote) => {
                 assert!(remote.len() <= limit);
-                codec::put_loan(&mut stream, *remote);
+                codec::put_rendezvous(&mut stream, *remote);
             }
         }
     }

@@ -11,7 +11,7 @@ use futures_core::Stream;
 use super::DEFAULT_LIMIT;
 use super::codec::{Decoder, Item};
 use crate::net::half::Either;
-use crate::net::pipe::broke_protocol;
+use crate::net::proto::broke_protocol;
 use crate::net::{Link, OwnedReadHalf};
 use crate::{Error, ErrorKind, RemoteRegion, Result};
 
@@ -21,7 +21,7 @@ pub struct ChannelReceiver {
     pub(super) decoder: Decoder,
     input: Bytes,
     /// The next message, which is in the peer's memory.
-    loan: Option<RemoteRegion>,
+    rendezvous: Option<RemoteRegion>,
     /// What ended the channel, and whether the `Stream` has given it.
     failure: Option<(Error, bool)>,
 }
@@ -50,7 +50,7 @@ impl ChannelReceiver {
             half,
             decoder: Decoder::new(DEFAULT_LIMIT),
             input: Bytes::new(),
-            loan: None,
+            rendezvous: None,
             failure: None,
         }
     }
@@ -74,14 +74,14 @@ impl ChannelReceiver {
     #[inline]
     fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>>> {
         loop {
-            if let Some(remote) = self.loan {
-                return self.poll_loan(cx, remote).map_ok(Some);
+            if let Some(remote) = self.rendezvous {
+                return self.poll_rendezvous(cx, remote).map_ok(Some);
             }
             match self.decoder.decode(&mut self.input)? {
                 Some(Item::Message(message)) => return Poll::Ready(Ok(Some(message))),
-                Some(Item::Loan(remote)) => {
+                Some(Item::RendezvousBuffer(remote)) => {
                     self.link().peer().map_err(broke_protocol)?;
-                    self.loan = Some(remote);
+                    self.rendezvous = Some(remote);
                 }
                 None => {
                     // An empty slice would keep its frame's buffer while the channel is idle.
@@ -99,15 +99,21 @@ impl ChannelReceiver {
         }
     }
 
-    fn poll_loan(&mut self, cx: &mut Context<'_>, remote: RemoteRegion) -> Poll<Result<Bytes>> {
+    fn poll_rendezvous(
+        &mut self,
+        cx: &mut Context<'_>,
+        remote: RemoteRegion,
+    ) -> Poll<Result<Bytes>> {
         let Either::Pipe(reader) = self.half.source.get_mut()? else {
-            unreachable!("only a stream on a fabric takes loans");
+            unreachable!("only a stream on a fabric takes rendezvous buffers");
         };
-        let message = ready!(reader.poll_loan(cx, remote))?;
-        self.loan = None;
+        let message = ready!(reader.poll_rendezvous(cx, remote))?;
+        self.rendezvous = None;
         Poll::Ready(match message.len() == remote.len() {
             true => Ok(message),
-            false => Err(broke_protocol("it recalled another loan than it made")),
+            false => Err(broke_protocol(
+                "it recalled another rendezvous buffer than it made",
+            )),
         })
     }
 }

@@ -12,7 +12,7 @@ use tokio::io::AsyncWrite;
 
 use super::{DEFAULT_LIMIT, codec};
 use crate::net::half::Either;
-use crate::net::pipe::Loan;
+use crate::net::transport::RendezvousBuffer;
 use crate::net::{Link, OwnedWriteHalf};
 use crate::{Capabilities, Error, ErrorKind, Result};
 
@@ -38,7 +38,7 @@ pub struct ChannelSender {
     exposing: Option<(Bytes, Exposing)>,
 }
 
-type Exposing = Pin<Box<dyn Future<Output = Result<Loan>> + Send + Sync>>;
+type Exposing = Pin<Box<dyn Future<Output = Result<RendezvousBuffer>> + Send + Sync>>;
 
 impl ChannelSender {
     /// Sends one message; see [`Channel::send`](super::Channel::send).
@@ -141,9 +141,9 @@ impl ChannelSender {
         let message = std::mem::take(message);
         self.exposing = None;
         match exposed {
-            Ok(loan) => {
-                codec::put_loan(&mut self.gathered, loan.remote());
-                writer.lend(loan, self.gathered.len());
+            Ok(rendezvous) => {
+                codec::put_rendezvous(&mut self.gathered, rendezvous.remote());
+                writer.lend(rendezvous, self.gathered.len());
             }
             // A device cannot pin everything, and only so much.
             Err(error) => {
@@ -181,7 +181,10 @@ impl Sink<Bytes> for ChannelSender {
             codec::put_preamble(&mut self.gathered);
         }
         if len >= LEND_FROM && self.can_lend {
-            let exposing = Box::pin(Loan::expose(self.link().clone(), message.clone()));
+            let exposing = Box::pin(RendezvousBuffer::expose(
+                self.link().clone(),
+                message.clone(),
+            ));
             self.exposing = Some((message, exposing));
         } else {
             self.enqueue_copy(message);

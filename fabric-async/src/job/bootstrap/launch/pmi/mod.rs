@@ -1,0 +1,353 @@
+//! A client of PMI-1, the line protocol of MPICH's `mpiexec`, Flux and `srun --mpi=pmi2`.
+
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
+
+use std::os::fd::{BorrowedFd, RawFd};
+use std::os::unix::fs::FileTypeExt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::sync::oneshot;
+
+use super::did_not_come;
+use super::relay::{self, Relay, Rounds};
+use crate::job::bootstrap::joining::{Exchange, GAVE_UP, ROUNDS};
+use crate::job::bootstrap::rank_info;
+use crate::job::wire;
+use crate::{Error, ErrorKind, Result, background, host_port};
+
+/// Several times what launchers send.
+const LONGEST_LINE: u64 = 8192;
+
+const ANSWER: &str = "the launcher's answer over PMI";
+
+/// Where the launcher can be reached.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Server {
+    Inherited {
+        descriptor: RawFd,
+        rank: usize,
+        size: usize,
+    },
+    Listening {
+        address: String,
+        id: u32,
+    },
+}
+
+struct Pmi {
+    rank: usize,
+    size: usize,
+    stream: BufReader<Box<dyn Stream>>,
+    /// The name of the job's key-value space.
+    space: String,
+    round: u32,
+    /// Ranks publish their arrival. Names are optional in PMI, so only MPICH's launcher is asked.
+    keeps_roll: bool,
+}
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+/// A line from the launcher: words of the form `key=value`.
+#[derive(Debug)]
+struct Reply(String);
+
+/// Gives this process's rank, the job's size, and the exchange.
+pub(super) async fn start(server: Server, limit: Duration) -> Result<(usize, usize, Relay)> {
+    let (relay, rounds) = relay::pair();
+    let (sender, place) = oneshot::channel();
+    background::detach(async move {
+        match Pmi::open(server, limit).await {
+            Ok(pmi) => {
+                let _ = sender.send(Ok((pmi.rank, pmi.size)));
+                pmi.serve(rounds, limit).await;
+            }
+            Err(error) => _ = sender.send(Err(error)),
+        }
+    })?;
+    let ended = |_| Error::new(ErrorKind::Other, "the PMI client has ended");
+    let (rank, size) = place.await.map_err(ended)??;
+    Ok((rank, size, relay))
+}
+
+impl Pmi {
+    async fn open(server: Server, limit: Duration) -> Result<Self> {
+        static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+        if IS_TAKEN.swap(true, Ordering::Relaxed) {
+            let cause = "the launcher serves a process only once; clone the first group, or make \
+                         another with join_with";
+            return Err(Error::new(ErrorKind::InvalidInput, cause));
+        }
+        let opening = async {
+            let mut pmi = Self::connect(server).await?;
+            pmi.ask(
+                "cmd=init pmi_version=1 pmi_subversion=1",
+                "response_to_init",
+            )
+            .await?;
+            let reply = pmi.ask("cmd=get_my_kvsname", "my_kvsname").await?;
+            pmi.space = reply.field("kvsname")?.to_owned();
+            Ok(pmi)
+        };
+        background::within(limit, ANSWER, opening).await
+    }
+
+    /// Takes part in every round even if the rank gives up, because the launcher would not tell the
+    /// others, and they would wait.
+    async fn serve(mut self, mut rounds: Rounds, limit: Duration) {
+        let gave_up = || rank_info::failure(&Error::new(ErrorKind::ConnectionLost, GAVE_UP));
+        for round in 1..=ROUNDS {
+            let own = rounds.rank_infos.recv().await.unwrap_or_else(gave_up);
+            let mut outcome = self.all_gather(own, limit).await;
+            if round == ROUNDS && outcome.is_ok() {
+                outcome = self.finish(limit).await.and(outcome);
+            }
+            let has_failed = outcome.is_err();
+            let _ = rounds.outcomes.send(outcome);
+            if has_failed {
+                return;
+            }
+        }
+    }
+
+    /// Tells the launcher that it is needed no more, so that it does not take the exit for a crash.
+    async fn finish(&mut self, limit: Duration) -> Result<()> {
+        let reply = self.ask("cmd=finalize", "finalize_ack");
+        background::within(limit, ANSWER, reply).await?;
+        Ok(())
+    }
+
+    async fn connect(server: Server) -> Result<Self> {
+        let new = |stream: Box<dyn Stream>, rank, size| Self {
+            rank,
+            size,
+            stream: BufReader::new(stream),
+            space: String::new(),
+            round: 0,
+            keeps_roll: std::env::var_os("MPI_LOCALNRANKS").is_some(),
+        };
+        match server {
+            Server::Inherited {
+                descriptor,
+                rank,
+                size,
+            } => Ok(new(Box::new(adopt(descriptor)?), rank, size)),
+            Server::Listening { address, id } => {
+                let connecting =
+                    async { host_port::connect(&host_port::resolve(&address).await?).await };
+                let stream = connecting.await;
+                let stream = stream.map_err(|error| wire::about("PMI_PORT", &error))?;
+                let mut pmi = new(Box::new(stream), 0, 0);
+                pmi.ask(&format!("cmd=initack pmiid={id}"), "initack")
+                    .await?;
+                pmi.size = pmi.expect("set").await?.number("size")?;
+                pmi.rank = pmi.expect("set").await?.number("rank")?;
+                pmi.expect("set").await?.field("debug")?;
+                Ok(pmi)
+            }
+        }
+    }
+
+    async fn ask(&mut self, request: &str, answer: &str) -> Result<Reply> {
+        self.say(request).await?;
+        self.expect(answer).await
+    }
+
+    async fn say(&mut self, request: &str) -> Result<()> {
+        let written = self
+            .stream
+            .write_all(format!("{request}\n").as_bytes())
+            .await;
+        written.map_err(|error| wire::about("the launcher's PMI socket", &error.into()))
+    }
+
+    async fn expect(&mut self, command: &str) -> Result<Reply> {
+        self.hear().await?.expect(command)
+    }
+
+    async fn hear(&mut self) -> Result<Reply> {
+        let mut line = Vec::new();
+        let mut limited = (&mut self.stream).take(LONGEST_LINE);
+        match limited.read_until(b'\n', &mut line).await {
+            Ok(1..) => Reply::parse(&line),
+            _ => Err(Error::new(
+                ErrorKind::ConnectionLost,
+                "the launcher closed its PMI socket",
+            )),
+        }
+    }
+
+    /// Puts this rank's bytes, and waits until every rank has.
+    async fn arrive(&mut self, own: Vec<u8>) -> Result<()> {
+        let put = format!("cmd=put {} value={}", self.key(self.rank), hex::encode(own));
+        self.ask(&put, "put_result").await?;
+        if self.keeps_roll {
+            let publish = format!("cmd=publish_name {} port=here", self.service(self.rank));
+            self.say(&publish).await?;
+            self.keeps_roll = self.hear().await?.expect("publish_result").is_ok();
+        }
+        self.ask("cmd=barrier_in", "barrier_out").await?;
+        Ok(())
+    }
+
+    /// The ranks that have not arrived. What is put cannot be seen until all have, but a name can.
+    async fn call_roll(&mut self) -> Result<Vec<usize>> {
+        let mut missing = Vec::new();
+        for rank in 0..self.size {
+            let lookup = format!("cmd=lookup_name {}", self.service(rank));
+            self.say(&lookup).await?;
+            let reply = self.hear().await?;
+            if reply.field("cmd")? != "lookup_result" {
+                return Err(reply.unexpected("lookup_result"));
+            }
+            if reply.field("port").ok() != Some("here") {
+                missing.push(rank);
+            }
+        }
+        Ok(missing)
+    }
+
+    fn service(&self, rank: usize) -> String {
+        format!("service={}-fabric-async-{}-{rank}", self.space, self.round)
+    }
+
+    fn key(&self, rank: usize) -> String {
+        format!(
+            "kvsname={} key=fabric-async-{}-{rank}",
+            self.space, self.round
+        )
+    }
+}
+
+impl Exchange for Pmi {
+    async fn all_gather(&mut self, own: Vec<u8>, limit: Duration) -> Result<Vec<Vec<u8>>> {
+        self.round += 1;
+        let arriving = background::within(limit, "some of the ranks", self.arrive(own)).await;
+        if let Err(error) = arriving {
+            if error.kind() != ErrorKind::TimedOut || !self.keeps_roll {
+                return Err(error);
+            }
+            let missing = background::within(limit, ANSWER, self.call_roll()).await;
+            let missing = missing.ok().filter(|missing| !missing.is_empty());
+            return Err(missing.map_or(error, |missing| did_not_come(&missing, limit)));
+        }
+        let mut all = Vec::new();
+        for rank in 0..self.size {
+            let get = format!("cmd=get {}", self.key(rank));
+            let reply = background::within(limit, ANSWER, self.ask(&get, "get_result")).await;
+            let value = reply.and_then(|reply| reply.bytes("value"));
+            all.push(value.map_err(|error| wire::about(format_args!("rank {rank}"), &error))?);
+        }
+        Ok(all)
+    }
+}
+
+impl Reply {
+    fn parse(line: &[u8]) -> Result<Self> {
+        let reply = Self(String::from_utf8_lossy(line).trim().to_owned());
+        match line.last() {
+            Some(b'\n') => Ok(reply),
+            _ => Err(reply.unexpected("the end of the line")),
+        }
+    }
+
+    fn expect(self, command: &str) -> Result<Self> {
+        match (self.field("cmd"), self.field("rc")) {
+            (Ok(actual), Ok("0") | Err(_)) if actual == command => Ok(self),
+            _ => Err(self.unexpected(&format!("a successful {command}"))),
+        }
+    }
+
+    fn field(&self, key: &str) -> Result<&str> {
+        let mut pairs = self.0.split(' ').filter_map(|word| word.split_once('='));
+        let value = pairs.find_map(|(name, value)| (name == key).then_some(value));
+        value.ok_or_else(|| self.unexpected(key))
+    }
+
+    fn number(&self, key: &str) -> Result<usize> {
+        self.field(key)?
+            .parse()
+            .map_err(|_| self.unexpected("a number"))
+    }
+
+    fn bytes(&self, key: &str) -> Result<Vec<u8>> {
+        hex::decode(self.field(key)?).map_err(|_| self.unexpected("hexadecimal"))
+    }
+
+    fn unexpected(&self, wanted: &str) -> Error {
+        let line: String = self.0.chars().take(100).collect();
+        wire::malformed(format!(
+            "the launcher said {line:?} over PMI, where {wanted} was due"
+        ))
+    }
+}
+
+/// Duplicates the socket that the launcher left open. The original stays open, being nobody's to close,
+/// but is kept from the programs that this one starts.
+#[allow(unsafe_code)]
+fn adopt(descriptor: RawFd) -> Result<UnixStream> {
+    let not_inherited = || {
+        let cause = format!(
+            "PMI_FD is {descriptor}, which is no open socket from the launcher; a wrapper between the \
+             launcher and this program must leave it open, or use `mpiexec -pmi-port`"
+        );
+        Error::new(ErrorKind::InvalidInput, cause)
+    };
+    let file = std::fs::metadata(format!("/proc/self/fd/{descriptor}"));
+    if !file.is_ok_and(|file| file.file_type().is_socket()) {
+        return Err(not_inherited());
+    }
+    // SAFETY: it was open a moment ago, and the launcher opened it for this process's PMI client to
+    // use until the process ends. It is borrowed only to be marked and duplicated.
+    let original = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    // A rank's child has the variable without the socket, and may have reused the number for its own.
+    let flags = fcntl_getfd(original).map_err(std::io::Error::from)?;
+    if flags.contains(FdFlags::CLOEXEC) {
+        return Err(not_inherited());
+    }
+    fcntl_setfd(original, FdFlags::CLOEXEC).map_err(std::io::Error::from)?;
+    let duplicate = original.try_clone_to_owned()?;
+    let socket = std::os::unix::net::UnixStream::from(duplicate);
+    socket.set_nonblocking(true)?;
+    Ok(UnixStream::from_std(socket)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn value_of(line: &[u8]) -> Result<Vec<u8>> {
+        Reply::parse(line)?.expect("get_result")?.bytes("value")
+    }
+
+    #[test]
+    fn takes_fields_in_any_order_and_with_or_without_a_code() {
+        for line in [
+            "cmd=get_result rc=0 msg=success value=0aff\n",
+            "value=0aff  cmd=get_result \n",
+        ] {
+            assert_eq!(value_of(line.as_bytes()).unwrap(), [0x0a, 0xff]);
+        }
+    }
+
+    #[test]
+    fn refuses_failures_and_junk() {
+        for line in [
+            &b"cmd=get_result rc=-1 msg=key_not_found value=00\n"[..],
+            b"cmd=barrier_out value=00\n",
+            b"cmd=get_result value=0\n",
+            b"cmd=get_result value=00",
+            b"cmd=get_result\n",
+            b"\xff\x00=\n",
+            b"\n",
+        ] {
+            assert_eq!(value_of(line).unwrap_err().kind(), ErrorKind::InvalidData);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! An exchange whose rounds run on the library's runtime, so that they go on between a rank's calls.
+
+use std::time::Duration;
+
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+
+use crate::job::bootstrap::joining::Exchange;
+use crate::{Error, ErrorKind, Result};
+
+/// The joining rank's end. The task keeps the time limit.
+pub(super) struct Relay {
+    rank_infos: UnboundedSender<Vec<u8>>,
+    outcomes: UnboundedReceiver<Result<Vec<Vec<u8>>>>,
+}
+
+/// The task's end.
+pub(super) struct Rounds {
+    /// The rank's rank info for each round. It ends when the rank gives up.
+    pub(super) rank_infos: UnboundedReceiver<Vec<u8>>,
+    pub(super) outcomes: UnboundedSender<Result<Vec<Vec<u8>>>>,
+}
+
+pub(super) fn pair() -> (Relay, Rounds) {
+    let (rank_info_sender, rank_infos) = mpsc::unbounded_channel();
+    let (outcomes, outcome_receiver) = mpsc::unbounded_channel();
+    let relay = Relay {
+        rank_infos: rank_info_sender,
+        outcomes: outcome_receiver,
+    };
+    (
+        relay,
+        Rounds {
+            rank_infos,
+            outcomes,
+        },
+    )
+}
+
+impl Relay {
+    /// Gives up any further rounds, and waits until the task has ended.
+    pub(super) async fn close(mut self) {
+        drop(self.rank_infos);
+        while self.outcomes.recv().await.is_some() {}
+    }
+}
+
+impl Exchange for Relay {
+    async fn all_gather(&mut self, own: Vec<u8>, _: Duration) -> Result<Vec<Vec<u8>>> {
+        // A task that has ended has left its reason.
+        let _ = self.rank_infos.send(own);
+        let over = || Err(Error::new(ErrorKind::Closed, "the exchange is over"));
+        self.outcomes.recv().await.unwrap_or_else(over)
+    }
+}

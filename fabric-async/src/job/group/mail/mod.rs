@@ -1,0 +1,280 @@
+//! Messages from one rank to another.
+
+mod engine;
+mod frame;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
+mod inbound;
+mod link;
+mod outbound;
+mod progress;
+#[cfg(test)]
+mod tests;
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use crate::Annotate;
+use bytemuck::Pod;
+use tokio::task::coop;
+use tokio::time::{Sleep, sleep};
+
+pub(crate) use self::engine::Mail;
+use self::frame::Tag;
+use self::inbound::Delivery;
+pub(crate) use self::link::Gap;
+use self::link::{Link, Ticket, Wakers};
+use super::health::{Alarm, Awaited, LAST_MESSAGES, check_process};
+use super::loss::catch_up;
+use crate::job::Group;
+use crate::{Error, ErrorKind, Result, background};
+
+/// How often a receive that outlasts its alarm checks whether its message may still come.
+const RECHECK: Duration = Duration::from_millis(20);
+
+/// The place of a send or a receive among those with its rank and tag. Dropping it gives that up.
+struct Place<'a> {
+    mail: &'a Mail,
+    rank: usize,
+    tag: Tag,
+    ticket: Option<Ticket>,
+    give_up: fn(&mut Link, Tag, Ticket, &mut Wakers),
+    alarm: Alarm,
+    recheck: Option<Pin<Box<Sleep>>>,
+}
+
+impl Group {
+    /// Sends a copy of `data` to the [`recv`](Self::recv) of rank `to` that names this rank and `tag`.
+    ///
+    /// It does not wait for that call, so all ranks may send first. Messages that the receiver has no room
+    /// for stay with this rank, and hold up no other message or collective. Once it holds 256 messages and
+    /// 64 MiB for one rank, a send waits until there is room or its own receive is called. To have more
+    /// than that outstanding, run the sends concurrently with each other and with your receives.
+    ///
+    /// Messages with one tag keep the order in which their futures were first polled. A message whose send
+    /// has returned is still delivered if this rank then leaves, drops the group, panics or exits.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// let group = fabric_async::job::Group::join().await?;
+    /// let (rank, size) = (group.rank(), group.size());
+    /// let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    ///
+    /// let mut theirs = [0.0; 2];
+    /// group.send(next, 0, &[rank as f64, 0.5]).await?;
+    /// group.recv(previous, 0, &mut theirs).await?;
+    /// assert_eq!(theirs, [previous as f64, 0.5]);
+    /// # group.leave().await }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank,
+    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) above the provider's largest message,
+    /// [`Exhausted`](ErrorKind::Exhausted) if there is no memory for the copy, and those of
+    /// [`wait_on`](Self::wait_on). A message that fails later fails the group.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, nothing was sent. While it waits, later sends with the same rank and tag
+    /// wait behind it.
+    pub async fn send<T: Pod>(&self, to: usize, tag: u16, data: &[T]) -> Result<()> {
+        let sent = self.mail().send(to, tag.into(), bytemuck::cast_slice(data));
+        sent.await.during(format_args!("send to rank {to}"))
+    }
+
+    /// Receives the next message that rank `from` [sent](Self::send) with `tag`, into the start of
+    /// `into`. It gives the number of elements.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`wait_on`](Self::wait_on), but later if the message may still come. It waits while a rank
+    /// that has left is delivering the message. After a failure it waits for a second, or for up to the
+    /// [time limit](crate::job::GroupBuilder::timeout) if the message is on its way. The message is lost with
+    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) if it does not fit, and with
+    /// [`InvalidData`](ErrorKind::InvalidData) if it is no whole number of elements.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the next call gets the message.
+    pub async fn recv<T: Pod>(&self, from: usize, tag: u16, into: &mut [T]) -> Result<usize> {
+        let received = async {
+            let bytes = self
+                .mail()
+                .recv(from, tag.into(), size_of_val(into))
+                .await?;
+            let (len, width) = (bytes.len(), size_of::<T>().max(1));
+            if len % width != 0 {
+                let cause = format!("{len} bytes are no whole number of elements of {width}");
+                return Err(Error::new(ErrorKind::InvalidData, cause));
+            }
+            bytemuck::cast_slice_mut(into)[..len].copy_from_slice(&bytes);
+            Ok(len / width)
+        };
+        (received.await).during(format_args!("receive from rank {from}"))
+    }
+}
+
+impl Mail {
+    pub(crate) async fn send(&self, to: usize, tag: Tag, bytes: &[u8]) -> Result<()> {
+        self.shared.health.check()?;
+        self.shared.peer(to)?;
+        let (len, most) = (
+            bytes.len(),
+            self.shared.endpoint.domain().provider().max_message_size(),
+        );
+        if len > most {
+            let cause = format!("{len} bytes exceed the provider's largest message of {most}");
+            return Err(Error::new(ErrorKind::MessageTooLarge, cause));
+        }
+        let mut place = Place::new(self, to, tag, |link, tag, ticket, wakers| {
+            link.outbound.stop_waiting(tag, ticket, wakers);
+        });
+        poll_fn(|cx| {
+            self.shared.health.check()?;
+            // A send that has to yield still takes its place in the order.
+            let permit = coop::poll_proceed(cx);
+            let may_send = self.update(to, |link, wakers| {
+                let may_send = permit.is_ready() && link.outbound.may_send(tag, place.ticket);
+                if !may_send {
+                    let ticket = *place.ticket.get_or_insert_with(|| self.ticket());
+                    link.outbound.wait(tag, ticket, cx.waker(), wakers);
+                }
+                may_send
+            });
+            self.check()?;
+            if !may_send {
+                return place.poll_alarm(cx).map(Err);
+            }
+            permit.map(|permit| permit.made_progress()).map(Ok)
+        })
+        .await?;
+
+        let mut copy = Vec::new();
+        let no_memory = |_| {
+            Error::new(
+                ErrorKind::Exhausted,
+                format!("there is no memory for {len} bytes"),
+            )
+        };
+        copy.try_reserve_exact(len).map_err(no_memory)?;
+        copy.extend_from_slice(bytes);
+        self.update(to, |link, _| link.outbound.push(tag, copy));
+        Ok(())
+    }
+
+    /// Takes a message of up to `room` bytes.
+    pub(crate) async fn recv(&self, from: usize, tag: Tag, room: usize) -> Result<Vec<u8>> {
+        check_process()?;
+        self.shared.check_rank(from)?;
+        let mut place = Place::new(self, from, tag, |link, tag, ticket, wakers| {
+            link.inbound.cancel(tag, ticket, wakers);
+        });
+        let (ticket, mut is_ready) = self.update(from, |link, wakers| {
+            let ticket = self.ticket();
+            link.inbound.post(tag, ticket, room, wakers);
+            (ticket, link.inbound.is_ready(tag, ticket))
+        });
+        place.ticket = Some(ticket);
+        let mut assist = self.shared.endpoint.domain().assist();
+        let has_come = || self.inspect(from, |link| link.inbound.is_ready(tag, ticket));
+        let delivery = poll_fn(|cx| {
+            let permit = ready!(coop::poll_proceed(cx));
+            if !std::mem::take(&mut is_ready) && !has_come() {
+                _ = assist.poll_spin(cx, has_come);
+            }
+            // After a failure it looks once more, for a message that came just before.
+            let mut failure = None;
+            loop {
+                let delivery = self.update(from, |link, wakers| {
+                    let delivery = link.inbound.take(tag, ticket, wakers);
+                    if delivery.is_none() {
+                        link.inbound.wait(tag, ticket, cx.waker(), wakers);
+                    }
+                    delivery
+                });
+                if let Some(delivery) = delivery {
+                    permit.made_progress();
+                    return Poll::Ready(Ok(delivery));
+                }
+                failure = Some(match (failure, self.check()) {
+                    (Some(error), _) => return Poll::Ready(Err(error)),
+                    (None, Err(error)) => error,
+                    (None, Ok(())) => ready!(place.poll_receive_alarm(ticket, cx)),
+                });
+            }
+        })
+        .await?;
+        place.ticket = None;
+        match delivery {
+            Delivery::Message(bytes) => Ok(bytes),
+            Delivery::TooLarge => Err(Error::new(
+                ErrorKind::MessageTooLarge,
+                format!("its message was larger than the {room} bytes given, and is lost"),
+            )),
+        }
+    }
+}
+
+impl<'a> Place<'a> {
+    fn new(
+        mail: &'a Mail,
+        rank: usize,
+        tag: Tag,
+        give_up: fn(&mut Link, Tag, Ticket, &mut Wakers),
+    ) -> Self {
+        Self {
+            mail,
+            rank,
+            tag,
+            ticket: None,
+            give_up,
+            alarm: Alarm::default(),
+            recheck: None,
+        }
+    }
+
+    fn poll_alarm(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        let awaited = Awaited {
+            rank: Some(self.rank),
+            collective: None,
+        };
+        self.alarm.poll(&self.mail.shared.health, awaited, cx)
+    }
+
+    /// The alarm, held back for as long as the receive's message may still come.
+    fn poll_receive_alarm(&mut self, ticket: Ticket, cx: &mut Context<'_>) -> Poll<Error> {
+        let error = ready!(self.poll_alarm(cx));
+        loop {
+            if let Some(recheck) = &mut self.recheck {
+                ready!(recheck.as_mut().poll(cx));
+            }
+            catch_up(self.mail.shared.endpoint.domain());
+            let recheck = || background::enter(|| Box::pin(sleep(RECHECK))).ok();
+            self.recheck = self.may_still_come(ticket).then(recheck).flatten();
+            if self.recheck.is_none() {
+                return Poll::Ready(error);
+            }
+        }
+    }
+
+    fn may_still_come(&self, ticket: Ticket) -> bool {
+        let (health, rank) = (&self.mail.shared.health, self.rank);
+        let is_coming = !health.is_gone(rank)
+            && (self.mail).inspect(rank, |link| link.inbound.is_coming(self.tag, ticket));
+        health.since_failure().map_or(is_coming, |since| {
+            since < LAST_MESSAGES || is_coming && since < health.limit()
+        })
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            let (tag, give_up) = (self.tag, self.give_up);
+            (self.mail).update(self.rank, |link, wakers| give_up(link, tag, ticket, wakers));
+        }
+    }
+}

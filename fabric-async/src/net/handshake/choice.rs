@@ -1,0 +1,320 @@
+//! Which providers a side may use, in which order, and which of them match the peer's.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::net::{Ipv4Addr, SocketAddr};
+
+use std::sync::LazyLock;
+
+use fabric_rt::internal;
+use tokio::sync::Mutex;
+
+use super::shared_endpoint;
+use super::wire::{MOST_OFFERS, Offer};
+use crate::{
+    Address, Capabilities, Domain, EndpointKind, Error, ErrorKind, Provider, Result, host,
+};
+
+/// Devices that are offered for each hardware provider. Each can cost a failed attempt.
+const DEVICES_PER_PROVIDER: usize = 2;
+
+/// What the user allows.
+#[derive(Clone, Debug, Default)]
+pub(in crate::net) struct Choice {
+    only: Only,
+    excluded: Vec<String>,
+    requires_rdma: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+enum Only {
+    #[default]
+    TheBest,
+    Provider(String),
+    Domain(Domain),
+    Socket,
+}
+
+/// A provider that is allowed, and its domain if the user gave one.
+#[derive(Clone, Debug)]
+pub(super) struct Candidate {
+    pub(super) provider: Provider,
+    pub(super) domain: Option<Domain>,
+    /// A server takes it if asked, but a client does not ask for it by itself.
+    is_reserve: bool,
+}
+
+/// The two addresses of the socket on which the ends meet.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ends {
+    pub(super) local: SocketAddr,
+    pub(super) peer: SocketAddr,
+}
+
+/// Where an endpoint is, or would be. Streams with the same site share it.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Site {
+    pub(super) provider: String,
+    pub(super) domain: Option<Domain>,
+    pub(super) address: SocketAddr,
+    /// The largest frame, if the endpoint is shared.
+    pub(super) frame_size: usize,
+    /// The one process that it talks to, if a peer that stops taking transfers would hold up those to every
+    /// other, or only closing the endpoint ends that peer's reads.
+    pub(super) partner: Option<String>,
+}
+
+impl Choice {
+    pub(in crate::net) fn force_provider(&mut self, name: String) {
+        self.only = Only::Provider(name);
+    }
+
+    pub(in crate::net) fn force_domain(&mut self, domain: Domain) {
+        self.only = Only::Domain(domain);
+    }
+
+    pub(in crate::net) fn force_socket(&mut self) {
+        self.only = Only::Socket;
+    }
+
+    pub(in crate::net) fn exclude(&mut self, name: &str) {
+        self.excluded.push(name.trim().to_lowercase());
+    }
+
+    pub(in crate::net) fn require_rdma(&mut self) {
+        self.requires_rdma = true;
+    }
+
+    pub(super) fn allows_socket(&self) -> bool {
+        matches!(self.only, Only::TheBest | Only::Socket) && !self.requires_rdma
+    }
+
+    /// Everything that is allowed, best first. It is empty only if the socket is allowed.
+    pub(super) async fn candidates(&self) -> Result<Vec<Candidate>> {
+        let (listed, domain) = match &self.only {
+            Only::TheBest => (list(None).await, None),
+            Only::Provider(name) => (list(Some(name)).await, None),
+            Only::Domain(domain) => (Ok(vec![domain.provider().clone()]), Some(domain)),
+            Only::Socket => (Ok(Vec::new()), None),
+        };
+        let mut providers = match listed {
+            Err(error) if self.allows_socket() => {
+                tracing::info!(%error, "streams stay on their TCP sockets");
+                Vec::new()
+            }
+            listed => listed?,
+        };
+        let is_automatic = matches!(self.only, Only::TheBest);
+        providers.retain(|provider| {
+            let core = provider.name().split(';').next();
+            let is_excluded = |name: &String| name == provider.name() || Some(&**name) == core;
+            provider.endpoint_kind() != EndpointKind::Datagram
+                && (provider.is_hardware() || !self.requires_rdma)
+                && (internal::suits_streams(provider) || !is_automatic)
+                && !self.excluded.iter().any(is_excluded)
+        });
+        if providers.is_empty() && !self.allows_socket() {
+            let cause = match self.requires_rdma {
+                true => "RDMA is required, and no hardware provider is there and allowed",
+                false => "the settings leave no reliable provider",
+            };
+            return Err(Error::new(ErrorKind::NoProvider, cause));
+        }
+        // On hardware, reliable endpoints come first because streams can share them. In software that
+        // costs more than it saves.
+        providers.sort_by_key(|provider| {
+            let is_connected = provider.endpoint_kind() == EndpointKind::Connected;
+            (
+                !provider.is_host_local(),
+                !provider.is_hardware(),
+                is_connected == provider.is_hardware(),
+            )
+        });
+        let candidate = |provider: Provider| Candidate {
+            is_reserve: is_automatic
+                && !provider.is_hardware()
+                && !provider.is_host_local()
+                && provider.endpoint_kind() == EndpointKind::Reliable,
+            provider,
+            domain: domain.cloned(),
+        };
+        Ok(providers.into_iter().map(candidate).collect())
+    }
+}
+
+/// What a client offers: each provider once, or once for each of a few devices.
+pub(super) fn shortlist(mut candidates: Vec<Candidate>, ends: Ends) -> Vec<Candidate> {
+    candidates.retain(|one| {
+        !one.is_reserve && (!one.provider.is_host_local() || ends.share_an_address())
+    });
+    let mut chosen: Vec<Candidate> = Vec::new();
+    for first in &candidates {
+        if chosen.iter().any(|other| other.is_like(first)) {
+            continue;
+        }
+        let mut devices: Vec<_> = candidates.iter().filter(|one| one.is_like(first)).collect();
+        devices.sort_by_key(|one| {
+            let address = one.provider.address();
+            (
+                address != Some(ends.local.ip()),
+                address.is_some_and(|ip| ip.is_ipv6()),
+            )
+        });
+        let most = if first.has_devices() {
+            DEVICES_PER_PROVIDER
+        } else {
+            1
+        };
+        let mut names = Vec::new();
+        for device in devices {
+            let name = device.provider.domain_name();
+            if names.len() < most && !names.contains(&name) {
+                names.push(name);
+                chosen.push(device.clone());
+            }
+        }
+    }
+    chosen.truncate(MOST_OFFERS);
+    chosen
+}
+
+/// The server's candidate for `offer`, or why it has none.
+pub(super) fn counterpart<'a>(
+    candidates: &'a [Candidate],
+    offer: &Offer,
+    ends: Ends,
+) -> std::result::Result<&'a Candidate, String> {
+    let alike = candidates.iter().rev().filter(|one| {
+        one.provider.name() == offer.provider && one.provider.endpoint_kind() == offer.kind
+    });
+    // The device whose address is most like the client's is the likeliest to reach it.
+    let nearest = alike.max_by_key(|one| {
+        let own = one.provider.address();
+        let shared_bits = own
+            .zip(offer.device_address)
+            .and_then(|(a, b)| host::common_prefix_len(a, b));
+        (shared_bits, own == Some(ends.local.ip()))
+    });
+    let candidate = nearest.ok_or("the server lacks it, or does not allow it")?;
+    let (ours, theirs) = (candidate.offer().library_version, offer.library_version);
+    let is_host_local = candidate.provider.is_host_local();
+    if is_host_local && (!ends.share_an_address() || offer.host != *HOST) {
+        return Err("the two sides share no memory".into());
+    }
+    // Wire formats change with the major version, and a layout in shared memory at any time.
+    if ours.0 != theirs.0 || is_host_local && ours != theirs {
+        let ((a, b), (c, d)) = (ours, theirs);
+        return Err(format!(
+            "the server has libfabric {a}.{b}, and the client {c}.{d}"
+        ));
+    }
+    Ok(candidate)
+}
+
+impl Candidate {
+    pub(super) fn offer(&self) -> Offer {
+        let (major, minor) = self.provider.library_version();
+        Offer {
+            provider: self.provider.name().to_owned(),
+            kind: self.provider.endpoint_kind(),
+            library_version: (major as u8, minor as u8),
+            host: if self.provider.is_host_local() {
+                HOST.clone()
+            } else {
+                String::new()
+            },
+            process: *PROCESS,
+            device_address: self.provider.address().filter(|_| self.has_devices()),
+        }
+    }
+
+    /// `partner` tells the peer's process from others.
+    pub(super) fn site(&self, ends: Ends, partner: impl ToString) -> Site {
+        let mut address = match self.provider.address() {
+            Some(own) if self.has_devices() => (own, 0).into(),
+            Some(_) => ends.local,
+            None => (Ipv4Addr::UNSPECIFIED, 0).into(),
+        };
+        address.set_port(0);
+        let needs_own_endpoint = internal::shares_transmit_queue(&self.provider)
+            || internal::serves_reads_in_order(&self.provider);
+        Site {
+            provider: self.provider.name().to_owned(),
+            domain: self.domain.clone(),
+            address,
+            frame_size: shared_endpoint::frame_size(&self.provider),
+            partner: needs_own_endpoint.then(|| partner.to_string()),
+        }
+    }
+
+    /// Refuses an address that would send us to a third party, as far as that can be told.
+    pub(super) fn check_peer(&self, address: &Address, ends: Ends) -> Result<()> {
+        let is_plausible = match address.socket_addr() {
+            _ if self.provider.is_hardware() => true,
+            Some(address) => address.ip() == ends.peer.ip(),
+            None => internal::could_have_named(&self.provider, address),
+        };
+        if is_plausible {
+            return Ok(());
+        }
+        let cause = format!(
+            "the peer's endpoint is at {address}, but its socket at {}; a proxy may be between",
+            ends.peer.ip()
+        );
+        Err(Error::new(ErrorKind::AddrNotAvailable, cause))
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.provider.endpoint_kind() == EndpointKind::Connected
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        self.provider.name() == other.provider.name() && self.is_connected() == other.is_connected()
+    }
+
+    fn has_devices(&self) -> bool {
+        self.provider.is_hardware() && self.provider.address().is_some()
+    }
+}
+
+impl Ends {
+    /// Takes IPv4 addresses out of the form in which a dual-stack socket gives them.
+    pub(super) fn canonical(mut self) -> Self {
+        for address in [&mut self.local, &mut self.peer] {
+            address.set_ip(address.ip().to_canonical());
+        }
+        self
+    }
+
+    fn share_an_address(self) -> bool {
+        self.peer.ip().is_loopback() || self.peer.ip() == self.local.ip()
+    }
+}
+
+/// What must be equal for a host-local provider to work. It lets in only processes of the same user.
+static HOST: LazyLock<String> =
+    LazyLock::new(|| format!("{} {}", host::id(), rustix::process::geteuid().as_raw()));
+
+/// Random, so that no client can ask for the endpoint that a server keeps for another.
+static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
+
+/// The providers of this name, or all. Asking libfabric takes too long to do for each stream.
+async fn list(name: Option<&String>) -> Result<Vec<Provider>> {
+    static LISTS: Mutex<BTreeMap<Option<String>, Vec<Provider>>> =
+        Mutex::const_new(BTreeMap::new());
+    let (mut lists, name) = (LISTS.lock().await, name.cloned());
+    if let Some(known) = lists.get(&name) {
+        return Ok(known.clone());
+    }
+    let mut builder = Domain::builder().capabilities(Capabilities::MSG);
+    if let Some(name) = &name {
+        builder = builder.provider(name);
+    }
+    let found = crate::background::unblock(move || match builder.providers()? {
+        // Its error lists what there is instead.
+        none if none.is_empty() => builder.build().map(|_| none),
+        found => Ok(found),
+    });
+    let found = found.await??;
+    Ok(lists.entry(name).or_insert(found).clone())
+}
