@@ -85,7 +85,7 @@ async fn connect_leaves_both_sides_working(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     for fate in FATES {
         let _orphan = orphaned_request(&listener, &client, fate).await?.accept();
-        let (a, b) = meet(&listener, &client).await?;
+        let (a, b) = connect_pair(&listener, &client).await?;
         exchange(&a, &b).await?;
     }
     Ok(())
@@ -109,7 +109,7 @@ async fn accept_request_and_incoming_lose_no_client(row: Row) -> Outcome {
         fate.befall(listener.accept());
         fate.befall(listener.request());
         fate.befall(listener.incoming().into_future());
-        let (a, b) = meet(&listener, &client).await?;
+        let (a, b) = connect_pair(&listener, &client).await?;
         exchange(&a, &b).await?;
     }
     listener.domain().shutdown().await;

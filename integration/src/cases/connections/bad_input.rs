@@ -144,7 +144,7 @@ async fn a_port_in_use_is_named(row: Row) -> Outcome {
         .await;
     let call = call_on(format_args!("bind {address}"), row);
     assert_fails(second, ErrorKind::AddrInUse, &[&call, &"in use"]);
-    let (a, b) = meet(&listener, &client).await?;
+    let (a, b) = connect_pair(&listener, &client).await?;
     exchange(&a, &b).await
 }
 

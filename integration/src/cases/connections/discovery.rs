@@ -104,7 +104,7 @@ async fn the_default_is_hardware_or_else_tcp(row: Row) -> Outcome {
         "tcp"
     };
     let listener = Listener::bind(row.any_port()).await?;
-    let (a, b) = meet(&listener, &Connection::builder()).await?;
+    let (a, b) = connect_pair(&listener, &Connection::builder()).await?;
     assert_eq!(a.domain().provider().name(), expected);
     assert_eq!(b.domain().provider().name(), expected);
     exchange(&a, &b).await
@@ -168,7 +168,7 @@ async fn a_named_provider_shares_one_domain(row: Row) -> Outcome {
         .provider(typed)
         .bind(row.any_port())
         .await?;
-    let (a, b) = meet(&listener, &Connection::builder().provider(row.provider)).await?;
+    let (a, b) = connect_pair(&listener, &Connection::builder().provider(row.provider)).await?;
     assert!(is_of(row, a.domain().provider()), "{a:?}");
     assert_eq!(a.domain(), b.domain());
     exchange(&a, &b).await

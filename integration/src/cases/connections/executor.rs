@@ -213,7 +213,7 @@ async fn a_task_may_shut_its_own_domain_down(row: Row) -> Outcome {
 
 async fn shutdown_fails_what_is_pending_and_what_comes_later(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (a, b) = meet(&listener, &client).await?;
+    let (a, b) = connect_pair(&listener, &client).await?;
     let (domain, unanswering) = (listener.domain(), Link::on(a.domain().clone()));
     let (own, unanswering) = (Link::on(domain.clone()), unanswering.listen(row).await?);
     let mut incoming = listener.incoming();

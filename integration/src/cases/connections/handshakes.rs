@@ -115,7 +115,7 @@ async fn data_over_the_limit_is_refused(row: Row) -> Outcome {
 async fn requests_may_be_answered_in_any_order(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     let (early, held) = unanswered(&listener, &client).await?;
-    let (a, b) = meet(&listener, &client).await?;
+    let (a, b) = connect_pair(&listener, &client).await?;
     exchange(&a, &b).await?;
     // A request keeps its listener open.
     drop(listener);

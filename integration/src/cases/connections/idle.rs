@@ -109,7 +109,7 @@ async fn both_sides_of_a_stalled_reader_sleep(row: Row) -> Outcome {
 
 async fn a_domain_sleeps_after_its_peer_has_left(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (a, _unread) = meet(&listener, &client).await?;
+    let (a, _unread) = connect_pair(&listener, &client).await?;
     send_numbered(&a, 10).await?;
     a.shutdown().await?;
     expect_sleep(listener.domain(), is_polled(row)).await
@@ -129,7 +129,7 @@ async fn each_of_many_idle_connections_wakes_a_busy_or_sleeping_domain(row: Row)
     let (listener, client) = service(row).await?;
     let mut pairs = Vec::new();
     for _ in 0..50 {
-        pairs.push(meet(&listener, &client).await?);
+        pairs.push(connect_pair(&listener, &client).await?);
     }
     let (busy_a, busy_b) = pairs.remove(0);
     for (a, b) in pairs.iter().step_by(12) {

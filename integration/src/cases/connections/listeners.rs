@@ -109,7 +109,7 @@ async fn clients_beyond_the_backlog_are_refused(row: Row) -> Outcome {
     assert_fails(first, ErrorKind::ConnectionRefused, &[]);
     let accepting = listener.incoming().take(2).try_collect::<Vec<_>>();
     tokio::try_join!(try_join_all(waiting), accepting)?;
-    let (a, b) = meet(&listener, &client).await?;
+    let (a, b) = connect_pair(&listener, &client).await?;
     exchange(&a, &b).await
 }
 
@@ -117,7 +117,7 @@ async fn dropping_a_listener_refuses_waiting_clients_and_spares_accepted_ones(ro
     let server = Listener::builder().domain(&row.domain()?).backlog(1);
     let listener = server.bind(row.any_port()).await?;
     let client = Connection::builder().domain(&row.domain()?);
-    let (a, b) = meet(&listener, &client).await?;
+    let (a, b) = connect_pair(&listener, &client).await?;
     // Once one is turned away, the other is known to be waiting.
     let address = listener.local_addr();
     let (_, _, mut waiting) = select_all((0..2).map(|_| Box::pin(client.connect(address)))).await;
@@ -139,12 +139,12 @@ async fn bind_again(row: Row) -> Outcome {
     );
     drop(listener);
     let listener = server.bind(address).await?;
-    let (a, b) = meet(&listener, &client).await?;
+    let (a, b) = connect_pair(&listener, &client).await?;
     // The side that closes first keeps the port in TIME_WAIT.
     b.shutdown().await?;
     expect_end(&a).await?;
     drop(listener);
-    let (a, b) = meet(&server.bind(address).await?, &client).await?;
+    let (a, b) = connect_pair(&server.bind(address).await?, &client).await?;
     exchange(&a, &b).await
 }
 
@@ -165,7 +165,7 @@ async fn junk_clients_do_not_disturb_a_listener(row: Row) -> Outcome {
     ] {
         drop(plain_client(listener.local_addr(), junk).await?);
         lingering.push(plain_client(listener.local_addr(), junk).await?);
-        let (a, b) = meet(&listener, &client).await?;
+        let (a, b) = connect_pair(&listener, &client).await?;
         exchange(&a, &b).await?;
     }
     Ok(())
@@ -185,7 +185,7 @@ async fn a_listener_may_be_dropped_in_mid_handshake(row: Row) -> Outcome {
         slow.push((plain_client(listener.local_addr(), start).await?, rest));
     }
     // Sockets are accepted in order, so after this the provider has the slow ones too.
-    let (a, b) = meet(&listener, &client).await?;
+    let (a, b) = connect_pair(&listener, &client).await?;
     drop(listener);
     for (stream, rest) in &mut slow {
         // The listener may have hung up already.
@@ -195,7 +195,7 @@ async fn a_listener_may_be_dropped_in_mid_handshake(row: Row) -> Outcome {
         .domain(b.domain())
         .bind(row.any_port())
         .await?;
-    let (c, d) = meet(&successor, &client).await?;
+    let (c, d) = connect_pair(&successor, &client).await?;
     exchange(&a, &b).await?;
     exchange(&c, &d).await
 }

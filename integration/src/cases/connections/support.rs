@@ -25,7 +25,7 @@ pub(super) async fn service(row: Row) -> anyhow::Result<(Listener, ConnectionBui
 }
 
 /// The client's end and the server's.
-pub(super) async fn meet(
+pub(super) async fn connect_pair(
     listener: &Listener,
     client: &ConnectionBuilder,
 ) -> anyhow::Result<(Connection, Connection)> {

@@ -9,7 +9,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::cut::every_cut;
 use super::native;
 use crate::cases::pattern;
-use crate::cases::streams::support::{KIB, client, each_carrier, meet, pass, read_to_end, server};
+use crate::cases::streams::support::{
+    KIB, client, connect_pair, each_carrier, pass, read_to_end, server,
+};
 use crate::harness::{Outcome, Row, cases, reliable};
 
 cases! {
@@ -26,7 +28,7 @@ async fn narrow_service(row: Row) -> anyhow::Result<(FabricListener, FabricStrea
 
 async fn reads_writes_and_messages_lose_nothing(row: Row) -> Outcome {
     let (listener, client) = narrow_service(row).await?;
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     let seed = Cell::new(0);
     let fresh = |len| pattern(seed.replace(seed.get() + 1), len);
 
@@ -112,7 +114,7 @@ async fn handshakes_and_ends_lose_nothing(row: Row) -> Outcome {
     })
     .await?;
     every_cut("shutdown", async |cut| {
-        let (mut a, mut b) = meet(&listener, &client).await?;
+        let (mut a, mut b) = connect_pair(&listener, &client).await?;
         a.write_all(b"last words").await?;
         cut.retry(async || Ok(a.shutdown().await?), async { Ok(()) })
             .await?;
@@ -121,7 +123,7 @@ async fn handshakes_and_ends_lose_nothing(row: Row) -> Outcome {
     })
     .await?;
     every_cut("a channel's close", async |cut| {
-        let (a, b) = meet(&listener, &client.clone().window(512 * KIB)).await?;
+        let (a, b) = connect_pair(&listener, &client.clone().window(512 * KIB)).await?;
         let (mut a, mut b, bytes) = (Channel::new(a), Channel::new(b), pattern(1, 300 * KIB));
         a.send(bytes.clone()).await?;
         let receive = async {

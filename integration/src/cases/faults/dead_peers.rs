@@ -178,7 +178,7 @@ fn check(row: Row, fate: Fate, error: &Error) -> Outcome {
 async fn outlive(row: Row, fate: Fate) -> Outcome {
     let mut victim = Victim::start(row, "take_everything", fate).await?;
     let mut remote: RemoteRegion = victim.read_line().await?.parse()?;
-    let (mut survivor, stranger) = (Survivor::new(row).await?, Survivor::new(row).await?);
+    let (mut survivor, unknown) = (Survivor::new(row).await?, Survivor::new(row).await?);
     let (bystander, its_region) = survivor.bystander().await?;
     let mut end = survivor.reach(&victim.address, PATIENT).await?;
     all_succeed(row, &end.peer, remote)
@@ -228,7 +228,7 @@ async fn outlive(row: Row, fate: Fate) -> Outcome {
     drop(patient);
     // The book says that sockets blocks while it connects.
     if (row.provider, fate) != ("sockets", Fate::CutOff) {
-        first_contact_fails(&stranger, &victim.address, remote).await?;
+        first_contact_fails(&unknown, &victim.address, remote).await?;
     }
 
     victim.come_back().await?;
@@ -242,7 +242,7 @@ async fn outlive(row: Row, fate: Fate) -> Outcome {
     all_succeed(row, &end.peer, remote)
         .await
         .context("once it was back")?;
-    let new = stranger.reach(&victim.address, PATIENT).await;
+    let new = unknown.reach(&victim.address, PATIENT).await;
     if connected(&row) {
         all_succeed(row, &new?.peer, remote)
             .await
@@ -252,11 +252,11 @@ async fn outlive(row: Row, fate: Fate) -> Outcome {
 }
 
 /// Connecting, or else the first transfer and the close.
-async fn first_contact_fails(stranger: &Survivor, address: &str, remote: RemoteRegion) -> Outcome {
+async fn first_contact_fails(unknown: &Survivor, address: &str, remote: RemoteRegion) -> Outcome {
     let start = Instant::now();
-    let error = match stranger.reach(address, LIMIT).await {
+    let error = match unknown.reach(address, LIMIT).await {
         Err(error) => error,
-        Ok(_) if stranger.endpoint.is_none() => bail!("it connected"),
+        Ok(_) if unknown.endpoint.is_none() => bail!("it connected"),
         Ok(end) => {
             let (written, _) = tokio::join!(
                 biased;

@@ -15,7 +15,7 @@ use super::{PATIENT, software};
 use crate::cases::connections::support::{assert_fails, eventually};
 use crate::cases::pattern;
 use crate::cases::streams::apart::{alone, at_once, cases_apart, descriptors};
-use crate::cases::streams::support::{MIB, client, each_carrier, meet, pass, server};
+use crate::cases::streams::support::{MIB, client, connect_pair, each_carrier, pass, server};
 use crate::harness::{Child, End, Link, Outcome, Row, Suite, connected, tcp};
 
 cases_apart! {
@@ -275,7 +275,7 @@ async fn a_lack_of_descriptors_is_an_error_that_passes(row: Row) -> Outcome {
 async fn streams_outlast_a_lack_of_descriptors(row: Row) -> Outcome {
     let listener = server(row)?.bind(row.any_port()).await?;
     let (client, address) = (client(row)?, listener.local_addr()?);
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     let impatient = client
         .clone()
         .handshake_timeout(LIMIT)

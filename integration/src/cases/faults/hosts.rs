@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::{PATIENT, reliable_software, software};
 use crate::cases::connections::support::{BRIEF, assert_fails, block_thread_of, eventually};
 use crate::cases::pattern;
-use crate::cases::streams::support::{each_carrier, meet, pass, service};
+use crate::cases::streams::support::{connect_pair, each_carrier, pass, service};
 use crate::harness::{End, Outcome, Row, cases};
 
 cases! {
@@ -180,8 +180,8 @@ async fn a_panic_or_a_blocked_thread_loses_nothing(row: Row) -> Outcome {
 async fn a_waker_that_panics_harms_no_other_stream(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     let ((mut a, mut b), (mut c, mut d)) = (
-        meet(&listener, &client).await?,
-        meet(&listener, &client).await?,
+        connect_pair(&listener, &client).await?,
+        connect_pair(&listener, &client).await?,
     );
     {
         let mut reading = pin!(tokio::task::unconstrained(b.read_u8()));

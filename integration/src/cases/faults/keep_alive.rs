@@ -83,12 +83,12 @@ async fn a_peer_that_is_idle_or_slow_is_not_cut_off(row: Row) -> Outcome {
         .bind(row.any_port())
         .await?;
     let client = client(row)?.max_send_size(MIB);
-    let meet = async || {
+    let connect_pair = async || {
         let (a, (b, _)) =
             tokio::try_join!(client.connect(listener.local_addr()), listener.accept())?;
         anyhow::Ok((a, b))
     };
-    let ((idle, at_idle), (busy, at_busy)) = (meet().await?, meet().await?);
+    let ((idle, at_idle), (busy, at_busy)) = (connect_pair().await?, connect_pair().await?);
     // More than the sockets hold, so that the reader's window closes.
     let count = row.repeats(16);
     let sends = Vec::from_iter((0..count).map(|number| busy.send(pattern(number, MIB)).start()));

@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::{PATIENT, TABLE, native, reliable_software, tags_of};
 use crate::cases::connections::support::assert_fails;
 use crate::cases::pattern;
-use crate::cases::streams::support::{KIB, MIB, client, meet, server};
+use crate::cases::streams::support::{KIB, MIB, client, connect_pair, server};
 use crate::harness::{End, Link, Outcome, Row, cases, connectionless, reliable};
 
 cases! {
@@ -26,6 +26,7 @@ cases! {
         an_unknown_senders_backlog_holds_up_no_new_peer,
         a_sender_that_is_held_back_does_not_hold_up_the_closing,
     ],
+    |row| native(row) && row.provider == "shm" => [an_endpoint_has_room_for_the_answers_to_its_waiting_sends],
     // The book says that bulk traffic can stall sockets.
     |row| native(row) && reliable(row) && row.provider != "sockets" => [
         both_sides_may_start_16_mib_before_either_receives,
@@ -203,6 +204,25 @@ async fn a_sender_that_is_held_back_does_not_hold_up_the_closing(row: Row) -> Ou
     Ok(())
 }
 
+/// They are far more than the provider's queues and a default backlog take.
+async fn an_endpoint_has_room_for_the_answers_to_its_waiting_sends(row: Row) -> Outcome {
+    const COUNT: u32 = 20_000;
+    let (a, b) = row.pair().await?;
+    let sends = (0..COUNT).map(|number| a.peer.send(number.to_le_bytes()).start());
+    let sends = Vec::from_iter(sends);
+    let echo = tokio::spawn(async move {
+        for _ in 0..COUNT {
+            b.peer.send(b.message().await?).await?;
+        }
+        anyhow::Ok(b)
+    });
+    try_join_all(sends).await?;
+    for number in 0..COUNT {
+        ensure!(a.message().await? == number.to_le_bytes());
+    }
+    echo.await?.map(drop)
+}
+
 async fn both_sides_may_start_16_mib_before_either_receives(row: Row) -> Outcome {
     const LEN: usize = 16 * MIB;
     let bytes = [1, 2].map(|seed| Bytes::from(pattern(seed, LEN)));
@@ -235,7 +255,7 @@ async fn both_sides_may_start_16_mib_before_either_receives(row: Row) -> Outcome
 
     // A stream takes as much as its window, with no reader.
     let listener = server(row)?.window(LEN).bind(row.any_port()).await?;
-    let (mut a, mut b) = meet(&listener, &client(row)?.window(LEN)).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client(row)?.window(LEN)).await?;
     tokio::try_join!(a.write_all(&bytes[0]), b.write_all(&bytes[1]))?;
     let mut got = [vec![0; LEN], vec![0; LEN]];
     let [at_b, at_a] = &mut got;

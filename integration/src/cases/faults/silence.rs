@@ -23,7 +23,7 @@ cases! {
         a_send_is_not_delivered_to_a_peer_that_stands_still,
         the_first_transfer_reaches_a_process_that_awaits_nothing,
     ],
-    |row| row.provider == "shm" => [a_stranger_that_came_and_went_harms_no_frozen_process],
+    |row| row.provider == "shm" => [an_unknown_sender_that_came_and_went_harms_no_frozen_process],
 }
 
 roles![await_nothing];
@@ -187,25 +187,25 @@ async fn the_first_transfer_reaches_a_process_that_awaits_nothing(row: Row) -> O
     Ok(())
 }
 
-/// The stranger's name is in the queue of a process that cannot answer, and its file must outlast that.
-async fn a_stranger_that_came_and_went_harms_no_frozen_process(row: Row) -> Outcome {
+/// The unknown client's name is in the queue of a process that cannot answer, and its file must outlast that.
+async fn an_unknown_sender_that_came_and_went_harms_no_frozen_process(row: Row) -> Outcome {
     let mut child = Child::start(row, "await_nothing")?;
     let address = child.read_line().await?.parse()?;
     let remote: RemoteRegion = child.read_line().await?.parse()?;
     ensure!(child.read_line().await? == "blocking");
     child.freeze_at_rest()?;
     let link = Link::on(row.domain()?);
-    let stranger = link.endpoint().await?;
+    let unknown = link.endpoint().await?;
     let written = Operation::Write
-        .run(&stranger.insert(&address)?, remote, BRIEF)
+        .run(&unknown.insert(&address)?, remote, BRIEF)
         .await;
     assert_fails(written, ErrorKind::TimedOut, &[]);
-    stranger.shutdown().await?;
+    unknown.shutdown().await?;
 
     child.thaw()?;
     let peer = link.endpoint().await?.insert(&address)?;
     Operation::Read.run(&peer, remote, PATIENT).await?;
-    let file = stranger
+    let file = unknown
         .address()
         .to_string()
         .replace("fi_shm://", "/dev/shm/");

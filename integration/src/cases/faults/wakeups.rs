@@ -15,7 +15,7 @@ use tokio::time::timeout;
 
 use super::{PATIENT, software};
 use crate::cases::pattern;
-use crate::cases::streams::support::{echo, expect_echo, meet};
+use crate::cases::streams::support::{connect_pair, echo, expect_echo};
 use crate::harness::{End, Link, Outcome, Row, cases, is_full_size, reliable, rma};
 
 cases! {
@@ -157,7 +157,7 @@ async fn sized_bursts_on_a_stream_need_no_timer(row: Row) -> Outcome {
     let server = FabricListener::builder().domain(&far).keep_alive(DAY);
     let client = FabricStream::builder().domain(&near).keep_alive(DAY);
     let listener = server.bind(row.any_port()).await?;
-    let (mut a, b) = meet(&listener, &client.fallback_timeout(PATIENT)).await?;
+    let (mut a, b) = connect_pair(&listener, &client.fallback_timeout(PATIENT)).await?;
     tokio::spawn(echo(b));
     without_timers(row, [&near, &far], async |random| {
         let len = 1 + (random.usize(..60_000) >> random.u8(..12));

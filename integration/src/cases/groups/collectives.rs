@@ -308,7 +308,7 @@ async fn a_call_that_one_rank_refuses_fails_every_rank(row: Row) -> Outcome {
 }
 
 async fn groups_work_without_tokio(row: Row) -> Outcome {
-    let address = super::meeting_place();
+    let address = super::rendezvous_point();
     let run = move |rank| {
         futures::executor::block_on(async {
             let builder = Group::builder().domain(&row.domain()?);

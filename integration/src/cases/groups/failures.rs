@@ -135,15 +135,15 @@ async fn a_message_that_a_broken_link_loses_fails_the_group(row: Row) -> Outcome
         drop(gate);
         blocking.await?;
         assert!(write.await.is_err());
-        let outcome = match is_collective {
-            true => b.barrier().await,
-            false => b.recv(0, 0, &mut [0_u8]).await.map(drop),
+        let (outcome, cause) = match is_collective {
+            // The same link may lose rank 1's message too, and either loss can be noticed first.
+            true => (b.barrier().await, "was lost"),
+            false => (
+                b.recv(0, 0, &mut [0_u8]).await.map(drop),
+                "from rank 0 to rank 1 was lost",
+            ),
         };
-        assert_fails(
-            outcome,
-            ErrorKind::ConnectionLost,
-            "from rank 0 to rank 1 was lost",
-        );
+        assert_fails(outcome, ErrorKind::ConnectionLost, cause);
         anyhow::Ok(())
     };
     tokio::try_join!(lose(false), lose(true)).map(drop)

@@ -1,4 +1,4 @@
-//! Ranks that do not come, that disagree, or that meet a stranger.
+//! Ranks that do not come, that disagree, or that meet an unknown client.
 
 use std::net::SocketAddr;
 use std::task::Poll;
@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Barrier, Mutex, mpsc};
 
-use super::{NEVER, assert_fails, exercise, meeting_place, shm, short_limit};
+use super::{NEVER, assert_fails, exercise, rendezvous_point, shm, short_limit};
 use crate::harness::{self, BRIEF_LIMIT, Child, Outcome, Row, cases, roles};
 
 cases! {
@@ -20,8 +20,8 @@ cases! {
         absent_ranks_are_named,
         a_stall_does_not_use_up_the_wait_for_an_answer,
         ranks_that_disagree_about_their_numbers_are_told,
-        strangers_at_the_rendezvous_are_ignored,
-        a_stranger_in_place_of_rank_0_is_an_error,
+        unknown_clients_at_the_rendezvous_are_ignored,
+        an_unknown_client_in_place_of_rank_0_is_an_error,
         a_rank_that_gives_up_while_joining_is_named,
         a_join_that_is_dropped_leaves_no_rank_waiting_and_nothing_open,
         a_join_that_is_dropped_in_its_last_stage_is_not_taken_for_leaving,
@@ -52,9 +52,9 @@ pub(super) async fn connect(address: SocketAddr) -> TcpStream {
 }
 
 async fn absent_ranks_are_named(row: Row) -> Outcome {
-    let (address, limit) = (meeting_place(), short_limit(row));
+    let (address, limit) = (rendezvous_point(), short_limit(row));
     let present = join_all([0, 2].map(|rank| join(rank, 4, address, limit)));
-    let (present, lone) = tokio::join!(present, join(1, 2, meeting_place(), limit));
+    let (present, lone) = tokio::join!(present, join(1, 2, rendezvous_point(), limit));
     for outcome in present {
         assert_fails(outcome, ErrorKind::TimedOut, "ranks 1, 3 did not come");
     }
@@ -63,7 +63,7 @@ async fn absent_ranks_are_named(row: Row) -> Outcome {
 }
 
 async fn a_stall_does_not_use_up_the_wait_for_an_answer(row: Row) -> Outcome {
-    let (address, limit) = (meeting_place(), short_limit(row));
+    let (address, limit) = (rendezvous_point(), short_limit(row));
     let mute_rank_0 = TcpListener::bind(address).await?;
     let mut guest = Box::pin(join(1, 2, address, limit));
     let question = async {
@@ -92,7 +92,7 @@ async fn ranks_that_disagree_about_their_numbers_are_told(_: Row) -> Outcome {
             "rank 1 expects 3 ranks, and rank 0 expects 2",
         ),
     ] {
-        let address = meeting_place();
+        let address = rendezvous_point();
         let joins = places
             .iter()
             .map(|&(rank, size)| join(rank, size, address, NEVER));
@@ -103,8 +103,8 @@ async fn ranks_that_disagree_about_their_numbers_are_told(_: Row) -> Outcome {
     Ok(())
 }
 
-async fn strangers_at_the_rendezvous_are_ignored(_: Row) -> Outcome {
-    let address = meeting_place();
+async fn unknown_clients_at_the_rendezvous_are_ignored(_: Row) -> Outcome {
+    let address = rendezvous_point();
     let first = tokio::spawn(join(0, 2, address, NEVER));
     let _silent = connect(address).await;
     let another_job = [
@@ -120,11 +120,11 @@ async fn strangers_at_the_rendezvous_are_ignored(_: Row) -> Outcome {
         b"FA",
         &another_job,
     ] {
-        let mut stranger = connect(address).await;
-        stranger.write_all(junk).await?;
-        stranger.shutdown().await?;
+        let mut unknown = connect(address).await;
+        unknown.write_all(junk).await?;
+        unknown.shutdown().await?;
         // It ends with a reset if the junk was not read.
-        let _ = stranger.read_to_end(&mut Vec::new()).await;
+        let _ = unknown.read_to_end(&mut Vec::new()).await;
     }
     let second = join(1, 2, address, NEVER).await?;
     let first = first.await??;
@@ -132,16 +132,16 @@ async fn strangers_at_the_rendezvous_are_ignored(_: Row) -> Outcome {
     Ok(())
 }
 
-async fn a_stranger_in_place_of_rank_0_is_an_error(_: Row) -> Outcome {
-    let address = meeting_place();
-    let stranger = TcpListener::bind(address).await?;
+async fn an_unknown_client_in_place_of_rank_0_is_an_error(_: Row) -> Outcome {
+    let address = rendezvous_point();
+    let unknown = TcpListener::bind(address).await?;
     assert_fails(
         join(0, 2, address, NEVER).await,
         ErrorKind::AddrInUse,
         "FABRIC_ASYNC_RENDEZVOUS",
     );
     // Rank 0 asked who has the port.
-    stranger.accept().await?;
+    unknown.accept().await?;
     for (answer, words) in [
         (&b"HTTP/1.1 400 Bad Request\r\n"[..], "another protocol"),
         (b"FARV\x01\0\0\0\0", "version 1 of the protocol"),
@@ -149,7 +149,7 @@ async fn a_stranger_in_place_of_rank_0_is_an_error(_: Row) -> Outcome {
         (b"FARV\x02\x02\0\0\0\0\0", "cut short"),
     ] {
         let joining = tokio::spawn(join(1, 2, address, NEVER));
-        let (mut stream, _) = stranger.accept().await?;
+        let (mut stream, _) = unknown.accept().await?;
         stream.write_all(answer).await?;
         assert_fails(joining.await?, ErrorKind::InvalidData, words);
     }
@@ -158,7 +158,10 @@ async fn a_stranger_in_place_of_rank_0_is_an_error(_: Row) -> Outcome {
 
 /// It has reached the rendezvous, as a relay in between sees, when its future is dropped.
 async fn a_rank_that_gives_up_while_joining_is_named(_: Row) -> Outcome {
-    let (address, relay) = (meeting_place(), TcpListener::bind(meeting_place()).await?);
+    let (address, relay) = (
+        rendezvous_point(),
+        TcpListener::bind(rendezvous_point()).await?,
+    );
     let first = tokio::spawn(join(0, 3, address, NEVER));
     let quitter = tokio::spawn(join(1, 3, relay.local_addr()?, NEVER));
     let (mut from_quitter, _) = relay.accept().await?;
@@ -183,11 +186,14 @@ async fn drop_joins_at_every_stage(row: Row) -> Outcome {
     let builder = Group::builder().domain(&row.domain()?).timeout(NEVER);
     let open_descriptors = || std::fs::read_dir("/proc/self/fd").map(Iterator::count);
     // This starts the library's own runtime.
-    builder.join_at(0, 1, meeting_place()).await?;
+    builder.join_at(0, 1, rendezvous_point()).await?;
     let before = open_descriptors()?;
 
     let drop_after = async |quitter: usize, mut polls: usize| {
-        let (address, relay) = (meeting_place(), TcpListener::bind(meeting_place()).await?);
+        let (address, relay) = (
+            rendezvous_point(),
+            TcpListener::bind(rendezvous_point()).await?,
+        );
         let (builder, places) = (builder.clone(), [address, relay.local_addr()?]);
         let join = move |rank: usize| {
             let builder = builder.clone();
@@ -273,7 +279,7 @@ async fn a_join_that_is_dropped_in_its_last_stage_is_not_taken_for_leaving(row: 
 }
 
 async fn a_dropped_rank_0_can_listen_again_at_once(_: Row) -> Outcome {
-    let address = meeting_place();
+    let address = rendezvous_point();
     for _ in 0..20 {
         assert!(join(0, 2, address, NEVER).now_or_never().is_none());
         drop(std::net::TcpListener::bind(address)?);
@@ -301,7 +307,7 @@ async fn a_rank_that_cannot_open_its_endpoint_fails_all(row: Row) -> Outcome {
             "name one provider on every rank",
         ),
     ] {
-        let address = meeting_place();
+        let address = rendezvous_point();
         let (usual, odd) = tokio::join!(join(0, 2, address, NEVER), odd.join_at(1, 2, address));
         let (usual, odd) = (usual.unwrap_err().to_string(), odd.unwrap_err().to_string());
         assert!(usual.contains("rank 1") && usual.contains(words), "{usual}");
@@ -335,7 +341,7 @@ async fn a_rank_that_is_slow_to_join_has_the_limit_for_joining(row: Row) -> Outc
 
 async fn bad_settings_and_bad_all_gathers_are_refused(_: Row) -> Outcome {
     use ErrorKind::{InvalidData, InvalidInput, Other, TimedOut};
-    let address = meeting_place();
+    let address = rendezvous_point();
     assert_fails(join(2, 2, address, NEVER).await, InvalidInput, "no rank 2");
     assert_fails(join(0, 0, address, NEVER).await, InvalidInput, "not 0");
     assert_fails(

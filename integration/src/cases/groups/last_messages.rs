@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::mail::{expect, numbered};
-use super::{NEVER, assert_fails, meeting_place, remote};
+use super::{NEVER, assert_fails, remote, rendezvous_point};
 use crate::cases::one_sided::{compute, rxm_and_shm};
 use crate::harness::{BRIEF_LIMIT, Child, Outcome, Row, cases, roles};
 
@@ -125,7 +125,7 @@ async fn sends_as_told(row: Row) -> Outcome {
 
 /// Rank 0, and the processes of all the others.
 async fn with_senders(row: Row, size: usize) -> anyhow::Result<(Group, Vec<Child>)> {
-    let (address, mut children) = (meeting_place(), Vec::new());
+    let (address, mut children) = (rendezvous_point(), Vec::new());
     for rank in 1..size {
         let mut child = Child::start(row, "sends_as_told")?;
         child.write_line(format!("{rank} {size} {address}")).await?;

@@ -7,7 +7,7 @@ use tokio::net::TcpListener;
 use tokio::process::Command;
 
 use super::remote::expect;
-use super::{NEVER, exercise, meeting_place, shm, short_limit};
+use super::{NEVER, exercise, rendezvous_point, shm, short_limit};
 use crate::harness::{Child, Outcome, Row, cases, roles};
 
 cases! {
@@ -111,7 +111,7 @@ async fn a_ranks_child_does_not_inherit_the_pmi_descriptor(row: Row) -> Outcome 
 /// The job's own rank 1 starts only when the other has been refused.
 async fn a_task_of_another_launch_is_refused(row: Row) -> Outcome {
     let with_id = async |own: &str, other: &str| {
-        let master = meeting_place();
+        let master = rendezvous_point();
         let (host, port) = (master.ip(), master.port());
         let start = |role, rank, id| {
             let shared = format!("MASTER_ADDR={host} MASTER_PORT={port} WORLD_SIZE=2");
@@ -129,7 +129,7 @@ async fn a_task_of_another_launch_is_refused(row: Row) -> Outcome {
     )
     .await?;
     // The user's id joins what the batch system divides.
-    let place = meeting_place();
+    let place = rendezvous_point();
     run_tasks(row, "shm", |rank| {
         let shared = format!("FABRIC_ASYNC_RENDEZVOUS={place} FABRIC_ASYNC_JOB_ID=1 WORLD_SIZE=3");
         format!("{shared} RANK={rank} PBS_JOBID={rank}")
@@ -138,7 +138,7 @@ async fn a_task_of_another_launch_is_refused(row: Row) -> Outcome {
 }
 
 async fn torchrun_may_hold_the_master_port(row: Row) -> Outcome {
-    let master = meeting_place();
+    let master = rendezvous_point();
     let _store = TcpListener::bind(master).await?;
     let (host, port) = (master.ip(), master.port());
     let shared =
@@ -155,7 +155,7 @@ async fn torchrun_may_hold_the_master_port(row: Row) -> Outcome {
 }
 
 async fn slurm_and_open_mpi_tasks_find_each_other(row: Row) -> Outcome {
-    let host = meeting_place().ip();
+    let host = rendezvous_point().ip();
     let step =
         format!("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST={host} SLURM_STEP_NUM_TASKS=3");
     run_tasks(row, "shm", |rank| format!("{step} SLURM_PROCID={rank}")).await?;

@@ -7,7 +7,7 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 use tokio::task::unconstrained;
 
-use super::{NEVER, assert_fails, meeting_place, shm};
+use super::{NEVER, assert_fails, rendezvous_point, shm};
 use crate::cases::pattern;
 use crate::harness::{Child, Outcome, Row, cases, grouped, on_each, roles};
 
@@ -284,7 +284,7 @@ async fn sends_and_exits(row: Row) -> Outcome {
 
 async fn what_was_sent_arrives_after_its_sender_has_exited(row: Row) -> Outcome {
     for how in ["return", "exit"] {
-        let (address, mut child) = (meeting_place(), Child::start(row, "sends_and_exits")?);
+        let (address, mut child) = (rendezvous_point(), Child::start(row, "sends_and_exits")?);
         child.write_line(format!("{how} {address}")).await?;
         let group = row.rank(NEVER)?.join_at(0, 2, address).await?;
         child.finish().await?;

@@ -59,7 +59,7 @@ fn shm(row: &Row) -> bool {
 }
 
 /// A loopback address that is this process's alone, with a port that it has not used, nor the next.
-fn meeting_place() -> SocketAddr {
+fn rendezvous_point() -> SocketAddr {
     static PORT: AtomicU16 = AtomicU16::new(19_000);
     let ip = Ipv4Addr::from_bits(0x7f40_0000 | std::process::id());
     (ip, PORT.fetch_add(2, Ordering::Relaxed)).into()

@@ -6,7 +6,7 @@ use anyhow::{Context, bail, ensure};
 use fabric_async::job::Group;
 use futures::future::try_join_all;
 
-use super::{exercise, meeting_place};
+use super::{exercise, rendezvous_point};
 use crate::harness::{Child, Outcome, Row, roles};
 
 roles![rank_in_another_process];
@@ -18,7 +18,7 @@ pub(super) async fn group_with_remote(
     remote: usize,
     limit: Duration,
 ) -> anyhow::Result<(Vec<Group>, Child)> {
-    let address = meeting_place();
+    let address = rendezvous_point();
     let mut child = Child::start(row, "rank_in_another_process")?;
     child
         .write_line(format!("{remote} {size} {} {address}", limit.as_secs()))

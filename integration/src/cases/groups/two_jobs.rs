@@ -7,7 +7,7 @@ use fabric_async::{ErrorKind, Result};
 use futures::future::join_all;
 
 use super::joining::connect;
-use super::{NEVER, assert_fails, exercise, meeting_place, shm};
+use super::{NEVER, assert_fails, exercise, rendezvous_point, shm};
 use crate::harness::{self, Outcome, Row, cases, short_limit};
 
 cases! {
@@ -31,7 +31,7 @@ async fn join(id: Option<&str>, rank: usize, address: SocketAddr) -> Result<Grou
 }
 
 async fn ranks_of_another_job_are_refused_and_harm_nothing(_: Row) -> Outcome {
-    let address = meeting_place();
+    let address = rendezvous_point();
     let first = tokio::spawn(join(Some("a"), 0, address));
     let refusal = r#"another job has this port: the job with id "a""#;
     for id in [Some("b"), None] {
@@ -45,7 +45,10 @@ async fn ranks_of_another_job_are_refused_and_harm_nothing(_: Row) -> Outcome {
 }
 
 async fn a_time_out_tells_of_a_rank_that_was_refused(row: Row) -> Outcome {
-    let (address, builder) = (meeting_place(), Group::builder().timeout(short_limit(row)));
+    let (address, builder) = (
+        rendezvous_point(),
+        Group::builder().timeout(short_limit(row)),
+    );
     let (own, foreign) = tokio::join!(builder.join_at(0, 2, address), join(Some("b"), 1, address));
     assert_fails(own, ErrorKind::TimedOut, "a rank was refused");
     assert_fails(foreign, ErrorKind::InvalidData, "FABRIC_ASYNC_JOB_ID");
@@ -54,7 +57,7 @@ async fn a_time_out_tells_of_a_rank_that_was_refused(row: Row) -> Outcome {
 
 async fn a_second_rank_0_fails_both_jobs(_: Row) -> Outcome {
     for id in [None, Some("copied from a manual")] {
-        let address = meeting_place();
+        let address = rendezvous_point();
         let first = tokio::spawn(join(id, 0, address));
         connect(address).await;
         let words = "two processes take themselves for rank 0";
@@ -66,7 +69,7 @@ async fn a_second_rank_0_fails_both_jobs(_: Row) -> Outcome {
 
 /// Either rank 1 would complete the job, and the second tries again some time after the first.
 async fn a_rank_that_was_waiting_twice_fails_the_join(row: Row) -> Outcome {
-    let (address, builder) = (meeting_place(), Group::builder().domain(&row.domain()?));
+    let (address, builder) = (rendezvous_point(), Group::builder().domain(&row.domain()?));
     let start = async |rank, millis| {
         tokio::time::sleep(std::time::Duration::from_millis(millis)).await;
         builder.join_at(rank, 2, address).await
@@ -86,7 +89,7 @@ async fn an_all_gather_that_mixes_two_jobs_fails(_: Row) -> Outcome {
 }
 
 async fn groups_can_form_at_one_address_one_after_another(_: Row) -> Outcome {
-    let address = meeting_place();
+    let address = rendezvous_point();
     let twice = async |rank| {
         let groups = [
             join(None, rank, address).await?,

@@ -16,10 +16,10 @@ cases! {
     rma => [
         writes_in_flight_miss_what_replaces_a_dropped_region,
         writes_in_flight_survive_a_revocation,
-        dropped_regions_are_held_back_up_to_the_limit,
-        a_released_region_is_not_held_back,
+        dropped_regions_are_quarantined_up_to_the_limit,
+        a_released_region_is_not_quarantined,
     ],
-    |row| rma(row) && row.cell(TABLE, "Holds back") == "while in use" => [
+    |row| rma(row) && row.cell(TABLE, "Quarantines") == "while in use" => [
         a_region_that_is_dropped_under_a_read_is_freed_after_it,
         a_region_that_is_dropped_under_a_write_is_freed_after_it,
         a_region_that_is_dropped_under_a_transfer_is_freed_with_its_link,
@@ -102,7 +102,7 @@ async fn a_write_in_pieces_survives_a_revocation_between_two(row: Row) -> Outcom
     Ok(())
 }
 
-async fn dropped_regions_are_held_back_up_to_the_limit(row: Row) -> Outcome {
+async fn dropped_regions_are_quarantined_up_to_the_limit(row: Row) -> Outcome {
     let limited = Link::on(row.domain_builder().held_back_limit(PAGE).build()?);
     let (_a, b) = row.join(&Link::on(row.domain()?), &limited).await?;
 
@@ -116,9 +116,9 @@ async fn dropped_regions_are_held_back_up_to_the_limit(row: Row) -> Outcome {
     slice.revoke();
     assert!(watch.is_kept());
     drop(slice);
-    let is_held_back = row.cell(TABLE, "Holds back") == "yes";
-    assert_eq!(watch.is_kept(), is_held_back);
-    if !is_held_back {
+    let is_quarantined = row.cell(TABLE, "Quarantines") == "yes";
+    assert_eq!(watch.is_kept(), is_quarantined);
+    if !is_quarantined {
         b.register(1, Access::WRITE).await?;
         return Ok(());
     }
@@ -219,7 +219,7 @@ async fn a_region_that_is_dropped_under_a_transfer_is_freed_with_its_link(row: R
     Ok(())
 }
 
-async fn a_released_region_is_not_held_back(row: Row) -> Outcome {
+async fn a_released_region_is_not_quarantined(row: Row) -> Outcome {
     let (a, b) = row.pair().await?;
     let (memory, mut watch) = Watch::over(vec![7; PAGE]);
     let region = b.register(memory, Access::READ).await?;

@@ -133,7 +133,7 @@ async fn send_and_stall(row: Row) -> Outcome {
 }
 
 /// An endpoint that takes the caller's buffers, with a link to a sender that waits for its word.
-async fn meet_sender(row: Row, mut link: Link) -> anyhow::Result<(End, Child)> {
+async fn connect_sender(row: Row, mut link: Link) -> anyhow::Result<(End, Child)> {
     link.receives = Receives::caller_posted();
     let (endpoint, mut child) = (link.endpoint().await?, Child::start(row, "send_and_stall")?);
     let own = End::of_endpoint(&endpoint, &child.read_line().await?.parse()?)?;
@@ -152,7 +152,7 @@ async fn until_link_has_ended(dead: &Peer) {
 }
 
 /// A peer whose link takes the place of the dead one's.
-async fn meet_successor(row: Row, own: &End) -> anyhow::Result<(Endpoint, Peer, Peer)> {
+async fn connect_successor(row: Row, own: &End) -> anyhow::Result<(Endpoint, Peer, Peer)> {
     let other = Link::on(row.domain()?).endpoint().await?;
     let to_own = other.insert(own.endpoint().address())?;
     let to_other = own.endpoint().insert(other.address())?;
@@ -161,14 +161,14 @@ async fn meet_successor(row: Row, own: &End) -> anyhow::Result<(Endpoint, Peer, 
     Ok((other, to_own, to_other))
 }
 
-async fn check_leftovers(row: Row, link: Link) -> Outcome {
+async fn check_messages_left(row: Row, link: Link) -> Outcome {
     let has_sources = (link.domain.provider().capabilities()).contains(Capabilities::SOURCE);
-    let (own, mut child) = meet_sender(row, link).await?;
+    let (own, mut child) = connect_sender(row, link).await?;
     child.write_line("go").await?;
     peek_until_found(&own, Filter::tag(2)).await?;
     child.kill().await?;
     until_link_has_ended(&own.peer).await;
-    let (_other, to_own, to_other) = meet_successor(row, &own).await?;
+    let (_other, to_own, to_other) = connect_successor(row, &own).await?;
 
     assert!(own.peek(Filter::tag(1)).await?.is_some());
     for filter in [Filter::untagged(), Filter::tag(1)] {
@@ -191,17 +191,17 @@ async fn check_leftovers(row: Row, link: Link) -> Outcome {
 }
 
 async fn what_a_dead_sender_left_keeps_its_source_or_is_dropped(row: Row) -> Outcome {
-    check_leftovers(row, Link::on(row.domain()?)).await
+    check_messages_left(row, Link::on(row.domain()?)).await
 }
 
 async fn what_a_dead_sender_left_is_dropped_where_nobody_asks_for_sources(row: Row) -> Outcome {
     let domain = row.domain_builder().capabilities(Capabilities::TAGGED);
-    check_leftovers(row, Link::on(domain.build()?)).await
+    check_messages_left(row, Link::on(domain.build()?)).await
 }
 
 /// The provider then finds the messages and the end of their link at the same look.
 async fn a_sender_may_die_before_its_messages_are_read(row: Row) -> Outcome {
-    let (own, mut child) = meet_sender(row, Link::on(row.domain()?)).await?;
+    let (own, mut child) = connect_sender(row, Link::on(row.domain()?)).await?;
     let mut receive = post(&own, LARGE, Filter::tag(1));
     assert!((&mut receive).now_or_never().is_none());
     let blocker = block_thread_of(own.domain()).await?;
@@ -211,7 +211,7 @@ async fn a_sender_may_die_before_its_messages_are_read(row: Row) -> Outcome {
     drop(blocker);
 
     until_link_has_ended(&own.peer).await;
-    let (_other, to_own, _) = meet_successor(row, &own).await?;
+    let (_other, to_own, _) = connect_successor(row, &own).await?;
     to_own.send(numbered(2, 8 * KIB)).tag(1).await?;
     assert_same(filled(receive).await?.buffer(), &numbered(2, 8 * KIB));
     Ok(())
@@ -222,8 +222,8 @@ async fn large_sends_that_a_dead_peer_never_read_fail_and_no_others(row: Row) ->
     let mut link = Link::on(row.domain()?);
     let counter = link.domain.counter()?;
     link.counters.push((CounterEvents::SEND, counter.clone()));
-    let (own, child) = meet_sender(row, link).await?;
-    let (other, _, to_other) = meet_successor(row, &own).await?;
+    let (own, child) = connect_sender(row, link).await?;
+    let (other, _, to_other) = connect_successor(row, &own).await?;
     let other = End::of_endpoint(&other, own.endpoint().address())?;
 
     let bytes = Bytes::from(numbered(1, LARGE));

@@ -1,13 +1,13 @@
 //! Messages on every kind of endpoint: peers, tags, receives and counters.
 
 mod addresses;
+mod after_shutdown;
 mod counters;
 mod dead_peers;
 mod departed;
 mod endpoints;
 mod handlers;
 mod layouts;
-mod leftovers;
 mod metrics;
 mod order;
 mod oversized;
@@ -34,7 +34,7 @@ pub(super) const CASES: &[&[Case]] = &[
     endpoints::CASES,
     handlers::CASES,
     layouts::APART_CASES,
-    leftovers::CASES,
+    after_shutdown::CASES,
     metrics::CASES,
     order::CASES,
     oversized::CASES,
@@ -49,7 +49,7 @@ pub(super) const ROLES: &[&[Role]] = &[
     dead_peers::ROLES,
     departed::ROLES,
     layouts::APART_ROLES,
-    leftovers::ROLES,
+    after_shutdown::ROLES,
 ];
 
 const BOOK: &str = include_str!("../../../../book/src/tables/receives.md");

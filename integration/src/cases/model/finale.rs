@@ -176,7 +176,7 @@ impl Play<'_> {
     }
 
     /// sockets keeps messages after their sender's close, but drops them, and says so, if the link fails.
-    fn has_given_up_leftovers(&self, side: Side) -> bool {
+    fn has_given_up_messages(&self, side: Side) -> bool {
         let has_failed = |receive: &Operation| {
             let is_own = receive.side == side && receive.receives().is_some();
             is_own && receive.ending().is_some() && !receive.has_succeeded()
@@ -199,7 +199,7 @@ impl Play<'_> {
             true => {
                 send.has_succeeded()
                     && !self.is_ending(receiver)
-                    && !self.has_given_up_leftovers(receiver)
+                    && !self.has_given_up_messages(receiver)
                     && self.operations.iter().any(has_closed_well)
             }
         };

@@ -40,7 +40,7 @@ pub(super) struct Party {
 /// Counts the faults that were injected.
 pub(super) fn run(row: Row, script: &Script) -> anyhow::Result<usize> {
     let buffers = Buffers::default();
-    let parties = Handle::current().block_on(meet(row, script, &buffers))?;
+    let parties = Handle::current().block_on(connect_pair(row, script, &buffers))?;
     let mut play = Play {
         row,
         script,
@@ -59,7 +59,7 @@ pub(super) fn payload(label: u64, len: usize) -> Vec<u8> {
     bytes
 }
 
-async fn meet(row: Row, script: &Script, buffers: &Buffers) -> anyhow::Result<[Party; 2]> {
+async fn connect_pair(row: Row, script: &Script, buffers: &Buffers) -> anyhow::Result<[Party; 2]> {
     let open = |side: Side| {
         let domain = row.domain_builder().policy(script.policy).build()?;
         let buffers = buffers.clone();

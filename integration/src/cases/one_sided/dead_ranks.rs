@@ -90,15 +90,19 @@ async fn one_sided_writer(row: Row) -> Outcome {
 }
 
 /// Rank 0, with all its ends open, and rank 1 in another process.
-async fn meet_victim(row: Row, limit: Duration) -> anyhow::Result<(Group, Ends, Child)> {
-    let (group, child) = meet(row, "one_sided_victim", limit).await?;
+async fn connect_victim(row: Row, limit: Duration) -> anyhow::Result<(Group, Ends, Child)> {
+    let (group, child) = connect_pair(row, "one_sided_victim", limit).await?;
     let mut ends = open_all(&group).await?;
     ends.rings.0.send(b"it fills the ring").await?;
     Ok((group, ends, child))
 }
 
 /// Rank 0, and rank 1 in another process.
-pub(super) async fn meet(row: Row, role: &str, limit: Duration) -> anyhow::Result<(Group, Child)> {
+pub(super) async fn connect_pair(
+    row: Row,
+    role: &str,
+    limit: Duration,
+) -> anyhow::Result<(Group, Child)> {
     let child = tokio::sync::Mutex::new(Child::start(row, role)?);
     let swap = async |ours: Vec<u8>| {
         let mut child = child.lock().await;
@@ -137,13 +141,13 @@ async fn every_wait_fails(group: &Group, ends: Ends, kind: ErrorKind, words: &st
 
 /// No time limit is within reach, so it is the death itself that is noticed.
 async fn every_wait_names_a_rank_that_was_killed(row: Row) -> Outcome {
-    let (group, ends, child) = meet_victim(row, NEVER).await?;
+    let (group, ends, child) = connect_victim(row, NEVER).await?;
     let waits = every_wait_fails(&group, ends, ConnectionLost, "rank 1 has died");
     tokio::join!(biased; waits, child.kill()).1
 }
 
 async fn a_rank_that_is_killed_within_a_write_crashes_no_other(row: Row) -> Outcome {
-    let (group, mut child) = meet(row, "one_sided_writer", NEVER).await?;
+    let (group, mut child) = connect_pair(row, "one_sided_writer", NEVER).await?;
     let mut halo = Halo::<u8>::builder(&group, 0, HUGE)
         .recv_from(1)
         .open()
@@ -160,7 +164,7 @@ async fn a_rank_that_is_killed_within_a_write_crashes_no_other(row: Row) -> Outc
 }
 
 async fn injected_writes_to_a_killed_rank_crash_no_other(row: Row) -> Outcome {
-    let (group, child) = meet(row, "one_sided_writer", NEVER).await?;
+    let (group, child) = connect_pair(row, "one_sided_writer", NEVER).await?;
     let _halo = Halo::<u8>::builder(&group, 0, HUGE)
         .recv_from(1)
         .open()
@@ -178,7 +182,7 @@ async fn injected_writes_to_a_killed_rank_crash_no_other(row: Row) -> Outcome {
 }
 
 async fn every_wait_names_a_rank_that_is_frozen(row: Row) -> Outcome {
-    let (group, mut ends, child) = meet_victim(row, short_limit(row)).await?;
+    let (group, mut ends, child) = connect_victim(row, short_limit(row)).await?;
     child.freeze()?;
     ends.halo.start_send().await?;
     every_wait_fails(&group, ends, TimedOut, "rank 1 is frozen").await;

@@ -9,7 +9,7 @@ use fabric_async::job::{
 };
 use fabric_async::{Access, Domain, Error};
 
-use super::dead_ranks::{join_as_rank_1, meet};
+use super::dead_ranks::{connect_pair, join_as_rank_1};
 use super::{assert_fails, attempt, rxm_and_shm, two_ranks, window};
 use crate::cases::pattern;
 use crate::harness::{NEVER, Outcome, Row, cases, grouped, roles};
@@ -162,7 +162,7 @@ async fn send_on_a_ring_and_return(row: Row) -> Outcome {
 }
 
 async fn a_sender_whose_process_ends_delivers(row: Row) -> Outcome {
-    let (group, child) = meet(row, "send_on_a_ring_and_return", NEVER).await?;
+    let (group, child) = connect_pair(row, "send_on_a_ring_and_return", NEVER).await?;
     let mut receiver = long_ring(&group).recv_from(1).await?;
     child.finish().await?;
     empty(&mut receiver).await

@@ -112,7 +112,7 @@ async fn bad_addresses_and_settings_are_refused(row: Row) -> Outcome {
 async fn dropping_a_listener_frees_its_address(row: Row) -> Outcome {
     // No other case binds this address, so none can take the port meanwhile.
     let first = listen(row, SocketAddr::from(([127, 0, 0, 3], 0))).await?;
-    let (mut a, mut b) = meet(&first, &client(row)?).await?;
+    let (mut a, mut b) = connect_pair(&first, &client(row)?).await?;
     let address = first.local_addr()?;
     drop(first);
     reach(row, &listen(row, address).await?, address).await?;

@@ -15,11 +15,11 @@ use crate::harness::{Child, Outcome, Row, cases};
 
 cases! {
     each_carrier => [each_breach_ends_its_channel_with_the_reason, an_end_within_a_message_is_an_error],
-    socket => [a_loan_without_a_fabric_is_refused],
-    fabric => [a_loan_of_nothing_ends_only_its_channel],
+    socket => [a_rendezvous_without_a_fabric_is_refused],
+    fabric => [a_rendezvous_of_nothing_ends_only_its_channel],
     over_tcp => [
-        a_loan_that_is_returned_in_the_midst_of_its_read_is_kept,
-        a_loan_to_a_peer_that_has_gone_is_freed_while_others_stay,
+        a_rendezvous_that_is_returned_in_the_midst_of_its_read_is_kept,
+        a_rendezvous_to_a_peer_that_has_gone_is_freed_while_others_stay,
     ],
 }
 
@@ -29,12 +29,12 @@ fn over_tcp(row: &Row) -> bool {
 
 const PREAMBLE: &[u8] = b"FABCHN\x01\x00";
 const LONG_LENGTH: [u8; 4] = (u32::MAX - 1).to_le_bytes();
-const LOAN: [u8; 4] = u32::MAX.to_le_bytes();
+const RENDEZVOUS: [u8; 4] = u32::MAX.to_le_bytes();
 
 /// Announces memory that was never registered.
-fn false_loan(len: usize) -> anyhow::Result<Vec<u8>> {
+fn false_rendezvous(len: usize) -> anyhow::Result<Vec<u8>> {
     let remote = RemoteRegion::new(0x7654_3210, 4096, len, Access::READ)?;
-    Ok([PREAMBLE, &LOAN, &remote.to_bytes()].concat())
+    Ok([PREAMBLE, &RENDEZVOUS, &remote.to_bytes()].concat())
 }
 
 /// A stream that has written `words`, and the channel that is to read them.
@@ -42,14 +42,14 @@ async fn say(
     (listener, client): &(FabricListener, FabricStreamBuilder),
     words: &[u8],
 ) -> anyhow::Result<(FabricStream, Channel)> {
-    let (mut liar, victim) = meet(listener, client).await?;
+    let (mut liar, victim) = connect_pair(listener, client).await?;
     liar.write_all(words).await?;
     Ok((liar, Channel::new(victim).with_max_message_size(MIB)))
 }
 
 async fn each_breach_ends_its_channel_with_the_reason(row: Row) -> Outcome {
     let service = service(row).await?;
-    let (mut a, mut b) = meet(&service.0, &service.1).await?;
+    let (mut a, mut b) = connect_pair(&service.0, &service.1).await?;
     for (words, reason) in [
         (b"just some bytes".to_vec(), "has not made a channel"),
         (
@@ -64,9 +64,9 @@ async fn each_breach_ends_its_channel_with_the_reason(row: Row) -> Outcome {
             [PREAMBLE, &LONG_LENGTH, &[0xff; 8]].concat(),
             "over the limit",
         ),
-        (false_loan(1 << 40)?, "over the limit"),
+        (false_rendezvous(1 << 40)?, "over the limit"),
         (
-            [PREAMBLE, &LOAN, &[0xff; RemoteRegion::ENCODED_LEN]].concat(),
+            [PREAMBLE, &RENDEZVOUS, &[0xff; RemoteRegion::ENCODED_LEN]].concat(),
             "remote region",
         ),
     ] {
@@ -101,8 +101,8 @@ async fn an_end_within_a_message_is_an_error(row: Row) -> Outcome {
     Ok(())
 }
 
-async fn a_loan_without_a_fabric_is_refused(row: Row) -> Outcome {
-    let (_liar, mut channel) = say(&service(row).await?, &false_loan(MIB)?).await?;
+async fn a_rendezvous_without_a_fabric_is_refused(row: Row) -> Outcome {
+    let (_liar, mut channel) = say(&service(row).await?, &false_rendezvous(MIB)?).await?;
     assert_fails(
         channel.recv().await,
         ErrorKind::InvalidData,
@@ -111,12 +111,12 @@ async fn a_loan_without_a_fabric_is_refused(row: Row) -> Outcome {
     Ok(())
 }
 
-async fn a_loan_of_nothing_ends_only_its_channel(row: Row) -> Outcome {
+async fn a_rendezvous_of_nothing_ends_only_its_channel(row: Row) -> Outcome {
     let mut child = Child::start(row, "echo_streams")?;
     let (listener, client) = service(row).await?;
     let mut other = client.connect(address_of(&mut child).await?).await?;
-    let (victim, mut liar) = meet(&listener, &client).await?;
-    liar.write_all(&false_loan(MIB)?).await?;
+    let (victim, mut liar) = connect_pair(&listener, &client).await?;
+    liar.write_all(&false_rendezvous(MIB)?).await?;
     let mut channel = Channel::new(victim);
     let size = async {
         channel
@@ -138,9 +138,9 @@ async fn a_loan_of_nothing_ends_only_its_channel(row: Row) -> Outcome {
     expect_echo(&mut other, MIB).await
 }
 
-async fn a_loan_to_a_peer_that_has_gone_is_freed_while_others_stay(row: Row) -> Outcome {
+async fn a_rendezvous_to_a_peer_that_has_gone_is_freed_while_others_stay(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     let (mut mocks, (message, freed)) = (Mocks::new(row).await?, watched(vec![7; MIB]));
     let (mut borrower, lender) = mocks.join(&listener).await?;
     let mut channel = Channel::new(lender);
@@ -153,7 +153,7 @@ async fn a_loan_to_a_peer_that_has_gone_is_freed_while_others_stay(row: Row) -> 
     exchange(&mut a, &mut b).await
 }
 
-async fn a_loan_that_is_returned_in_the_midst_of_its_read_is_kept(row: Row) -> Outcome {
+async fn a_rendezvous_that_is_returned_in_the_midst_of_its_read_is_kept(row: Row) -> Outcome {
     // Far more than the sockets between the two can hold.
     let len = 32 * MIB;
     let (message, mut freed) = watched(vec![7; len]);
@@ -162,13 +162,16 @@ async fn a_loan_that_is_returned_in_the_midst_of_its_read_is_kept(row: Row) -> O
     let mut channel = Channel::new(victim).with_max_message_size(len);
     channel.send(message).await?;
     let mut told = Vec::new();
-    while told.len() < PREAMBLE.len() + LOAN.len() + RemoteRegion::ENCODED_LEN {
+    while told.len() < PREAMBLE.len() + RENDEZVOUS.len() + RemoteRegion::ENCODED_LEN {
         told.extend(liar.next(Kind::Data).await?.payload);
     }
-    let loan = RemoteRegion::from_bytes(&told[PREAMBLE.len() + LOAN.len()..])?;
+    let rendezvous = RemoteRegion::from_bytes(&told[PREAMBLE.len() + RENDEZVOUS.len()..])?;
 
     let blocker = block_thread_of(liar.peer().domain()).await?;
-    let read = liar.peer().read(Vec::with_capacity(len), loan).start();
+    let read = liar
+        .peer()
+        .read(Vec::with_capacity(len), rendezvous)
+        .start();
     let lie = Frame {
         returned: 1,
         ..Frame::new(Kind::Data, 0, &[PREAMBLE, &[1, 0, 0, 0], b"a"].concat())

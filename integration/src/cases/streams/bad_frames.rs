@@ -82,7 +82,7 @@ fn lies() -> Vec<(Vec<Frame>, &'static str)> {
 
 async fn each_lie_closes_its_link_with_the_reason(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     let mut mocks = Mocks::new(row).await?;
     for (frames, reason) in lies() {
         let (mut mock, mut stream) = mocks.join(&listener).await?;
@@ -111,7 +111,7 @@ async fn each_lie_closes_its_link_with_the_reason(row: Row) -> Outcome {
 
 async fn an_oversized_frame_harms_no_other_stream(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     let (mut mock, mut stream) = Mocks::new(row).await?.join(&listener).await?;
     if socket(&row) {
         mock.socket.write_u32_le(u32::MAX).await?;
@@ -134,7 +134,7 @@ async fn an_oversized_frame_harms_no_other_stream(row: Row) -> Outcome {
 
 async fn a_guessed_token_reaches_no_other_stream(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     let (mut mock, mut stream) = Mocks::new(row).await?.join(&listener).await?;
     let (own, forged) = (mock.token, Frame::new(Kind::Data, 0, b"forged"));
     if socket(&row) || connected(&row) {
@@ -228,6 +228,6 @@ async fn a_connection_without_a_handshake_is_rejected(row: Row) -> Outcome {
             &[],
         );
     }
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     exchange(&mut a, &mut b).await
 }

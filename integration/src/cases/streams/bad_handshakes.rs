@@ -75,7 +75,7 @@ async fn a_bad_client_is_dropped_and_logged(row: Row) -> Outcome {
         expect_dropped(say(listener.local_addr()?, &words).await?, reason).await?;
     }
     assert!(listener.accept().now_or_never().is_none());
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     exchange(&mut a, &mut b).await
 }
 
@@ -102,7 +102,7 @@ async fn stalled_handshakes_delay_no_other_client(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     let address = listener.local_addr()?;
     let stalled = try_join_all((0..50).map(|len| say(address, &PREAMBLE[..len % 10]))).await?;
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     exchange(&mut a, &mut b).await?;
     assert!(
         stalled.iter().all(is_open),
@@ -124,7 +124,7 @@ async fn silent_clients_beyond_the_backlog_make_room(row: Row) -> Outcome {
     for _ in 0..3 * BACKLOG {
         silent.push(say(listener.local_addr()?, &[]).await?);
     }
-    let (mut a, mut b) = meet(&listener, &client(row)?).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client(row)?).await?;
     exchange(&mut a, &mut b).await?;
     // The client took the place of one more.
     let newest = silent.split_off(2 * BACKLOG + 1);

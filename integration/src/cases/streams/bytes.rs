@@ -74,7 +74,7 @@ async fn writes_of_any_size_arrive_on_their_own_streams(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     let mut pairs = Vec::new();
     for _ in 0..3 {
-        pairs.push(meet(&listener, &client).await?);
+        pairs.push(connect_pair(&listener, &client).await?);
     }
     let converse = |(number, (mut a, mut b)): (usize, (FabricStream, FabricStream))| async move {
         for edge in [64, 192, 256, 4 * KIB, 16 * KIB, 64 * KIB] {
@@ -141,7 +141,7 @@ async fn small_writes_need_no_flush(row: Row) -> Outcome {
 
 async fn a_writer_stops_at_the_smaller_window(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (a, b) = meet(&listener, &client.window(8 * KIB)).await?;
+    let (a, b) = connect_pair(&listener, &client.window(8 * KIB)).await?;
     let ((from_b, to_b), (from_a, to_a)) = (a.into_split(), b.into_split());
     for (mut to, mut from) in [(to_b, from_a), (to_a, from_b)] {
         let sent = pattern(1, 100 * KIB);
@@ -158,7 +158,7 @@ async fn a_writer_stops_at_the_smaller_window(row: Row) -> Outcome {
 
 async fn cancelled_reads_and_writes_move_no_byte(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (mut a, mut b) = meet(&listener, &client.window(4 * KIB)).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client.window(4 * KIB)).await?;
     let (sent, mut written, mut got) = (pattern(1, 256 * KIB), 0, Vec::new());
     // The branch that loses is dropped.
     while got.len() < sent.len() {

@@ -25,8 +25,8 @@ cases! {
         a_sender_stops_while_nobody_receives,
     ],
     |row| tcp(row) || shm(row) => [
-        an_unread_loan_fails_the_close,
-        an_unread_loan_is_withdrawn_at_the_linger_limit,
+        an_unread_rendezvous_fails_the_close,
+        an_unread_rendezvous_is_withdrawn_at_the_linger_limit,
     ],
 }
 
@@ -78,7 +78,7 @@ async fn both_sides_may_send_16_mib_before_either_receives(row: Row) -> Outcome 
         // Nothing can be lent there.
         (server, client) = (server.window(17 * MIB), client.window(17 * MIB));
     }
-    let (a, b) = meet(&server.bind(row.any_port()).await?, &client).await?;
+    let (a, b) = connect_pair(&server.bind(row.any_port()).await?, &client).await?;
     let (mut a, mut b) = (Channel::new(a), Channel::new(b));
     let [from_a, from_b] = [1, 2].map(|seed| Bytes::from(pattern(seed, 16 * MIB)));
     a.send(from_a.clone()).await?;
@@ -90,7 +90,7 @@ async fn both_sides_may_send_16_mib_before_either_receives(row: Row) -> Outcome 
 async fn cancelled_sends_and_receives_lose_nothing(row: Row) -> Outcome {
     let sent = messages([100, LENT - 1, LENT, 3000].repeat(row.repeats(20).max(3)));
     let (listener, client) = service(row).await?;
-    let (a, b) = meet(&listener, &client.window(64 * KIB)).await?;
+    let (a, b) = connect_pair(&listener, &client.window(64 * KIB)).await?;
     let (mut a, mut b) = (Channel::new(a), Channel::new(b));
     let (mut given, mut got) = (0, Vec::new());
     // Each call is dropped when another wins, which a yield does whenever both have to wait.
@@ -198,7 +198,7 @@ async fn small_messages_go_together_only_on_a_busy_link(row: Row) -> Outcome {
 async fn a_sender_stops_while_nobody_receives(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     for (len, most) in [(KIB, 2 * MIB), (MIB, 40 * MIB)] {
-        let (a, b) = meet(&listener, &client).await?;
+        let (a, b) = connect_pair(&listener, &client).await?;
         let (mut a, b, message) = (
             Channel::new(a),
             Channel::new(b),
@@ -215,7 +215,7 @@ async fn a_sender_stops_while_nobody_receives(row: Row) -> Outcome {
     Ok(())
 }
 
-async fn an_unread_loan_fails_the_close(row: Row) -> Outcome {
+async fn an_unread_rendezvous_fails_the_close(row: Row) -> Outcome {
     let (mut a, b) = channel_pair(row).await?;
     a.send(pattern(1, LENT)).await?;
     assert!(a.close().now_or_never().is_none());
@@ -227,9 +227,9 @@ async fn an_unread_loan_fails_the_close(row: Row) -> Outcome {
     Ok(())
 }
 
-async fn an_unread_loan_is_withdrawn_at_the_linger_limit(row: Row) -> Outcome {
+async fn an_unread_rendezvous_is_withdrawn_at_the_linger_limit(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (a, b) = meet(&listener, &client.linger(BRIEF)).await?;
+    let (a, b) = connect_pair(&listener, &client.linger(BRIEF)).await?;
     let (mut a, mut b) = (Channel::new(a), Channel::new(b));
     let (message, freed) = watched(pattern(1, TOO_LARGE_TO_PREFETCH));
     a.send(message).await?;

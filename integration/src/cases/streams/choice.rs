@@ -43,7 +43,7 @@ async fn agree(
     server: FabricListenerBuilder,
     client: FabricStreamBuilder,
 ) -> anyhow::Result<FabricStream> {
-    let (mut a, mut b) = meet(&server.bind(row.any_port()).await?, &client).await?;
+    let (mut a, mut b) = connect_pair(&server.bind(row.any_port()).await?, &client).await?;
     assert_eq!(a.transport().to_string(), b.transport().to_string());
     exchange(&mut a, &mut b).await?;
     Ok(a)
@@ -70,7 +70,7 @@ async fn with_shm_ruled_out_the_best_of_the_rest_is_chosen(row: Row) -> Outcome 
         .without_provider("shm")
         .bind("127.0.0.1:0")
         .await?;
-    let (mut a, mut b) = meet(&listener, &any_client()).await?;
+    let (mut a, mut b) = connect_pair(&listener, &any_client()).await?;
     assert_on(row, &a);
     exchange(&mut a, &mut b).await
 }
@@ -189,7 +189,7 @@ fn own_ports() -> anyhow::Result<HashSet<u16>> {
 
 async fn without_the_library_streams_stay_on_their_one_port(row: Row) -> Outcome {
     let listener = FabricListener::bind(row.any_port()).await?;
-    let (mut a, mut b) = meet(&listener, &FabricStream::builder()).await?;
+    let (mut a, mut b) = connect_pair(&listener, &FabricStream::builder()).await?;
     assert_eq!(a.transport().to_string(), "socket");
     exchange(&mut a, &mut b).await?;
     assert_eq!(

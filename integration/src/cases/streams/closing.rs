@@ -27,7 +27,7 @@ const WINDOW: usize = MIB;
 async fn a_stream_delivers_when_it_is_dropped(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     for len in [0, 10, WINDOW] {
-        let (mut a, mut b) = meet(&listener, &client).await?;
+        let (mut a, mut b) = connect_pair(&listener, &client).await?;
         a.write_all(&pattern(1, len)).await?;
         drop(a);
         assert_same(&read_to_end(&mut b).await?, &pattern(1, len));

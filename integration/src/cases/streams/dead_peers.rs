@@ -77,7 +77,7 @@ async fn outlive(row: Row, fate: Fate) -> Outcome {
     let address = victim.address.clone();
     // The survivor has a stream to somebody else on the same domain.
     let (listener, client) = service(row).await?;
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     let (watchful, mut failing) = (client.clone().keep_alive(keep_alive(row)), Vec::new());
     let open = async |purpose| {
         let mut stream = watchful.connect(&address).await?;
@@ -93,10 +93,11 @@ async fn outlive(row: Row, fate: Fate) -> Outcome {
 
     victim.strike().await?;
     exchange(&mut a, &mut b).await.context("meanwhile")?;
-    // Hardware serves a frozen process's loan, and an emulated guest says nothing about processor time.
+    // Hardware serves a frozen process's rendezvous buffer, and an emulated guest says nothing about
+    // processor time.
     let is_verbs = row.suite == Suite::Verbs;
     let messages = async {
-        // The socket has no loans, and its message may have come whole.
+        // The socket has no rendezvous buffers, and its message may have come whole.
         let must_fail = fabric(&row) && !is_verbs;
         let receiving = receiver.recv().map(|got| got.err().filter(|_| must_fail));
         let sending = async {
@@ -129,7 +130,7 @@ async fn outlive(row: Row, fate: Fate) -> Outcome {
     let len = row.repeats(CLOGGING);
     pass(&mut a, &mut b, len).await.context("afterwards")?;
     pass(&mut b, &mut a, len).await.context("afterwards")?;
-    let (mut c, mut d) = meet(&listener, &client).await?;
+    let (mut c, mut d) = connect_pair(&listener, &client).await?;
     exchange(&mut c, &mut d).await.context("on a new stream")?;
 
     // A further process and its endpoint take too long in the guest.
@@ -156,7 +157,7 @@ async fn a_peer_that_is_cut_off_is_an_error(row: Row) -> Outcome {
 
 async fn a_peer_that_is_idle_or_blocked_is_not_dead(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (mut a, mut b) = meet(&listener, &client.keep_alive(keep_alive(row))).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client.keep_alive(keep_alive(row))).await?;
     let pause = keep_alive(row) * 9 / 8;
     tokio::time::sleep(pause).await;
     exchange(&mut a, &mut b).await.context("after idling")?;

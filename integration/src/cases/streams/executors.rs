@@ -72,7 +72,7 @@ async fn streams_work_on_their_domains_thread(row: Row) -> Outcome {
     let client = any_client().domain(&domain);
     let listener = server(row)?.domain(&domain).bind(row.any_port()).await?;
     let conversing = domain.spawn(async move {
-        let (mut a, mut b) = meet(&listener, &client).await?;
+        let (mut a, mut b) = connect_pair(&listener, &client).await?;
         exchange(&mut a, &mut b).await?;
         pass(&mut a, &mut b, 3 * MIB).await
     });
@@ -83,7 +83,7 @@ async fn streams_work_on_their_domains_thread(row: Row) -> Outcome {
 async fn the_doorbell_finds_a_frame_that_the_domain_would_not(row: Row) -> Outcome {
     let never = Duration::from_secs(3600);
     let listener = server(row)?.keep_alive(never).bind(row.any_port()).await?;
-    let (mut a, b) = meet(&listener, &client(row)?.keep_alive(never)).await?;
+    let (mut a, b) = connect_pair(&listener, &client(row)?.keep_alive(never)).await?;
     let _blocker = block_thread_of(b.link().peer()?.domain()).await?;
     // The bell is rung only after a quiet time.
     tokio::time::sleep(BRIEF).await;

@@ -93,7 +93,7 @@ async fn a_forced_provider_that_gets_no_answer_is_an_error(row: Row) -> Outcome 
         ErrorKind::ConnectionRefused,
         &[&row.provider, &"did not come within 50ms"],
     );
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     exchange(&mut a, &mut b).await
 }
 

@@ -81,7 +81,7 @@ async fn idle_streams_use_little_processor_time(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     let mut ends = Vec::new();
     for _ in 0..row.repeats(40) {
-        let (mut a, b) = meet(&listener, &client).await?;
+        let (mut a, b) = connect_pair(&listener, &client).await?;
         tokio::spawn(echo(b));
         expect_echo(&mut a, 10).await?;
         ends.push(a);
@@ -138,7 +138,7 @@ async fn sized_idle_streams_take_under_256_kib_each(row: Row) -> Outcome {
 
 async fn cancelled_connects_and_accepts_leave_no_descriptor(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     let (address, before) = (listener.local_addr()?, descriptors().len());
     // Each connect is dropped a little later than the last, until some have had the time to finish.
     let (mut patience, mut finished) = (Duration::from_micros(20), 0);

@@ -22,8 +22,8 @@ fn fails_at_once<T>(call: impl Future<Output = std::io::Result<T>>) -> bool {
 async fn a_forked_child_fails_at_once_and_harms_no_stream(row: Row) -> Outcome {
     let listener = server(row)?.plain_tcp(AMPLE).bind(row.any_port()).await?;
     let (client, address) = (client(row)?, listener.local_addr()?);
-    let (mut a, mut b) = meet(&listener, &client).await?;
-    let (c, d) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
+    let (c, d) = connect_pair(&listener, &client).await?;
     let (mut c, mut d) = (Channel::new(c), Channel::new(d));
     c.send(pattern(1, MIB / 2)).await?;
     let mut tcp = TcpStream::connect(address).await?;
@@ -61,6 +61,6 @@ async fn a_forked_child_fails_at_once_and_harms_no_stream(row: Row) -> Outcome {
     plain.read_exact(&mut [0; 5]).await?;
     pass(&mut plain, &mut tcp, KIB).await?;
     pass(&mut tcp, &mut plain, KIB).await?;
-    let (mut e, mut f) = meet(&listener, &client).await?;
+    let (mut e, mut f) = connect_pair(&listener, &client).await?;
     exchange(&mut e, &mut f).await
 }

@@ -16,10 +16,10 @@ mod fallback;
 mod footprint;
 mod fork;
 mod like_tcp;
-mod loans;
 mod mock;
 mod plain;
 mod remote_memory;
+mod rendezvous_buffers;
 pub(super) mod support;
 mod upgrades;
 mod wakers;
@@ -44,7 +44,7 @@ pub(super) const CASES: &[&[Case]] = &[
     footprint::APART_CASES,
     fork::APART_CASES,
     like_tcp::CASES,
-    loans::CASES,
+    rendezvous_buffers::CASES,
     plain::CASES,
     remote_memory::CASES,
     upgrades::CASES,
@@ -61,5 +61,5 @@ pub(super) const ROLES: &[&[Role]] = &[
     remote_memory::ROLES,
     fork::APART_ROLES,
     like_tcp::ROLES,
-    loans::ROLES,
+    rendezvous_buffers::ROLES,
 ];

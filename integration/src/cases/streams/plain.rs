@@ -31,7 +31,7 @@ async fn plain_and_fabric_clients_share_a_port(row: Row) -> Outcome {
     served.read_line(&mut line).await?;
     assert_eq!(line, "GET / HTTP/1.1\r\n");
 
-    let (mut a, mut b) = meet(&listener, &client(row)?).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client(row)?).await?;
     assert_on(row, &b);
     exchange(&mut a, &mut b).await?;
 

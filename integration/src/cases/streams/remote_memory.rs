@@ -101,8 +101,8 @@ async fn all_fail(peer: &Peer, remote: RemoteRegion, kind: ErrorKind, words: &st
 /// The peer lives on, and so does a second stream between the same two domains.
 async fn transfers_and_waits_fail_with_a_stream_that_is_reset(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (mut a, b) = meet(&listener, &client).await?;
-    let (mut c, mut d) = meet(&listener, &client).await?;
+    let (mut a, b) = connect_pair(&listener, &client).await?;
+    let (mut c, mut d) = connect_pair(&listener, &client).await?;
     let (ours, theirs) = (
         a.link().register(8, Access::WRITE).await?,
         b.link().register(8, Access::READ_WRITE).await?,

@@ -89,7 +89,7 @@ pub(crate) async fn service(row: Row) -> anyhow::Result<(FabricListener, FabricS
 }
 
 /// The client's end and the server's.
-pub(crate) async fn meet(
+pub(crate) async fn connect_pair(
     listener: &FabricListener,
     client: &FabricStreamBuilder,
 ) -> anyhow::Result<(FabricStream, FabricStream)> {
@@ -100,7 +100,7 @@ pub(crate) async fn meet(
 /// Their listener is gone, which streams must not mind.
 pub(crate) async fn pair(row: Row) -> anyhow::Result<(FabricStream, FabricStream)> {
     let (listener, client) = service(row).await?;
-    let (a, b) = meet(&listener, &client).await?;
+    let (a, b) = connect_pair(&listener, &client).await?;
     assert_on(row, &a);
     assert_on(row, &b);
     Ok((a, b))

@@ -63,7 +63,7 @@ async fn a_waker_may_drop_a_stream_that_failed(row: Row) -> Outcome {
 async fn a_waker_may_drop_a_stream_that_freed_a_buffer(row: Row) -> Outcome {
     let domain = row.domain_builder().pool_limit(MIB).build()?;
     let listener = server(row)?.bind(row.any_port()).await?;
-    let (mut a, mut b) = meet(&listener, &any_client().domain(&domain)).await?;
+    let (mut a, mut b) = connect_pair(&listener, &any_client().domain(&domain)).await?;
     loop {
         // The frame's buffer is freed by a later frame or by the keep-alive timer.
         pass(&mut a, &mut b, 32 * KIB).await?;

@@ -35,10 +35,10 @@ async fn a_wrong_key_fails_only_its_transfer(row: Row) -> Outcome {
     let client = client.keep_alive(Duration::from_secs(3600));
     let mut pairs = Vec::new();
     for _ in 0..3 {
-        pairs.push(meet(&listener, &client).await?);
+        pairs.push(connect_pair(&listener, &client).await?);
     }
     let links = [pairs[0].0.link().clone(), pairs[0].1.link().clone()];
-    let (c, d) = meet(&listener, &client).await?;
+    let (c, d) = connect_pair(&listener, &client).await?;
     let (mut c, mut d) = (Channel::new(c), Channel::new(d));
     for round in 0..row.repeats(4).max(2) {
         let (peer, remote) = (
@@ -62,8 +62,8 @@ async fn a_wrong_key_fails_only_its_transfer(row: Row) -> Outcome {
 
 async fn a_wrong_key_fails_only_the_stream_that_owns_the_connection(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
-    let (mut a, mut b) = meet(&listener, &client).await?;
-    let (mut c, mut d) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
+    let (mut c, mut d) = connect_pair(&listener, &client).await?;
     let remote = revoked(d.link()).await?;
     let refused = c.link().peer()?.read(vec![0; KIB], remote).await;
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::ConnectionLost);

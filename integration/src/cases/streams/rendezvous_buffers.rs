@@ -12,11 +12,11 @@ use crate::harness::{Child, NEVER, Outcome, Row, cases, roles};
 
 cases! {
     lends_in_place => [
-        a_loan_is_freed_when_its_channel_ends_in_any_way,
-        a_loan_is_freed_when_its_peer_is_killed,
+        a_rendezvous_is_freed_when_its_channel_ends_in_any_way,
+        a_rendezvous_is_freed_when_its_peer_is_killed,
     ],
-    |row| fabric(row) && !lends_in_place(row) => [a_copy_is_lent_where_a_loan_could_never_be_freed],
-    |row| each_carrier(row) && fabric(row) => [a_cancelled_send_leaves_no_loan_to_wait_for],
+    |row| fabric(row) && !lends_in_place(row) => [a_copy_is_lent_where_a_rendezvous_could_never_be_freed],
+    |row| each_carrier(row) && fabric(row) => [a_cancelled_send_leaves_no_rendezvous_to_wait_for],
     // On shm a read can finish without its target's thread.
     |row| fabric(row) && row.provider.starts_with("tcp") => [
         a_cancelled_receive_does_not_hold_up_a_sender_that_closes,
@@ -36,10 +36,10 @@ async fn lend(listener: &FabricListener) -> anyhow::Result<(Channel, oneshot::Re
 }
 
 /// The stream that stays is between the same two endpoints.
-async fn a_loan_is_freed_when_its_channel_ends_in_any_way(row: Row) -> Outcome {
+async fn a_rendezvous_is_freed_when_its_channel_ends_in_any_way(row: Row) -> Outcome {
     let listener = server(row)?.linger(BRIEF).bind(row.any_port()).await?;
     let client = client(row)?;
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     for way in ["drop", "reset", "drop within the read", "linger"] {
         let stream = client.connect(listener.local_addr()?).await?;
         let (lender, freed) = lend(&listener).await?;
@@ -70,10 +70,10 @@ async fn connect_and_idle(row: Row) -> Outcome {
     std::future::pending().await
 }
 
-async fn a_loan_is_freed_when_its_peer_is_killed(row: Row) -> Outcome {
+async fn a_rendezvous_is_freed_when_its_peer_is_killed(row: Row) -> Outcome {
     let mut child = Child::start(row, "connect_and_idle")?;
     let (listener, client) = service(row).await?;
-    let (mut a, mut b) = meet(&listener, &client).await?;
+    let (mut a, mut b) = connect_pair(&listener, &client).await?;
     child.write_line(listener.local_addr()?).await?;
     let (_lender, mut freed) = lend(&listener).await?;
     child.freeze_at_rest()?;
@@ -86,7 +86,7 @@ async fn a_loan_is_freed_when_its_peer_is_killed(row: Row) -> Outcome {
     exchange(&mut a, &mut b).await
 }
 
-async fn a_copy_is_lent_where_a_loan_could_never_be_freed(row: Row) -> Outcome {
+async fn a_copy_is_lent_where_a_rendezvous_could_never_be_freed(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     let mut borrower = Channel::new(client.connect(listener.local_addr()?).await?);
     let (_lender, freed) = lend(&listener).await?;
@@ -94,12 +94,12 @@ async fn a_copy_is_lent_where_a_loan_could_never_be_freed(row: Row) -> Outcome {
     expect_message(&mut borrower, &pattern(1, TOO_LARGE_TO_PREFETCH)).await
 }
 
-async fn a_cancelled_send_leaves_no_loan_to_wait_for(row: Row) -> Outcome {
+async fn a_cancelled_send_leaves_no_rendezvous_to_wait_for(row: Row) -> Outcome {
     const WINDOW: usize = 4 * KIB;
     let (listener, client) = service(row).await?;
-    let (a, b) = meet(&listener, &client.window(WINDOW)).await?;
+    let (a, b) = connect_pair(&listener, &client.window(WINDOW)).await?;
     let (mut a, mut b) = (Channel::new(a), Channel::new(b));
-    // With the channel's preamble and its length, it leaves no room to announce a loan.
+    // With the channel's preamble and its length, it leaves no room to announce a rendezvous buffer.
     let filler = pattern(1, WINDOW - 12);
     a.send(filler.clone()).await?;
     let (message, freed) = watched(pattern(2, TOO_LARGE_TO_PREFETCH));
@@ -115,7 +115,7 @@ async fn a_cancelled_receive_does_not_hold_up_a_sender_that_closes(row: Row) -> 
     let listener = server(row)?.linger(NEVER).bind(row.any_port()).await?;
     let client = client(row)?;
     for keeps_receiver in [true, false] {
-        let (mut stream, lender) = meet(&listener, &client).await?;
+        let (mut stream, lender) = connect_pair(&listener, &client).await?;
         let mut lender = Channel::new(lender);
         let (last, freed) = watched(pattern(2, MIB));
         lender.send(pattern(1, MIB)).await?;
