@@ -28,13 +28,13 @@ fn waker(number: usize, wakes: &mpsc::Sender<usize>) -> Waker {
     Arc::new(Reporter(number, wakes.clone())).into()
 }
 
-/// An endpoint on which nothing spins, and its way to itself.
-fn loopback() -> (EndpointHandle, Peer) {
+/// An endpoint, and its way to itself.
+fn loopback(policy: Policy) -> (EndpointHandle, Peer) {
     let domain = Domain::builder()
         .provider("tcp")
         .address(Ipv4Addr::LOCALHOST)
         .endpoint_kind(EndpointKind::Reliable)
-        .policy(Policy::Sleeping);
+        .policy(policy);
     let (domain, settings) = (domain.build().unwrap(), EndpointSettings::default());
     let (endpoint, address) = EndpointHandle::open(&domain, &settings, None).unwrap();
     let peer = endpoint.insert(&address).unwrap();
@@ -57,7 +57,7 @@ fn finishes_despite(locked: Locked<'_>, future: Pin<&mut (impl Future + Send)>) 
 
 #[test]
 fn a_message_wakes_one_of_many_readers_which_needs_no_lock() {
-    let ((endpoint, peer), (wakes, woken)) = (loopback(), mpsc::channel());
+    let ((endpoint, peer), (wakes, woken)) = (loopback(Policy::Sleeping), mpsc::channel());
     let mut readers = Vec::from_iter((0..100).map(|_| Box::pin(endpoint.recv())));
     for (number, reader) in readers.iter_mut().enumerate() {
         assert!(poll(reader.as_mut(), &waker(number, &wakes)).is_pending());
@@ -83,7 +83,7 @@ fn a_message_wakes_one_of_many_readers_which_needs_no_lock() {
 
 #[test]
 fn a_woken_transfer_and_a_woken_receive_need_no_lock() {
-    let ((endpoint, peer), (wakes, woken)) = (loopback(), mpsc::channel());
+    let ((endpoint, peer), (wakes, woken)) = (loopback(Policy::Sleeping), mpsc::channel());
     let mut receive = pin!(endpoint.recv_into(Vec::with_capacity(1 << 16), Filter::tag(1)));
     assert!(poll(receive.as_mut(), &waker(0, &wakes)).is_pending());
     let (release, released) = tokio::sync::oneshot::channel();
@@ -101,7 +101,7 @@ fn a_woken_transfer_and_a_woken_receive_need_no_lock() {
 
 #[test]
 fn postponed_wakes_run_when_the_outermost_guard_goes() {
-    let ((endpoint, _), (wakes, woken)) = (loopback(), mpsc::channel());
+    let ((endpoint, _), (wakes, woken)) = (loopback(Policy::Sleeping), mpsc::channel());
     let (outer, inner) = (postpone_wakes(), postpone_wakes());
     endpoint.shared().with(|reactor| {
         let ticket = reactor.core.waiters.park(&waker(7, &wakes), false);
@@ -111,4 +111,17 @@ fn postponed_wakes_run_when_the_outermost_guard_goes() {
     assert!(woken.try_recv().is_err());
     drop(outer);
     assert_eq!(woken.try_recv(), Ok(7));
+}
+
+/// Each round keeps the progress thread away, so it must see to the timers itself.
+#[test]
+fn single_rounds_of_progress_keep_the_time_limits() {
+    let (endpoint, peer) = loopback(Policy::Adaptive);
+    let send = peer.send(vec![0; 1 << 20]).tag(1);
+    let _unreceived = send.timeout(Duration::from_millis(10)).start();
+    let (mut reactor, start) = (endpoint.shared().lock(), Instant::now());
+    while reactor.stats().pending_transfers > 0 {
+        assert!(start.elapsed() < DEADLINE);
+        endpoint.shared().progress_once(&mut reactor);
+    }
 }

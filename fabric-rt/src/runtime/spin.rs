@@ -69,6 +69,11 @@ impl Shared {
             self.renew_token();
         }
         reactor.progress();
+        // The renewal keeps the progress thread away, however long this goes on.
+        let now = platform::now();
+        if reactor.is_maintenance_due(now) {
+            reactor.maintain(now);
+        }
         reactor.core.waiters.activity.disarm();
     }
 

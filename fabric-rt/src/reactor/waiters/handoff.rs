@@ -58,7 +58,9 @@ impl<T> Handoff<T> {
     ) -> bool {
         let state = self.0.state.load(Ordering::Relaxed);
         let fill = |value: &mut Option<T>| *value = make();
-        let is_given = (waiters.get(ticket)).is_some_and(|one| one.takes_handoff)
+        // One that was woken for another reason may have to pass the poll token on, under the lock.
+        let is_given = (waiters.get(ticket))
+            .is_some_and(|one| one.takes_handoff && one.waker.is_some())
             && matches!(state, EMPTY | TAKEN)
             && self.exchange(state, fill, ticket.serial.get()).is_some();
         if is_given {
@@ -157,5 +159,22 @@ impl<T> Default for Handoffs<T> {
     fn default() -> Self {
         let (slots, given) = Default::default();
         Self { slots, given }
+    }
+}
+
+#[cfg(all(test, not(fabric_loom)))]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+
+    #[test]
+    fn only_a_future_that_is_still_parked_is_handed_a_value() {
+        let (mut waiters, slot) = (Waiters::default(), Handoff::default());
+        let [woken, parked] = [(); 2].map(|()| waiters.park(Waker::noop(), true));
+        waiters.wake(woken);
+        assert!(!slot.give(woken, || Some(1), &mut waiters));
+        assert!(slot.give(parked, || Some(2), &mut waiters));
+        assert_eq!([slot.take(woken), slot.take(parked)], [None, Some(2)]);
     }
 }

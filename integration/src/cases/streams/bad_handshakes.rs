@@ -54,7 +54,7 @@ async fn a_bad_client_is_dropped_and_logged(row: Row) -> Outcome {
             "it began with \"GET / HT\"",
         ),
         (b"?".to_vec(), "does not speak the stream protocol"),
-        ([PREAMBLE, &[0xff; 2]].concat(), "has 65535 bytes"),
+        ([PREAMBLE, &[0xff; 2]].concat(), "a frame of 65535 bytes"),
         (after_preamble(&[]), "cut short"),
         (after_preamble(&[&[99]]), "no handshake message 99"),
         (after_preamble(&[&[step::CONFIRM]]), "out of turn"),
@@ -164,7 +164,7 @@ async fn a_bad_server_is_an_error_that_says_why(row: Row) -> Outcome {
         (
             [PREAMBLE, &[0xff; 2]].concat(),
             InvalidData,
-            "has 65535 bytes",
+            "a frame of 65535 bytes",
         ),
         (
             after_preamble(&[&[step::PROPOSE, 9], &gate, &sane]),

@@ -189,7 +189,7 @@ impl Mail {
         let (shared, own) = (&self.shared, self.shared.rank);
         match self.rank_with(|link| link.outbound.holds_any()) {
             Some(rank) => {
-                let subject = format_args!("rank {own} still had messages for rank {rank}");
+                let subject = format!("rank {own} still had messages for rank {rank}");
                 let cause = wire::about(subject, &error).to_string();
                 shared.fail(Error::new(ErrorKind::ConnectionLost, cause));
             }

@@ -68,7 +68,7 @@ impl RendezvousPoint {
     pub(in super::super) async fn host(self, size: usize, limit: Duration) -> Result<Host> {
         let listener = self.open_port(size).await.map_err(|error| {
             let remedy = format!("{RENDEZVOUS_VARIABLE} can name another HOST:PORT");
-            let subject = format_args!("rank 0 cannot listen at {}", self.address);
+            let subject = format!("rank 0 cannot listen at {}", self.address);
             wire::about(subject, &error).with_hint(&remedy)
         })?;
         let listener = Listener(Arc::new(Mutex::new(Some(listener))));
