@@ -7,7 +7,7 @@ use fnv::FnvHashMap;
 
 /// How many of one peer's messages may wait. Each takes about 16 KiB, however small it is. Senders that are
 /// not in the address vector count as one peer.
-const LIMIT: usize = 4096;
+const LIMIT: usize = 3072;
 
 #[derive(Default)]
 pub(super) struct Unexpected {
