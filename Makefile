@@ -28,11 +28,11 @@ test-model:
 	FABRIC_MODEL_SCRIPTS=$${FABRIC_MODEL_SCRIPTS:-200} FABRIC_MODEL_SEED=$${FABRIC_MODEL_SEED:-$$(date +%s)} \
 	cargo test --workspace --all-features --no-fail-fast --test software --test layer -- ::model::
 
-## Runs fabric-rt's loom models. A failure aborts, so nothing is captured.
+## Runs the loom models. A failure aborts, so nothing is captured.
 test-loom:
 	@scripts/require rust libfabric
 	RUSTFLAGS='--cfg fabric_loom' CARGO_TARGET_DIR=target/loom CARGO_PROFILE_DEV_DEBUG=false \
-	cargo test --package fabric-rt --lib -- --nocapture models::
+	cargo test --package fabric-rt --package fabric-local --lib -- --nocapture models::
 
 ## Runs the unit tests and the provider matrix under AddressSanitizer, less the cases that match a word of
 ## SKIP. It needs the nightly toolchain.

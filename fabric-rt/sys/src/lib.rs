@@ -29,7 +29,7 @@ pub use calls::*;
 pub use library::{LIBRARY_VARIABLE, Library, LoadError, load};
 // For fabric-rt, and no part of the interface.
 #[doc(hidden)]
-pub use {environment::set_default_variable, signals::preserving_signal_handlers};
+pub use {environment::set_default_variable, library::loaded, signals::preserving_signal_handlers};
 
 /// Stands for any peer in a receive.
 pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;

@@ -16,14 +16,20 @@ pub const LIBRARY_VARIABLE: &str = "FABRIC_ASYNC_LIBFABRIC";
 
 const OLDEST_VERSION: u32 = version(1, 17);
 
+static LIBRARY: OnceLock<Result<Library, LoadError>> = OnceLock::new();
+
 /// Loads libfabric on the first call. It is never unloaded, and a failure is final too.
 ///
 /// # Errors
 ///
 /// Fails if the library is missing, is not libfabric, or is older than 1.17.
 pub fn load() -> Result<&'static Library, &'static LoadError> {
-    static LIBRARY: OnceLock<Result<Library, LoadError>> = OnceLock::new();
     LIBRARY.get_or_init(Library::open).as_ref()
+}
+
+/// The library, if [`load`] has been called and has succeeded.
+pub fn loaded() -> Option<&'static Library> {
+    LIBRARY.get()?.as_ref().ok()
 }
 
 /// The functions that libfabric exports. Each is described by the manual page of its name.
@@ -74,6 +80,42 @@ pub struct LoadError {
 }
 
 impl Library {
+    /// Functions of this program that stand in for libfabric's.
+    ///
+    /// # Safety
+    ///
+    /// Each must behave as its manual page describes.
+    #[doc(hidden)]
+    pub const unsafe fn built_in(
+        fi_version: unsafe extern "C" fn() -> u32,
+        fi_getinfo: unsafe extern "C" fn(
+            u32,
+            *const c_char,
+            *const c_char,
+            u64,
+            *const fi_info,
+            *mut *mut fi_info,
+        ) -> c_int,
+        fi_freeinfo: unsafe extern "C" fn(*mut fi_info),
+        fi_dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
+        fi_fabric: unsafe extern "C" fn(
+            *mut fi_fabric_attr,
+            *mut *mut fid_fabric,
+            *mut c_void,
+        ) -> c_int,
+        fi_strerror: unsafe extern "C" fn(c_int) -> *const c_char,
+    ) -> Self {
+        Self {
+            fi_version,
+            fi_getinfo,
+            fi_freeinfo,
+            fi_dupinfo,
+            fi_fabric,
+            fi_strerror,
+            fi_open: None,
+        }
+    }
+
     /// The version of the loaded library, packed by [`version`].
     pub fn version(&self) -> u32 {
         // SAFETY: the function takes nothing and returns a constant.

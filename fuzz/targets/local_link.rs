@@ -1,0 +1,3 @@
+#![no_main]
+
+fabric_fuzz::target!(fabric_local::fuzzing::link);
