@@ -15,7 +15,7 @@ const MESSAGE: [u8; 64] = [7; 64];
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 fn main() -> Result<()> {
-    let builder = Domain::builder().provider("shm");
+    let builder = Domain::builder().provider("local");
     let domain = builder.endpoint_kind(EndpointKind::Reliable).build()?;
     let mut criterion = Criterion::default().configure_from_args();
     let mut bench = Bench {

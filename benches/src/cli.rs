@@ -55,7 +55,7 @@ pub(crate) enum Command {
 
 #[derive(Debug, Args)]
 pub(crate) struct Options {
-    /// The libfabric provider, such as tcp, shm, verbs or "tcp;ofi_rxm"
+    /// The libfabric provider, such as tcp, local, verbs or "tcp;ofi_rxm"
     #[arg(long, default_value = "tcp", value_parser = provider)]
     provider: String,
 

@@ -252,7 +252,7 @@ impl EndpointBuilder {
     /// Opens the endpoint at `address`. Port 0 takes any free port. An endpoint has one address, so a
     /// wildcard takes the one that other hosts are likeliest to reach, usually on the interface with the
     /// default route; with a given [`domain`](Self::domain) it takes that domain's.
-    /// Providers without IP addresses, such as shm and efa, take port 0 only.
+    /// Providers without IP addresses, such as local and efa, take port 0 only.
     ///
     /// # Errors
     ///

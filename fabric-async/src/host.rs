@@ -4,6 +4,9 @@ use std::fs;
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 
+/// The provider that is built in. Asking for it by name leaves libfabric unloaded.
+pub(crate) const PROVIDER: &str = "local";
+
 /// Equal for processes on the same host, which is to say that they share memory and process ids. So a
 /// container is a host. A stream's handshake carries this text.
 pub(crate) fn id() -> String {
@@ -16,6 +19,11 @@ pub(crate) fn id() -> String {
 pub(crate) fn network_id() -> String {
     let interfaces = fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
     format!("{} {interfaces}", boot_id())
+}
+
+/// Whether this network stack has the address.
+pub(crate) fn has_address(ip: IpAddr) -> bool {
+    ip.is_loopback() || std::net::UdpSocket::bind((ip, 0)).is_ok()
 }
 
 /// The number of leading bits that two addresses share, if they are of one family.

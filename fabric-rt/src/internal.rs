@@ -30,6 +30,11 @@ pub fn releases_dropped_regions(domain: &crate::Domain) -> bool {
         || domain.shared().lock().core.workarounds.follows_keys()
 }
 
+/// Whether the provider is reached without libfabric.
+pub fn is_built_in(provider: &Provider) -> bool {
+    provider.quirks.built_in
+}
+
 /// Whether streams may use the provider without being asked to.
 pub fn suits_streams(provider: &Provider) -> bool {
     provider.quirks.suits_streams

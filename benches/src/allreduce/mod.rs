@@ -22,7 +22,7 @@ const NEEDS_MPICH: &str = "this needs MPICH (in Debian, the packages mpich and l
 #[derive(Debug, Args)]
 pub(crate) struct Options {
     /// The libfabric provider. MPICH is run on shared memory beside shm, and on TCP beside any other
-    #[arg(long, default_value = "shm", value_parser = crate::cli::provider)]
+    #[arg(long, default_value = "local", value_parser = crate::cli::provider)]
     provider: String,
 
     /// The number of ranks, each pinned to a core if there are enough
@@ -177,7 +177,7 @@ impl Options {
         command.env("MPIEXEC_TIMEOUT", self.timeout.to_string());
         command.envs([("FI_TCP_IFACE", "lo"), ("FI_SOCKETS_IFACE", "lo")]);
         match &*self.provider {
-            "shm" => command.env("UCX_TLS", "self,sm"),
+            "local" | "shm" => command.env("UCX_TLS", "self,sm"),
             _ => command.envs([
                 ("UCX_TLS", "self,tcp"),
                 ("UCX_NET_DEVICES", "lo"),

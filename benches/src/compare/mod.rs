@@ -26,7 +26,7 @@ const RUN_LIMIT: Duration = Duration::from_secs(120);
 #[derive(Debug, Args)]
 pub(crate) struct Options {
     /// The providers, separated by commas
-    #[arg(long, default_value = "tcp,shm", value_delimiter = ',', value_parser = crate::cli::provider)]
+    #[arg(long, default_value = "tcp,local", value_delimiter = ',', value_parser = crate::cli::provider)]
     provider: Vec<String>,
 
     /// The parts to run, separated by commas

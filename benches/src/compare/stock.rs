@@ -51,7 +51,10 @@ impl Stock {
             Mode::Rate | Mode::Bandwidth => self == Self::Ucx,
             Mode::Echo => false,
         };
-        has_mode && case.op == Op::Send && matches!(&*case.provider, "tcp" | "shm")
+        // `fi_pingpong` would need the loadable build of `local`.
+        let has_provider = matches!(&*case.provider, "tcp" | "shm")
+            || case.provider == "local" && self == Self::Ucx;
+        has_mode && case.op == Op::Send && has_provider
     }
 
     pub(super) fn run(self, case: &Case, limit: Duration) -> Result<Reading> {
@@ -85,7 +88,7 @@ impl Stock {
             }
             Self::Ucx => {
                 match &*case.provider {
-                    "shm" => command.env("UCX_TLS", "self,sm"),
+                    "local" | "shm" => command.env("UCX_TLS", "self,sm"),
                     _ => command.envs([("UCX_TLS", "self,tcp"), ("UCX_NET_DEVICES", "lo")]),
                 };
                 let test = match case.mode {

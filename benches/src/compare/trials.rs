@@ -89,7 +89,9 @@ pub(super) fn all(options: &Options, installed: &[Stock]) -> Vec<Trial> {
 impl Planner<'_> {
     fn paths(&mut self) {
         let mut add = |mode, op, size, paths: &[Via]| {
-            let contenders = self.field(&self.case(mode, op, size), paths);
+            let ring = (self.provider == fabric_local::NAME && op == Op::Send).then_some(Ring);
+            let paths = Vec::from_iter(paths.iter().copied().chain(ring));
+            let contenders = self.field(&self.case(mode, op, size), &paths);
             let label = format!("{} {}", size::format(size), name(op));
             self.add(Part::Paths, &name(mode), &label, contenders);
         };
@@ -98,7 +100,13 @@ impl Planner<'_> {
         add(Mode::Latency, Op::Send, SMALL, &latency);
         let rate = [Raw, Executor, Tokio, Channel, ChannelFlushed];
         add(Mode::Rate, Op::Send, SMALL, &rate);
-        for op in [Op::Send, Op::Write, Op::Read] {
+        add(
+            Mode::Bandwidth,
+            Op::Send,
+            LARGE,
+            &[Raw, Executor, Tokio, Stream],
+        );
+        for op in [Op::Write, Op::Read] {
             add(Mode::Bandwidth, op, LARGE, &[Raw, Executor, Tokio]);
         }
     }

@@ -93,7 +93,7 @@ impl Offering {
 fn how_tested(provider: &Provider) -> &'static str {
     match (provider.name(), provider.endpoint_kind()) {
         ("sockets", EndpointKind::Datagram) => "untested",
-        ("tcp" | "tcp;ofi_rxm" | "shm" | "sockets" | "udp", _) => "tested",
+        ("tcp" | "tcp;ofi_rxm" | "local" | "shm" | "sockets" | "udp", _) => "tested",
         ("verbs", EndpointKind::Connected) | ("verbs;ofi_rxm", _) => "tested on Soft-RoCE",
         ("efa" | "cxi", _) => "tested on an imitation",
         _ => "untested",

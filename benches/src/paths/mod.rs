@@ -10,6 +10,7 @@ mod echo;
 mod grpc;
 mod library;
 mod raw;
+mod ring;
 mod service;
 mod stream;
 
@@ -34,6 +35,8 @@ pub(crate) enum Via {
     Raw,
     /// The same with no wait object, like fi_pingpong; no runtime could sleep on such a queue
     RawNoFd,
+    /// A bare ring in shared memory, with no library: the limit on one host
+    Ring,
     /// fabric-async, in a task on the domain's thread
     Executor,
     /// fabric-async, in a task on Tokio's multi-thread runtime
@@ -90,6 +93,10 @@ impl Via {
             name(self),
             name(case.op)
         );
+        ensure!(
+            self != Self::Ring || case.size > 0,
+            "--via ring has no empty messages"
+        );
         echo::check(self, case)?;
         case.validate()
     }
@@ -98,6 +105,7 @@ impl Via {
         match self {
             Self::Raw => raw::run(&case, &side, raw::Wait::Fd),
             Self::RawNoFd => raw::run(&case, &side, raw::Wait::None),
+            Self::Ring => ring::run(&case, &side),
             _ if case.mode == Mode::Echo => echo::run(self, &case, &side),
             Self::TcpBesideFabric => unreachable!("the check allows it only in an echo"),
             Self::Executor => library::on_executor(case, side),

@@ -6,7 +6,7 @@ use crate::{assert_close, number};
 #[test]
 fn allreduce_runs_on_the_library_and_on_mpich() {
     let _turn = turn();
-    for provider in ["shm", "tcp"] {
+    for provider in ["local", "tcp"] {
         let args = format!("allreduce --provider {provider} --size 8,1M --iters 3 --json");
         let rows = Program::start(&args).json();
         let labels = rows

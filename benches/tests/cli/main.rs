@@ -82,7 +82,7 @@ fn check_library(provider: &str, endpoint: &str, ops: &[&str]) {
 #[test]
 fn library_on_tcp_rxm_and_shm() {
     check_library("tcp", "msg", &["send", "write", "read"]);
-    for provider in ["tcp;ofi_rxm", "shm"] {
+    for provider in ["tcp;ofi_rxm", "local", "shm"] {
         check_library(
             provider,
             "rdm",
@@ -96,6 +96,7 @@ fn services_on_tcp_shm_and_the_socket() {
     let _turn = turn();
     let carriers = [
         ("tcp", "tcp msg"),
+        ("local", "local rdm"),
         ("shm", "shm rdm"),
         ("socket", "frames on kernel TCP"),
     ];
@@ -164,7 +165,26 @@ fn raw_on_rxm() {
 
 #[test]
 fn raw_on_shm() {
-    check_raw("shm", "rdm", &["send", "tagged", "write", "read", "atomic"]);
+    for provider in ["local", "shm"] {
+        check_raw(
+            provider,
+            "rdm",
+            &["send", "tagged", "write", "read", "atomic"],
+        );
+    }
+}
+
+#[test]
+fn the_bare_ring_carries_small_and_large_messages() {
+    let _turn = turn();
+    for mode in ["latency", "rate"] {
+        let rows = Program::start(&format!(
+            "{mode} --via ring --size 64,300k --iters 64 --json"
+        ))
+        .json();
+        assert_eq!(rows.len(), 2);
+        rows.iter().for_each(check_figures);
+    }
 }
 
 #[test]

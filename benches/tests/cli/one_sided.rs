@@ -8,7 +8,7 @@ const BRIEF: &str = "--iters 3 --batches 2";
 #[test]
 fn halo_compares_each_path_with_the_first() {
     let _turn = turn();
-    for (provider, size) in [("shm", "64"), ("tcp;ofi_rxm", "100k")] {
+    for (provider, size) in [("local", "64"), ("shm", "64"), ("tcp;ofi_rxm", "100k")] {
         let rows = Program::start(&format!(
             "halo --provider {provider} --size {size} {BRIEF} --json"
         ))

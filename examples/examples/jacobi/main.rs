@@ -44,7 +44,7 @@ struct Options {
     /// Save the field as a PNG picture
     #[arg(long, value_name = "FILE")]
     picture: Option<PathBuf>,
-    /// The libfabric provider [default: shm on one host, else RDMA hardware or tcp]
+    /// The libfabric provider [default: local on one host, else RDMA hardware or tcp]
     #[arg(long)]
     provider: Option<String>,
 }

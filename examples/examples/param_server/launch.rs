@@ -114,7 +114,6 @@ impl Launch {
             let Place { provider, domain } = &options.place;
             builder = match (provider, domain) {
                 (Some(name), _) => builder.provider(name),
-                // Not shm, where a worker that is killed can take a server's endpoint along.
                 (None, None) => builder.provider("tcp;ofi_rxm"),
                 (None, Some(_)) => builder,
             };

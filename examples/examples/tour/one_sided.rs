@@ -91,10 +91,10 @@ pub(crate) async fn prepared() -> Result<()> {
 
 pub(crate) async fn rings() -> Result<()> {
     on_three_ranks(async |group| {
-        let shm = Domain::builder()
-            .provider("shm")
+        let local = Domain::builder()
+            .provider("local")
             .endpoint_kind(EndpointKind::Reliable);
-        let (first, second) = (shm.build()?, shm.build()?);
+        let (first, second) = (local.build()?, local.build()?);
         // ANCHOR: rings
         let ring = RingBuilder::new(group, 0).slots(4).slot_size(1 << 20);
         // Leave this out to use the group's domain alone.

@@ -44,7 +44,7 @@ async fn assert_echoes(client: Process, transport: &str) {
 
 #[tokio::test]
 async fn without_arguments_it_serves_shm_and_plain_tcp_at_once() {
-    assert_demonstrates("", "shm").await;
+    assert_demonstrates("", "local").await;
 }
 
 #[tokio::test]
@@ -56,7 +56,7 @@ async fn one_server_takes_clients_of_every_kind() {
             assert_echoes(run("grpc", &args), transport).await;
         }
     };
-    join_all(["shm", "tcp", "socket", "plain"].map(client)).await;
+    join_all(["local", "shm", "tcp", "socket", "plain"].map(client)).await;
 }
 
 #[tokio::test]

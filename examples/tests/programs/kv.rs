@@ -160,13 +160,13 @@ async fn values_come_by_rma_where_the_link_has_it() {
 #[tokio::test]
 async fn readers_get_whole_values_while_writers_on_every_transport_replace_them() {
     let (_server, address) = serve("kv", "serve 127.0.0.1:0 --memory 16").await;
-    assert_checks(address, &["shm", "shm", "tcp", "socket"], 30).await;
+    assert_checks(address, &["local", "shm", "tcp", "socket"], 30).await;
 }
 
 #[tokio::test]
 async fn a_read_that_comes_too_late_is_harmless_and_refuted() {
     let (_server, address) = serve("kv", "serve 127.0.0.1:0 --memory 3").await;
-    for transport in ["shm", "tcp"] {
+    for transport in ["local", "shm", "tcp"] {
         assert_late_reads_are_refuted(address, transport).await;
     }
 }
@@ -182,7 +182,7 @@ async fn verbs_serves_values_beside_other_transports() {
 #[tokio::test]
 async fn readers_that_die_or_stall_keep_no_memory() {
     let (_server, address) = serve("kv", "serve 127.0.0.1:0 --memory 16").await;
-    for transport in ["shm", "tcp"] {
+    for transport in ["local", "shm", "tcp"] {
         let args = format!("check {address} --rounds 1000000 {}", flag(transport));
         let mut doomed = Process::start(example("kv", &args).env("RUST_LOG", "kv=debug"));
         doomed.logs("the value changed while it was read").await;

@@ -104,6 +104,22 @@ against_stock! {
     dgram: ours, "-p udp", 3;
 }
 
+/// The stock program on the loadable build of the `local` provider, which Cargo puts beside this test.
+fn stock_with_local(args: &str) -> Process {
+    let own_path = std::env::current_exe().unwrap();
+    let mut stock = command("fi_pingpong", args);
+    Process::start_from(
+        "libfabric-bin",
+        stock.env("FI_PROVIDER_PATH", own_path.parent().unwrap()),
+    )
+}
+
+#[tokio::test]
+async fn the_stock_program_runs_on_the_loadable_local_provider() {
+    serve(ours, stock_with_local, "-p local -e rdm -S all", 46).await;
+    serve(ours, stock_with_local, "-p local -e rdm -m tagged", 6).await;
+}
+
 /// Only sockets has tags on connections. Its listeners refuse a client that has more capabilities than
 /// they do, and our domains always have untagged messages, so the stock program cannot be the server.
 #[tokio::test]

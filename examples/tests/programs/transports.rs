@@ -6,7 +6,7 @@ use bytes::Bytes;
 use fabric_async::net::{FabricStream, FabricStreamBuilder};
 
 /// What can carry a stream on any machine.
-pub(crate) const TRANSPORTS: [&str; 3] = ["shm", "tcp", "socket"];
+pub(crate) const TRANSPORTS: [&str; 4] = ["local", "shm", "tcp", "socket"];
 
 /// In the emulated guest, a provider can take longer to connect than the defaults allow.
 pub(crate) const PATIENT: &str = "--handshake-timeout 120";

@@ -1,7 +1,7 @@
 //! Byte streams and message channels for services, shaped like `tokio::net`.
 //!
 //! The two sides meet at an ordinary `host:port` and agree on the best [`Transport`] that joins them:
-//! shm on one host, RDMA hardware between hosts, else libfabric's tcp, and else the TCP connection
+//! shared memory on one host, RDMA hardware between hosts, else libfabric's tcp, and else the TCP connection
 //! itself. So one binary runs on a cluster, and on a laptop without libfabric.
 //!
 //! ```

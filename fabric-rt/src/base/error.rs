@@ -191,9 +191,7 @@ fn kind_of_code(code: i32) -> ErrorKind {
 }
 
 fn describe_code(code: i32) -> String {
-    let Ok(library) = sys::load() else {
-        return io::Error::from_raw_os_error(code).to_string();
-    };
+    let library = sys::loaded().unwrap_or_else(fabric_local::library);
     // SAFETY: `fi_strerror` takes any code and returns a C string that outlives this copy.
     let text = unsafe { CStr::from_ptr((library.fi_strerror)(code)) };
     text.to_string_lossy().to_lowercase()

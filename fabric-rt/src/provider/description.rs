@@ -215,7 +215,8 @@ impl Provider {
         self.quirks.wait_fd
     }
 
-    /// The major and minor version of the libfabric that is loaded.
+    /// The major and minor version of the libfabric that is loaded. For `local`, it is that of
+    /// the interface which the provider implements.
     pub fn library_version(&self) -> (u32, u32) {
         (self.library_version >> 16, self.library_version & 0xffff)
     }
@@ -270,6 +271,9 @@ impl Provider {
     pub(crate) fn could_have_named(&self, address: &Address) -> bool {
         // shm's names are files in one directory, which it names `process:user:number`.
         let is_file_name = |name: &str| name.chars().all(|c| c.is_ascii_digit() || c == ':');
+        if self.quirks.built_in {
+            return fabric_local::is_address(&address.to_string());
+        }
         !self.quirks.endpoints_are_files
             || (address.to_string().strip_prefix("fi_shm://")).is_some_and(is_file_name)
     }

@@ -2,13 +2,12 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{self, NonNull};
-use std::sync::{Once, PoisonError, RwLock};
+use std::sync::{PoisonError, RwLock};
 use std::{iter, mem, slice};
 
 use fabric_sys::{self as sys, Library};
 
 use super::PciAddress;
-use super::quirks::EARLY_VARIABLES;
 use crate::base::address::Address;
 use crate::base::error::{Error, ErrorKind, Result, check};
 
@@ -48,8 +47,8 @@ macro_rules! attributes {
 
 impl Info {
     /// Empty hints. The first call loads the library.
-    pub(super) fn hints() -> Result<Self> {
-        let library = crate::provider::library::load()?;
+    pub(super) fn hints(provider: Option<&str>) -> Result<Self> {
+        let library = crate::provider::library::of(provider)?;
         // SAFETY: a null argument asks for a new, empty structure.
         unsafe { Self::adopt(library, (library.fi_dupinfo)(ptr::null())) }
     }
@@ -84,12 +83,6 @@ impl Info {
 
     /// Asks the library what matches these hints.
     pub(super) fn query(&self) -> Result<Vec<Self>> {
-        static PREPARED: Once = Once::new();
-        PREPARED.call_once(|| {
-            EARLY_VARIABLES
-                .into_iter()
-                .for_each(sys::set_default_variable)
-        });
         let library = self.library;
         let mut next = ptr::null_mut();
         let _inside = DISCOVERY.read().unwrap_or_else(PoisonError::into_inner);

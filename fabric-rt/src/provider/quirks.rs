@@ -11,6 +11,8 @@ use super::{Capabilities, EndpointKind};
 pub(crate) struct Quirks {
     /// It drives RDMA hardware, so its domain is tied to a device.
     pub(super) hardware: bool,
+    /// It is our own, and is reached without libfabric.
+    pub(crate) built_in: bool,
     /// It reaches this host only, and has no IP address.
     pub(super) local_only: bool,
     /// Its completion queue's descriptor is quiet when idle, and fires for all that needs progress.
@@ -166,6 +168,7 @@ impl Quirks {
     /// What is safe to assume of a provider that the table does not name.
     const UNKNOWN: Self = Self {
         hardware: false,
+        built_in: false,
         local_only: false,
         wait_fd: true,
         ask_for_manual_progress: false,
@@ -276,6 +279,15 @@ impl Quirks {
                     quirks.names_removed_peers = false;
                 }
             }
+            fabric_local::NAME => {
+                quirks.built_in = true;
+                quirks.local_only = true;
+                quirks.injects = Injects::LeaveAtOnce;
+                quirks.names_removed_peers = false;
+                quirks.completes_in_order = true;
+                quirks.region_close_lets_go = true;
+                quirks.eager_limit = Some(fabric_local::MAX_EAGER);
+            }
             "shm" | "sm2" => {
                 quirks.local_only = true;
                 quirks.max_peers = Some(256);
@@ -348,8 +360,9 @@ impl Quirks {
             }
             _ => {}
         }
-        quirks.suits_streams =
-            matches!(core, "shm" | "tcp") || quirks.hardware && layer != "ofi_rxd";
+        quirks.suits_streams = matches!(core, "shm" | "tcp")
+            || quirks.built_in
+            || quirks.hardware && layer != "ofi_rxd";
         // These write past a shared buffer when a message is larger than what is left of it, or hand the
         // buffer back while a message is still arriving in it.
         if !layer.is_empty() || matches!(core, "net" | "shm" | "sm2" | "efa") {

@@ -85,17 +85,23 @@ impl Selection {
         // Without them providers go missing, and a library that fails to load is not tried again.
         crate::base::descriptors::check()?;
         let interface_addresses = self.interface_addresses()?;
-        let mut offers = Vec::new();
-        for kind in EndpointKind::ALL {
-            if self.kind.is_none_or(|wanted| wanted == kind) {
-                let request = self.request(kind);
-                let infos = self.hints(name.as_deref(), request, None)?.query()?;
-                offers.extend(infos.into_iter().map(|info| Offer::new(info, kind)));
+        let (mut offers, listed) = (Vec::new(), std::env::var("FI_PROVIDER").unwrap_or_default());
+        // libfabric does not list the provider that is built in.
+        let names = match name.as_deref() {
+            None => vec![Some(fabric_local::NAME), None],
+            named => vec![named],
+        };
+        for name in names {
+            for kind in EndpointKind::ALL {
+                if self.kind.is_none_or(|wanted| wanted == kind) {
+                    let infos = self.hints(name, self.request(kind), None)?.query()?;
+                    offers.extend(infos.into_iter().map(|info| Offer::new(info, kind)));
+                }
             }
         }
+        offers.retain(|offer| !offer.provider.quirks.built_in || allows_built_in(&listed));
         offers.retain(|offer| self.accepts(&offer.provider, &interface_addresses));
         if !self.takes_unnamed {
-            let listed = std::env::var("FI_PROVIDER").unwrap_or_default();
             offers.retain(|offer| may_be_chosen(&offer.provider, name.as_deref(), &listed));
         }
         self.sort(&mut offers, name.as_deref(), local);
@@ -242,7 +248,7 @@ impl Selection {
         request: Request,
         known: Option<&Provider>,
     ) -> Result<Info> {
-        let mut hints = Info::hints()?;
+        let mut hints = Info::hints(name)?;
         if let Some(name) = name {
             hints.set_provider_name(name)?;
         }
@@ -344,12 +350,22 @@ fn may_be_chosen(provider: &Provider, name: Option<&str>, listed: &str) -> bool 
     match (core, layer) {
         // udp has no other reliable endpoints, so whoever names it means these.
         (_, "ofi_rxd") => is_named(layer) || !provider.is_hardware() && is_named(core),
-        ("tcp" | "shm" | "udp", _) => true,
+        ("tcp" | "shm" | "udp" | fabric_local::NAME, _) => true,
         _ => provider.is_hardware() || name.is_some() || is_named(core),
     }
 }
 
 /// Lower is better: the very name, then reliable before unreliable, then hardware, tcp and the rest.
+/// Applies `FI_PROVIDER` as libfabric would. Whoever leaves shm out means shared memory of any kind.
+fn allows_built_in(listed: &str) -> bool {
+    let listed = listed.trim().to_lowercase();
+    let has = |list: &str, name| list.split(',').any(|word| word.trim() == name);
+    match listed.strip_prefix('^') {
+        Some(excluded) => !has(excluded, fabric_local::NAME) && !has(excluded, "shm"),
+        None => listed.is_empty() || has(&listed, fabric_local::NAME),
+    }
+}
+
 fn rank(provider: &Provider, name: Option<&str>) -> impl Ord + use<> {
     let (core, layer) = provider
         .name()
@@ -437,6 +453,16 @@ mod tests {
             (provider.name, provider.quirks.hardware) = (own.into(), is_hardware);
             let actual = may_be_chosen(&provider, name, listed);
             assert_eq!(actual, expected, "{own} {name:?} {listed}");
+        }
+    }
+
+    #[test]
+    fn the_built_in_provider_follows_the_list_in_the_environment() {
+        for allowed in ["", " ", "tcp, Local", "^tcp"] {
+            assert!(allows_built_in(allowed), "{allowed}");
+        }
+        for refused in ["tcp", "shm", "^shm", "^tcp,local"] {
+            assert!(!allows_built_in(refused), "{refused}");
         }
     }
 

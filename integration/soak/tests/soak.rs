@@ -42,7 +42,8 @@ fn soak_checks_every_kind_of_flow_while_clients_are_killed() {
     let _turn = turn();
     let everywhere = ["endpoint", "tags", "endpoint-memory", "stream", "channel"];
     for (provider, own) in [
-        ("shm", &[][..]),
+        ("local", &[][..]),
+        ("shm", &[]),
         ("tcp", &["connection", "connection-memory"]),
     ] {
         let rows = Program::start(&format!(
@@ -59,7 +60,7 @@ fn soak_checks_every_kind_of_flow_while_clients_are_killed() {
             number(row, field);
         }
         // tcp has them only through rxm, before libfabric 2.
-        if provider == "shm" {
+        if provider != "tcp" {
             number(row, "atomics");
         }
     }

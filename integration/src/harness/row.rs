@@ -35,6 +35,10 @@ impl Row {
         provider: "no_libfabric",
         kind: EndpointKind::Reliable,
     };
+    const LOCAL: Self = Self {
+        provider: "local",
+        ..Self::SOCKET
+    };
     /// Takes the place of loopback, in a network namespace of the tests.
     pub(crate) const IP_VARIABLE: &str = "FABRIC_TEST_IP";
 
@@ -42,10 +46,11 @@ impl Row {
         self.provider == Self::SOCKET.provider
     }
 
-    /// It does not load libfabric for the socket.
+    /// It does not load libfabric for the rows that need none.
     pub(super) fn named(suite: Suite, name: &str) -> Option<Self> {
         let is_it = |row: &Self| row.to_string() == name;
-        (Some(Self::SOCKET).filter(is_it)).or_else(|| Self::all(suite).into_iter().find(is_it))
+        ([Self::SOCKET, Self::LOCAL].into_iter().find(is_it))
+            .or_else(|| Self::all(suite).into_iter().find(is_it))
     }
 
     pub(crate) fn all_with_socket(suite: Suite) -> impl Iterator<Item = Self> {

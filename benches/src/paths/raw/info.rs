@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::net::IpAddr;
+use std::sync::OnceLock;
 use std::{iter, ptr};
 
 use anyhow::{Result, anyhow, bail};
@@ -11,6 +12,9 @@ use fabric_sys::*;
 use super::object::failure;
 use crate::case::{Case, EndpointKind, Op, name};
 
+/// A process runs only one case.
+static LIBRARY: OnceLock<&Library> = OnceLock::new();
+
 /// An `fi_info` that the library allocated, with all its attributes.
 #[derive(Debug)]
 pub(super) struct Info(*mut fi_info);
@@ -18,7 +22,11 @@ pub(super) struct Info(*mut fi_info);
 impl Info {
     /// Finds the case's provider on the interface of `source`, to connect to `peer` if given.
     pub(super) fn find(case: &Case, source: IpAddr, peer: Option<&[u8]>) -> Result<Self> {
-        load().map_err(|error| anyhow!("{error}"))?;
+        let library = match &*case.provider {
+            fabric_local::NAME => fabric_local::library(),
+            _ => load().map_err(|error| anyhow!("{error}"))?,
+        };
+        LIBRARY.get_or_init(|| library);
         // The hints depend on what the name stands for: "verbs" may be "verbs;ofi_rxm".
         let Some(offer) = Self::hints(case, Some(&case.provider))?.query(None)? else {
             return Err(unavailable(case));
@@ -185,7 +193,7 @@ impl Drop for Info {
 
 /// The library, once [`Info::find`] has loaded it.
 pub(super) fn library() -> &'static Library {
-    load().expect("the library is loaded")
+    LIBRARY.get().expect("the library is loaded")
 }
 
 /// Says which providers could run the case.

@@ -47,7 +47,7 @@ pub(super) fn check(call: &str, status: c_int) -> Result<()> {
 /// Describes an error code of either sign.
 #[cold]
 pub(super) fn failure(what: &str, code: c_int) -> Error {
-    let library = fabric_sys::load().expect("the code came from the library");
+    let library = super::info::library();
     // SAFETY: `fi_strerror` gives a terminated string for any positive code, and it is copied now.
     let reason = unsafe { CStr::from_ptr((library.fi_strerror)(code.abs())) };
     anyhow!("{what} failed: {}", reason.to_string_lossy())

@@ -41,7 +41,7 @@ async fn no_pull_is_torn_while_others_update() {
     let site = Site::new();
     for (run, provider) in [
         (site.run(&format!("{args} --workers 3")), "tcp;ofi_rxm"),
-        (site.mpiexec(&[(5, args)]), "shm"),
+        (site.mpiexec(&[(5, args)]), "local"),
     ] {
         let output = run.succeeds().await;
         let heading = format!("training: asynchronous, on {provider}\n");

@@ -38,7 +38,7 @@ impl Default for GroupBuilder {
 }
 
 impl GroupBuilder {
-    /// Uses this provider. The default is shm if all ranks are on one host, and else RDMA hardware or
+    /// Uses this provider. The default is local if all ranks are on one host, and else RDMA hardware or
     /// tcp. This and [`domain`](Self::domain) replace each other.
     pub fn provider(mut self, name: impl Into<String>) -> Self {
         self.preferences.provider = Some(name.into());

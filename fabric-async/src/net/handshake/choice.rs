@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, SocketAddr};
-
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use fabric_rt::internal;
 use tokio::sync::Mutex;
@@ -42,6 +42,8 @@ pub(super) struct Candidate {
     pub(super) domain: Option<Domain>,
     /// A server takes it if asked, but a client does not ask for it by itself.
     is_reserve: bool,
+    /// A client offers it last, and a server takes it only from a client that has no other way.
+    is_last_resort: bool,
 }
 
 /// The two addresses of the socket on which the ends meet.
@@ -78,7 +80,11 @@ impl Choice {
     }
 
     pub(in crate::net) fn exclude(&mut self, name: &str) {
-        self.excluded.push(name.trim().to_lowercase());
+        let name = name.trim().to_lowercase();
+        // Its callers mean shared memory of any kind.
+        self.excluded
+            .extend((name == "shm").then(|| host::PROVIDER.to_owned()));
+        self.excluded.push(name);
     }
 
     pub(in crate::net) fn require_rdma(&mut self) {
@@ -89,10 +95,26 @@ impl Choice {
         matches!(self.only, Only::TheBest | Only::Socket) && !self.requires_rdma
     }
 
+    /// The provider that is built in, if it would be the first choice and libfabric need not be loaded yet.
+    pub(super) async fn built_in(&self) -> Option<Candidate> {
+        let is_first = matches!(self.only, Only::TheBest)
+            && !self.requires_rdma
+            && !self.excluded.iter().any(|name| name == host::PROVIDER)
+            && !HAS_LISTED_ALL.load(Ordering::Relaxed);
+        let listed = list(Some(is_first.then_some(host::PROVIDER)?)).await;
+        Some(Candidate {
+            provider: listed.ok()?.pop()?,
+            domain: None,
+            is_reserve: false,
+            is_last_resort: false,
+        })
+    }
+
     /// Everything that is allowed, best first. It is empty only if the socket is allowed.
     pub(super) async fn candidates(&self) -> Result<Vec<Candidate>> {
         let (listed, domain) = match &self.only {
-            Only::TheBest => (list(None).await, None),
+            Only::TheBest if self.requires_rdma => (list(None).await, None),
+            Only::TheBest => (list_all().await, None),
             Only::Provider(name) => (list(Some(name)).await, None),
             Only::Domain(domain) => (Ok(vec![domain.provider().clone()]), Some(domain)),
             Only::Socket => (Ok(Vec::new()), None),
@@ -105,6 +127,10 @@ impl Choice {
             listed => listed?,
         };
         let is_automatic = matches!(self.only, Only::TheBest);
+        let has_built_in = providers.iter().any(internal::is_built_in);
+        let is_last_resort = |provider: &Provider| {
+            has_built_in && provider.is_host_local() && !internal::is_built_in(provider)
+        };
         providers.retain(|provider| {
             let core = provider.name().split(';').next();
             let is_excluded = |name: &String| name == provider.name() || Some(&**name) == core;
@@ -125,6 +151,7 @@ impl Choice {
         providers.sort_by_key(|provider| {
             let is_connected = provider.endpoint_kind() == EndpointKind::Connected;
             (
+                is_last_resort(provider),
                 !provider.is_host_local(),
                 !provider.is_hardware(),
                 is_connected == provider.is_hardware(),
@@ -135,6 +162,7 @@ impl Choice {
                 && !provider.is_hardware()
                 && !provider.is_host_local()
                 && provider.endpoint_kind() == EndpointKind::Reliable,
+            is_last_resort: is_last_resort(&provider),
             provider,
             domain: domain.cloned(),
         };
@@ -178,11 +206,12 @@ pub(super) fn shortlist(mut candidates: Vec<Candidate>, ends: Ends) -> Vec<Candi
     chosen
 }
 
-/// The server's candidate for `offer`, or why it has none.
+/// The server's candidate for `offer`, or why it has none. `allows_socket` is the client's setting.
 pub(super) fn counterpart<'a>(
     candidates: &'a [Candidate],
     offer: &Offer,
     ends: Ends,
+    allows_socket: bool,
 ) -> std::result::Result<&'a Candidate, String> {
     let alike = candidates.iter().rev().filter(|one| {
         one.provider.name() == offer.provider && one.provider.endpoint_kind() == offer.kind
@@ -196,9 +225,13 @@ pub(super) fn counterpart<'a>(
         (shared_bits, own == Some(ends.local.ip()))
     });
     let candidate = nearest.ok_or("the server lacks it, or does not allow it")?;
-    let (ours, theirs) = (candidate.offer().library_version, offer.library_version);
+    if candidate.is_last_resort && allows_socket {
+        return Err("neither side has asked for it by name".into());
+    }
+    let own = candidate.offer();
+    let (ours, theirs) = (own.library_version, offer.library_version);
     let is_host_local = candidate.provider.is_host_local();
-    if is_host_local && (!ends.share_an_address() || offer.host != *HOST) {
+    if is_host_local && (!ends.share_an_address() || offer.host != own.host) {
         return Err("the two sides share no memory".into());
     }
     // Wire formats change with the major version, and a layout in shared memory at any time.
@@ -218,10 +251,10 @@ impl Candidate {
             provider: self.provider.name().to_owned(),
             kind: self.provider.endpoint_kind(),
             library_version: (major as u8, minor as u8),
-            host: if self.provider.is_host_local() {
-                HOST.clone()
-            } else {
-                String::new()
+            host: match &self.provider {
+                provider if internal::is_built_in(provider) => NETWORK.clone(),
+                provider if provider.is_host_local() => HOST.clone(),
+                _ => String::new(),
             },
             process: *PROCESS,
             device_address: self.provider.address().filter(|_| self.has_devices()),
@@ -295,14 +328,33 @@ impl Ends {
 static HOST: LazyLock<String> =
     LazyLock::new(|| format!("{} {}", host::id(), rustix::process::geteuid().as_raw()));
 
+/// The same for the provider that is built in, which works across PID and mount namespaces. It checks the
+/// user itself.
+static NETWORK: LazyLock<String> = LazyLock::new(host::network_id);
+
+/// Whether this process has paid for loading libfabric, or has found that it cannot.
+static HAS_LISTED_ALL: AtomicBool = AtomicBool::new(false);
+
 /// Random, so that no client can ask for the endpoint that a server keeps for another.
 static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
 
+async fn list_all() -> Result<Vec<Provider>> {
+    let all = list(None).await;
+    HAS_LISTED_ALL.store(true, Ordering::Relaxed);
+    match all {
+        Err(error) if error.kind() == ErrorKind::NoLibrary => {
+            tracing::info!(%error, "streams to other hosts stay on their TCP sockets");
+            list(Some(host::PROVIDER)).await.or(Err(error))
+        }
+        all => all,
+    }
+}
+
 /// The providers of this name, or all. Asking libfabric takes too long to do for each stream.
-async fn list(name: Option<&String>) -> Result<Vec<Provider>> {
+async fn list(name: Option<&str>) -> Result<Vec<Provider>> {
     static LISTS: Mutex<BTreeMap<Option<String>, Vec<Provider>>> =
         Mutex::const_new(BTreeMap::new());
-    let (mut lists, name) = (LISTS.lock().await, name.cloned());
+    let (mut lists, name) = (LISTS.lock().await, name.map(str::to_owned));
     if let Some(known) = lists.get(&name) {
         return Ok(known.clone());
     }

@@ -1,5 +1,6 @@
 //! The client's side of the handshake.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
@@ -15,7 +16,7 @@ use super::wire::{self, PREAMBLE_LEN, Step};
 use crate::background::within;
 use crate::net::FabricStream;
 use crate::net::proto::Terms;
-use crate::{Address, Error, ErrorKind, Result, host_port};
+use crate::{Address, Error, ErrorKind, Result, host, host_port};
 
 const FIRST_PROBE_PAUSE: Duration = Duration::from_millis(250);
 
@@ -29,30 +30,56 @@ struct Client {
 pub(in crate::net) async fn connect(text: String, settings: Settings) -> Result<FabricStream> {
     settings.check()?;
     let addresses = host_port::resolve(&text).await?;
+    // A stream on one host should not pay for loading libfabric. If the server refuses the provider that is
+    // built in, this connects again, since the protocol has only one round of offers.
+    if addresses
+        .iter()
+        .any(|address| host::has_address(address.ip()))
+        && let Some(built_in) = settings.choice.built_in().await
+    {
+        let client = Client::connect(&addresses, settings.clone()).await?;
+        match client.offer(vec![built_in], false).await {
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => {}
+            outcome => return outcome,
+        }
+    }
     // Before connecting, because loading libfabric is slow and servers drop a silent client.
     let candidates = settings.choice.candidates().await?;
-    let connecting = host_port::connect(&addresses);
-    let socket = within(settings.handshake_limit, "a TCP connection", connecting).await?;
-    socket.set_nodelay(true)?;
-    let ends = Ends {
-        local: socket.local_addr()?,
-        peer: socket.peer_addr()?,
-    };
-    let candidates = choice::shortlist(candidates, ends.canonical());
-    Client {
-        socket,
-        ends,
-        settings,
-    }
-    .negotiate(&candidates)
-    .instrument(tracing::debug_span!("handshake", peer = %ends.peer))
-    .await
+    let allows_socket = settings.choice.allows_socket();
+    let client = Client::connect(&addresses, settings).await?;
+    client.offer(candidates, allows_socket).await
 }
 
 impl Client {
-    async fn negotiate(mut self, candidates: &[Candidate]) -> Result<FabricStream> {
+    async fn connect(addresses: &[SocketAddr], settings: Settings) -> Result<Self> {
+        let connecting = host_port::connect(addresses);
+        let socket = within(settings.handshake_limit, "a TCP connection", connecting).await?;
+        socket.set_nodelay(true)?;
+        let ends = Ends {
+            local: socket.local_addr()?,
+            peer: socket.peer_addr()?,
+        };
+        Ok(Self {
+            socket,
+            ends,
+            settings,
+        })
+    }
+
+    async fn offer(self, candidates: Vec<Candidate>, allows_socket: bool) -> Result<FabricStream> {
+        let candidates = choice::shortlist(candidates, self.ends.canonical());
+        let span = tracing::debug_span!("handshake", peer = %self.ends.peer);
+        self.negotiate(&candidates, allows_socket)
+            .instrument(span)
+            .await
+    }
+
+    async fn negotiate(
+        mut self,
+        candidates: &[Candidate],
+        allows_socket: bool,
+    ) -> Result<FabricStream> {
         let socket_terms = self.settings.terms(SOCKET_FRAME_SIZE)?;
-        let allows_socket = self.settings.choice.allows_socket();
         self.greet(Step::Hello {
             offers: candidates.iter().map(Candidate::offer).collect(),
             socket: allows_socket.then_some(socket_terms),

@@ -17,14 +17,13 @@ use crate::background::within;
 use crate::net::FabricStream;
 use crate::net::proto::Terms;
 use crate::net::transport::plain::reset_on_close;
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Result, host};
 
 /// What all the handshakes of one listener share.
 pub(in crate::net) struct Server {
     settings: Settings,
     /// The silence after which a client is taken to be plain, if such clients are served.
     plain_silence: Option<Duration>,
-    candidates: Vec<Candidate>,
     /// Each is opened when a client first needs it, and kept for the next.
     passives: Mutex<Vec<(Site, Arc<PassiveEndpoint>)>>,
     endpoints: std::sync::Mutex<Vec<(Site, Arc<SharedEndpoint>)>>,
@@ -64,8 +63,11 @@ impl Server {
         plain_silence: Option<Duration>,
     ) -> Result<Self> {
         settings.check()?;
+        // Settings that allow nothing fail here. Others load libfabric only for a client that needs it.
+        if settings.choice.built_in().await.is_none() {
+            settings.choice.candidates().await?;
+        }
         Ok(Self {
-            candidates: settings.choice.candidates().await?,
             settings,
             plain_silence,
             passives: Mutex::default(),
@@ -190,11 +192,16 @@ impl Handshake<'_> {
         socket_terms: Option<Terms>,
     ) -> Result<FabricStream> {
         let (server, peer) = (self.server, self.ends.peer);
-        let mut reasons = Vec::new();
+        let (choice, mut reasons) = (&server.settings.choice, Vec::new());
+        let offers_only_built_in = offers.iter().all(|offer| offer.provider == host::PROVIDER);
+        let candidates = match choice.built_in().await {
+            Some(built_in) if offers_only_built_in => vec![built_in],
+            _ => choice.candidates().await?,
+        };
+        let (ends, allows_socket) = (self.ends.canonical(), socket_terms.is_some());
         for (position, offer) in (0..).zip(offers) {
             let provider = &offer.provider;
-            let reason = match choice::counterpart(&server.candidates, offer, self.ends.canonical())
-            {
+            let reason = match choice::counterpart(&candidates, offer, ends, allows_socket) {
                 Ok(candidate) => match self.attempt(position, offer, candidate).await? {
                     Ok(attached) => {
                         return attached.open(self.ends, Some(self.socket), &server.settings);
@@ -228,7 +235,12 @@ impl Handshake<'_> {
         reasons.push(format!("the socket itself: the {who} does not allow it"));
         let cause = format!("nothing connects the two sides; {}", reasons.join("; "));
         wire::send(&mut self.socket, &Step::Refuse(cause.clone())).await?;
-        Err(Error::new(ErrorKind::ConnectionRefused, cause))
+        // Such a client usually comes back with more offers, so this is not worth a warning.
+        let kind = match offers_only_built_in && !offers.is_empty() {
+            true => ErrorKind::ConnectionLost,
+            false => ErrorKind::ConnectionRefused,
+        };
+        Err(Error::new(kind, cause))
     }
 
     /// The outer error ends the handshake, and the inner one only this attempt.

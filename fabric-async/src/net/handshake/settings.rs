@@ -56,7 +56,7 @@ impl Settings {
 macro_rules! settings_methods {
     () => {
         /// Uses only this provider, and fails rather than fall back. The peer must allow it: by
-        /// default it allows shm, RDMA hardware and tcp.
+        /// default it allows local, shm, RDMA hardware and tcp.
         ///
         /// This, [`domain`](Self::domain) and [`without_libfabric`](Self::without_libfabric) replace
         /// each other.
@@ -77,7 +77,7 @@ macro_rules! settings_methods {
             self
         }
 
-        /// Rules out a provider, such as `shm`, and those that are layered on it.
+        /// Rules out a provider, and those that are layered on it. Ruling out `shm` rules out `local` too.
         pub fn without_provider(mut self, name: impl AsRef<str>) -> Self {
             self.settings.choice.exclude(name.as_ref());
             self

@@ -71,13 +71,13 @@ impl DomainBuilder {
         self
     }
 
-    /// Takes a domain on this network interface, such as `ib0`. shm counts as being on loopback.
+    /// Takes a domain on this network interface, such as `ib0`. local and shm count as being on loopback.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.selection.interface = Some(name.into());
         self
     }
 
-    /// Takes the domain that has this local address. shm counts as being on loopback.
+    /// Takes the domain that has this local address. local and shm count as being on loopback.
     pub fn address(mut self, address: impl Into<IpAddr>) -> Self {
         self.selection.address = Some(address.into());
         self

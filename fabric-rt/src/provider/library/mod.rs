@@ -11,18 +11,25 @@ use fabric_sys::{self as sys, Library};
 
 pub(crate) use self::cache::without_registration_cache;
 pub(crate) use self::log::mute_log;
+use super::quirks::EARLY_VARIABLES;
 use crate::base::error::{Error, ErrorKind, Result};
 
-/// The first call blocks.
-pub(crate) fn load() -> Result<&'static Library> {
+/// The library that has this provider, or else libfabric. The first call for libfabric blocks.
+pub(crate) fn of(provider: Option<&str>) -> Result<&'static Library> {
     static PREPARED: Once = Once::new();
     crate::base::fork::check()?;
+    if provider == Some(fabric_local::NAME) {
+        return Ok(fabric_local::library());
+    }
     super::workarounds::layout::is_enabled()?;
     let library =
         sys::load().map_err(|error| Error::new(ErrorKind::NoLibrary, error.to_string()))?;
     PREPARED.call_once(|| {
         crate::provider::workarounds::interpose::install(library);
         log::route_to_tracing(library);
+        EARLY_VARIABLES
+            .into_iter()
+            .for_each(sys::set_default_variable);
     });
     Ok(library)
 }

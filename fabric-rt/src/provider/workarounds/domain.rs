@@ -28,7 +28,7 @@ impl Workarounds {
             sys::set_default_variable(variable);
         }
         // Discovery may have loaded more providers since this was last done.
-        let sees_all = interpose::install(info.library());
+        let sees_all = !quirks.built_in && interpose::install(info.library());
         let tcp = match quirks.uses_tcp {
             true => Tracker::new(sees_all),
             false => Tracker::default(),

@@ -15,6 +15,8 @@ pub struct Rates {
     pub silences: u8,
     /// A receive is refused with an error.
     pub refused_receives: u8,
+    /// No receive's completion is late, for a provider that promises their order.
+    pub keeps_message_order: bool,
 }
 
 /// What is done to an operation, besides a storm and a delay.
@@ -125,7 +127,14 @@ impl Fates {
             refusals: 0,
             fault: strikes(rng, rates.errors / 2).then_some(Fault::Failed),
             code: libc::EIO,
-            delay: delay(rng, rates.late),
+            delay: delay(
+                rng,
+                if rates.keeps_message_order {
+                    0
+                } else {
+                    rates.late
+                },
+            ),
         }
     }
 }

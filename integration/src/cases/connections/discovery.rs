@@ -131,7 +131,7 @@ async fn a_capability_chooses_a_provider_that_has_it(_: Row) -> Outcome {
 
 async fn only_tested_providers_are_chosen_without_a_name(_: Row) -> Outcome {
     for provider in Domain::builder().providers()? {
-        let is_tested = ["tcp", "tcp;ofi_rxm", "shm", "udp"].contains(&provider.name());
+        let is_tested = ["tcp", "tcp;ofi_rxm", "local", "shm", "udp"].contains(&provider.name());
         assert!(is_tested || provider.is_hardware(), "{provider}");
     }
     let reliable = Domain::builder().endpoint_kind(EndpointKind::Reliable);

@@ -32,7 +32,9 @@ struct Rig {
 
 /// One row for each way of taking device memory.
 fn some_rows(row: &Row) -> bool {
-    tcp(row) || row.provider == "shm" || row.suite == Suite::Layer && reliable(row)
+    tcp(row)
+        || ["local", "shm"].contains(&row.provider)
+        || row.suite == Suite::Layer && reliable(row)
 }
 
 fn expected_path(row: Row) -> Path {

@@ -11,7 +11,7 @@ use crate::harness::{Outcome, Row, cases, grouped};
 
 cases! {
     // The other providers keep any number of messages.
-    |row| software(row) && grouped(row) && ["tcp", "shm"].contains(&row.provider) => [
+    |row| software(row) && grouped(row) && ["tcp", "local", "shm"].contains(&row.provider) => [
         unanswered_openings_and_unread_signals_block_nothing,
         a_collective_that_a_rank_has_yet_to_enter_holds_up_no_other,
     ],

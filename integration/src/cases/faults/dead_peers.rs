@@ -41,7 +41,8 @@ async fn on_this_host(row: Row, case: &str) -> Outcome {
 }
 
 async fn on_two_hosts(row: Row, case: &str) -> Outcome {
-    let is_networked = |row: &Row| reliable_software(row) && row.provider != "shm";
+    let is_networked =
+        |row: &Row| reliable_software(row) && !["local", "shm"].contains(&row.provider);
     at_once(row, is_networked, |row| on_the_near_host(row, case)).await
 }
 
@@ -79,7 +80,7 @@ async fn take_everything(row: Row) -> Outcome {
     }
     // shm has no ports.
     let place = match row.provider {
-        "shm" => row.any_port(),
+        "local" | "shm" => row.any_port(),
         _ => place,
     };
     let own = Endpoint::builder().domain(&domain).bind(place).await?;

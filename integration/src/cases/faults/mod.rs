@@ -18,6 +18,7 @@ mod keep_alive;
 mod kills;
 mod operation;
 mod pressure;
+mod same_host;
 mod silence;
 mod wakeups;
 
@@ -43,6 +44,8 @@ pub(super) const CASES: &[&[Case]] = &[
     keep_alive::CASES,
     kills::CASES,
     pressure::CASES,
+    same_host::APART_CASES,
+    same_host::CASES,
     silence::CASES,
     wakeups::CASES,
 ];
@@ -57,6 +60,8 @@ pub(super) const ROLES: &[&[Role]] = &[
     fate::ROLES,
     footprint::APART_ROLES,
     keep_alive::APART_ROLES,
+    same_host::APART_ROLES,
+    same_host::ROLES,
     silence::ROLES,
 ];
 

@@ -26,7 +26,7 @@ cases! {
         an_unknown_senders_backlog_holds_up_no_new_peer,
         a_sender_that_is_held_back_does_not_hold_up_the_closing,
     ],
-    |row| native(row) && row.provider == "shm" => [an_endpoint_has_room_for_the_answers_to_its_waiting_sends],
+    |row| ["local", "shm"].contains(&row.provider) => [an_endpoint_has_room_for_the_answers_to_its_waiting_sends],
     // The book says that bulk traffic can stall sockets.
     |row| native(row) && reliable(row) && row.provider != "sockets" => [
         both_sides_may_start_16_mib_before_either_receives,

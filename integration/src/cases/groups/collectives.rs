@@ -20,7 +20,7 @@ cases! {
         the_users_messages_pass_beside_collectives,
     ],
     // On rxm, which is also under the imitations, 32 endpoints take gigabytes.
-    |row| grouped(row) && ["shm", "sockets", "tcp"].contains(&row.provider) => [a_group_of_32],
+    |row| grouped(row) && ["local", "shm", "sockets", "tcp"].contains(&row.provider) => [a_group_of_32],
     // It tells the senders that it has inserted from the rest.
     |row| row.provider == "tcp;ofi_rxm" => [only_the_ranks_that_are_talked_to_are_inserted],
     shm => [

@@ -69,7 +69,7 @@ async fn run_tasks(row: Row, provider: &str, of_rank: impl Fn(usize) -> String) 
 
 async fn run_job(row: Row, script: &str, size: usize) -> Outcome {
     let mut job = [launch(row, "launched_rank", script)?];
-    expect_ranks(&mut job, size, "shm").await?;
+    expect_ranks(&mut job, size, "local").await?;
     let [job] = job;
     job.finish().await
 }
@@ -120,7 +120,7 @@ async fn a_task_of_another_launch_is_refused(row: Row) -> Outcome {
         let first = start("launched_rank", 0, own)?;
         let mut foreign = start("fickle_rank", 1, other)?;
         expect(&mut foreign, "another job has this port").await?;
-        expect_ranks(&mut [first, start("launched_rank", 1, own)?], 2, "shm").await
+        expect_ranks(&mut [first, start("launched_rank", 1, own)?], 2, "local").await
     };
     with_id("PBS_JOBID=1", "PBS_JOBID=2").await?;
     with_id(
@@ -130,7 +130,7 @@ async fn a_task_of_another_launch_is_refused(row: Row) -> Outcome {
     .await?;
     // The user's id joins what the batch system divides.
     let place = rendezvous_point();
-    run_tasks(row, "shm", |rank| {
+    run_tasks(row, "local", |rank| {
         let shared = format!("FABRIC_ASYNC_RENDEZVOUS={place} FABRIC_ASYNC_JOB_ID=1 WORLD_SIZE=3");
         format!("{shared} RANK={rank} PBS_JOBID={rank}")
     })
@@ -158,9 +158,9 @@ async fn slurm_and_open_mpi_tasks_find_each_other(row: Row) -> Outcome {
     let host = rendezvous_point().ip();
     let step =
         format!("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST={host} SLURM_STEP_NUM_TASKS=3");
-    run_tasks(row, "shm", |rank| format!("{step} SLURM_PROCID={rank}")).await?;
+    run_tasks(row, "local", |rank| format!("{step} SLURM_PROCID={rank}")).await?;
     let job = format!("PMIX_NAMESPACE=job@1 MASTER_ADDR={host} OMPI_COMM_WORLD_SIZE=3");
-    run_tasks(row, "shm", |rank| {
+    run_tasks(row, "local", |rank| {
         format!("{job} OMPI_COMM_WORLD_RANK={rank}")
     })
     .await

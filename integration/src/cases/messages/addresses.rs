@@ -107,7 +107,10 @@ async fn peers_are_inserted_in_linear_time(row: Row) -> Outcome {
     let endpoint = link.endpoint().await?;
     // Nothing is ever sent to these.
     let unused = |number| SocketAddr::from((Ipv4Addr::from_bits(0x7f01_0000 + number as u32), 9));
-    let insert = |number| endpoint.insert(&unused(number).into());
+    let insert = |number| match endpoint.address().socket_addr() {
+        Some(_) => endpoint.insert(&unused(number).into()),
+        None => endpoint.insert(&format!("{}-{number}", endpoint.address()).parse()?),
+    };
 
     // Processor time does not grow with the machine's load, and the cheapest of several batches
     // leaves out those in which a table was doubled.

@@ -160,7 +160,7 @@ async fn a_send_to_a_peer_that_never_was_gives_what_the_book_says(row: Row) -> O
         Some(_) => datagram.local_addr()?.into(),
         None => format!("{}-never", endpoint.address()).parse()?,
     };
-    if address.socket_addr().is_none() {
+    if shm(&row) {
         assert_fails(endpoint.insert(&address), ErrorKind::ConnectionRefused);
         return serves_others(&endpoint).await;
     }

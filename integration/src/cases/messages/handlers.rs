@@ -14,7 +14,7 @@ use crate::harness::{End, Outcome, Row, cases, reliable, tcp};
 
 cases! {
     reliable => [a_handler_gets_each_message_in_order_and_then_the_end, unordered_receives_lose_nothing],
-    |row| tcp(row) || row.provider == "shm" => [
+    |row| tcp(row) || ["local", "shm"].contains(&row.provider) => [
         a_handler_that_is_dropped_leaves_the_rest_to_others,
         rousing_or_assisting_finds_a_message_without_the_domains_thread,
         try_finish_gives_a_result_once_somebody_has_found_it,

@@ -84,7 +84,9 @@ async fn connect_pair(row: Row, script: &Script, buffers: &Buffers) -> anyhow::R
     let party = async |side: u64, end: End, injector: Injector| {
         let len = 3 * LARGEST * (script.steps.len() + 1);
         let region = end.register(len, Access::READ_WRITE).await?;
-        injector.arm(script.fault_seed ^ side, script.rates);
+        let mut rates = script.rates;
+        rates.keeps_message_order = row.provider == "local";
+        injector.arm(script.fault_seed ^ side, rates);
         anyhow::Ok(Party {
             domain: end.domain().clone(),
             end: Some(end),

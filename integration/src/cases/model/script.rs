@@ -143,6 +143,7 @@ pub(super) fn scripts(weather: Weather) -> impl Strategy<Value = Script> {
         errors,
         silences,
         refused_receives,
+        keeps_message_order: false,
     });
     let policy = select(&[Policy::Sleeping, Policy::Adaptive]);
     let settings = (any::<u64>().no_shrink(), rates, policy, any::<[bool; 2]>());

@@ -37,7 +37,9 @@ pub(super) const ROLES: &[&[Role]] = &[dead_ranks::ROLES, losses::ROLES];
 
 /// For the cases that wait out a time limit, or need a provider that moves nothing unless it is polled.
 pub(super) fn rxm_and_shm(row: &Row) -> bool {
-    row.suite == Suite::Software && grouped(row) && ["tcp;ofi_rxm", "shm"].contains(&row.provider)
+    row.suite == Suite::Software
+        && grouped(row)
+        && ["tcp;ofi_rxm", "local", "shm"].contains(&row.provider)
 }
 
 async fn two_ranks(row: Row) -> anyhow::Result<[Group; 2]> {

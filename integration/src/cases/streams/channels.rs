@@ -24,7 +24,7 @@ cases! {
         small_messages_go_together_only_on_a_busy_link,
         a_sender_stops_while_nobody_receives,
     ],
-    |row| tcp(row) || shm(row) => [
+    |row| tcp(row) || local(row) || shm(row) => [
         an_unread_rendezvous_fails_the_close,
         an_unread_rendezvous_is_withdrawn_at_the_linger_limit,
     ],

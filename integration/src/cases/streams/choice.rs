@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use fabric_async::ErrorKind;
+use fabric_async::job::Group;
 use fabric_async::net::{FabricListener, FabricListenerBuilder, FabricStream, FabricStreamBuilder};
 use fabric_async::raw::sys::LIBRARY_VARIABLE;
 
@@ -12,7 +13,7 @@ use crate::harness::network::{on_the_near_host, start_far};
 use crate::harness::{Child, Outcome, Row, Suite, cases, tcp};
 
 cases! {
-    shm => [two_processes_on_one_host_choose_shm],
+    local => [two_processes_on_one_host_choose_local],
     best_without_shm => [with_shm_ruled_out_the_best_of_the_rest_is_chosen],
     |row| best_without_shm(row) && row.suite != Suite::Software => [required_rdma_is_the_hardware],
     tcp => [
@@ -25,6 +26,8 @@ cases! {
 cases_apart! {
     tcp, on_the_near_host => [two_hosts_choose_tcp],
     socket, without_the_library => [without_the_library_streams_stay_on_their_one_port],
+    local, alone => [a_stream_or_group_on_one_host_leaves_libfabric_unloaded, a_client_that_is_refused_local_offers_the_rest],
+    local, without_the_library => [a_stream_or_group_on_one_host_needs_no_libfabric],
     socket, alone => [ruling_libfabric_out_leaves_it_unloaded],
 }
 
@@ -56,7 +59,7 @@ async fn expect_choice(row: Row, mut child: Child) -> Outcome {
     expect_echo(&mut stream, MIB).await
 }
 
-async fn two_processes_on_one_host_choose_shm(row: Row) -> Outcome {
+async fn two_processes_on_one_host_choose_local(row: Row) -> Outcome {
     expect_choice(row, Child::start(row, "echo_streams_on_anything")?).await
 }
 
@@ -111,6 +114,16 @@ async fn either_side_can_force_or_exclude(row: Row) -> Outcome {
             "sockets",
         ),
         (any_server(), any_client().without_provider("shm"), "tcp"),
+        (any_server(), any_client().without_provider("local"), "tcp"),
+        (any_server().provider("shm"), any_client(), "shm"),
+        (any_server(), any_client().provider("shm"), "shm"),
+        (
+            any_server(),
+            any_client()
+                .without_provider("local")
+                .without_provider("tcp"),
+            "socket",
+        ),
         (any_server(), neither, "socket"),
         (any_server().without_libfabric(), any_client(), "socket"),
         (any_server(), any_client().without_libfabric(), "socket"),
@@ -189,7 +202,11 @@ fn own_ports() -> anyhow::Result<HashSet<u16>> {
 
 async fn without_the_library_streams_stay_on_their_one_port(row: Row) -> Outcome {
     let listener = FabricListener::bind(row.any_port()).await?;
-    let (mut a, mut b) = connect_pair(&listener, &FabricStream::builder()).await?;
+    let (mut a, mut b) = connect_pair(
+        &listener,
+        &FabricStream::builder().without_provider("local"),
+    )
+    .await?;
     assert_eq!(a.transport().to_string(), "socket");
     exchange(&mut a, &mut b).await?;
     assert_eq!(
@@ -205,9 +222,32 @@ async fn without_the_library_streams_stay_on_their_one_port(row: Row) -> Outcome
     Ok(())
 }
 
+fn is_loaded() -> anyhow::Result<bool> {
+    Ok(std::fs::read_to_string("/proc/self/maps")?.contains("libfabric.so"))
+}
+
+async fn a_stream_or_group_on_one_host_needs_no_libfabric(row: Row) -> Outcome {
+    let stream = agree(row, any_server(), any_client()).await?;
+    assert_eq!(stream.transport().to_string(), "local");
+    let group = Group::join().await?;
+    assert_eq!(group.domain().provider().name(), "local");
+    Ok(group.leave().await?)
+}
+
+async fn a_stream_or_group_on_one_host_leaves_libfabric_unloaded(row: Row) -> Outcome {
+    a_stream_or_group_on_one_host_needs_no_libfabric(row).await?;
+    assert!(!is_loaded()?);
+    Ok(())
+}
+
+/// It needs a process that has not yet listed libfabric's providers.
+async fn a_client_that_is_refused_local_offers_the_rest(row: Row) -> Outcome {
+    let stream = agree(row, any_server().provider("tcp"), any_client()).await?;
+    assert_eq!(stream.transport().to_string(), "tcp");
+    Ok(())
+}
+
 async fn ruling_libfabric_out_leaves_it_unloaded(row: Row) -> Outcome {
-    let is_loaded =
-        || anyhow::Ok(std::fs::read_to_string("/proc/self/maps")?.contains("libfabric.so"));
     let (mut a, mut b) = pair(row).await?;
     exchange(&mut a, &mut b).await?;
     // Nor does describing an error load it.

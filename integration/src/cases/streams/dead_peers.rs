@@ -34,7 +34,7 @@ const SLACK: Duration = Duration::from_secs(5);
 async fn on_all_networked_rows_at_once(row: Row, case: &str) -> Outcome {
     at_once(
         row,
-        |row| reliable(row) && !shm(row),
+        |row| reliable(row) && !shm(row) && !local(row),
         |row| on_the_near_host(row, case),
     )
     .await

@@ -16,7 +16,7 @@ cases! {
         a_paused_clock_runs_no_limit_out,
         a_stream_outlives_the_runtime_that_made_it,
     ],
-    |row| tcp(row) || shm(row) => [streams_work_on_their_domains_thread],
+    |row| tcp(row) || local(row) || shm(row) => [streams_work_on_their_domains_thread],
     shm => [the_doorbell_finds_a_frame_that_the_domain_would_not],
 }
 

@@ -16,7 +16,7 @@ cases! {
     |row| best_without_shm(row) && row.suite != Suite::Verbs => [
         a_provider_that_gets_no_answer_is_left_for_the_next,
     ],
-    |row| fabric(row) && !shm(row) && row.suite != Suite::Verbs => [
+    |row| fabric(row) && !shm(row) && !local(row) && row.suite != Suite::Verbs => [
         a_forced_provider_that_gets_no_answer_is_an_error,
     ],
     tcp => [behind_a_proxy_streams_stay_on_the_socket],

@@ -39,15 +39,19 @@ pub(crate) fn shm(row: &Row) -> bool {
     row.provider == "shm"
 }
 
-/// One row for each way in which frames travel: a connection, a shared endpoint and the socket.
+pub(crate) fn local(row: &Row) -> bool {
+    row.provider == "local"
+}
+
+/// One row for each way in which frames travel: a connection, the shared endpoints and the socket.
 pub(crate) fn each_carrier(row: &Row) -> bool {
-    tcp(row) || shm(row) || socket(row)
+    tcp(row) || local(row) || shm(row) || socket(row)
 }
 
 /// Those on which a channel lends the message itself, rather than a copy.
 pub(crate) fn lends_in_place(row: &Row) -> bool {
     shm(row)
-        || ["tcp", "verbs"]
+        || ["local", "tcp", "verbs"]
             .iter()
             .any(|core| row.provider.starts_with(core))
 }

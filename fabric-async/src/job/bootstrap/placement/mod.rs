@@ -48,7 +48,7 @@ pub(crate) fn host_id() -> u64 {
 }
 
 impl Preferences {
-    /// Gives the rank's domain, and the address for its watch. It blocks.
+    /// Gives the rank's domain, and the address for its failure detector. It blocks.
     pub(crate) fn place(&self, situation: Situation) -> Result<(Domain, IpAddr)> {
         let domain = match &self.domain {
             Some(domain) => domain.clone(),
@@ -73,6 +73,12 @@ impl Preferences {
         let interface = self.interface(situation.local_rank);
         if let Some(name) = &interface {
             builder = builder.interface(name);
+        }
+        if self.provider.is_none() && situation.is_one_host {
+            let built_in = builder.clone().provider(host::PROVIDER);
+            if !built_in.providers()?.is_empty() {
+                return built_in.build();
+            }
         }
         let providers = builder
             .clone()

@@ -21,7 +21,7 @@ use crate::{Counter, Error, Result};
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
-/// # let group = fabric_async::job::Group::builder().provider("shm").join().await?;
+/// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
 /// use fabric_async::job::{Origin, Window};
 ///
 /// let window = Window::<u32>::builder(&group, 0, 4).origins([group.rank()]);

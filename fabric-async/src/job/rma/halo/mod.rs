@@ -23,7 +23,7 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
-/// # let group = fabric_async::job::Group::builder().provider("shm").join().await?;
+/// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
 /// use fabric_async::job::Halo;
 ///
 /// let (rank, size) = (group.rank(), group.size());

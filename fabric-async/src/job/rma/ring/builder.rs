@@ -20,7 +20,7 @@ const MOST_DOMAINS: usize = 16;
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
-/// # let group = fabric_async::job::Group::builder().provider("shm").join().await?;
+/// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
 /// use fabric_async::job::RingBuilder;
 ///
 /// let (ring, own) = (RingBuilder::new(&group, 0), group.rank());
