@@ -15,7 +15,7 @@ pub(super) struct Relay {
 
 /// The task's end.
 pub(super) struct Rounds {
-    /// The rank's rank info for each round. It ends when the rank gives up.
+    /// This rank's info for each round. It ends when the rank gives up.
     pub(super) rank_infos: UnboundedReceiver<Vec<u8>>,
     pub(super) outcomes: UnboundedSender<Result<Vec<Vec<u8>>>>,
 }

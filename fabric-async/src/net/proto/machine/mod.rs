@@ -232,7 +232,7 @@ impl Machine {
         self.use_carrier(|carrier| carrier.send_bare(&header, &[]));
     }
 
-    /// To be called once in each of the pulse's periods.
+    /// To be called once in each of the keep-alive's periods.
     pub(crate) fn tick(&mut self) {
         match self.keep_alive.tick() {
             Liveness::Fine => {}
