@@ -76,7 +76,7 @@ async fn assert_turned_away(address: SocketAddr) {
 #[tokio::test]
 async fn without_arguments_it_tells_what_happened() {
     let mut gateway = run("gateway", "");
-    gateway.logs("transport=shm").await;
+    gateway.logs("transport=local").await;
     let output = gateway.succeeds().await;
     assert!(
         output.contains("4194304 bytes went there and back"),

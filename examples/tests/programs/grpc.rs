@@ -43,7 +43,7 @@ async fn assert_echoes(client: Process, transport: &str) {
 }
 
 #[tokio::test]
-async fn without_arguments_it_serves_shm_and_plain_tcp_at_once() {
+async fn without_arguments_it_serves_local_and_plain_tcp_at_once() {
     assert_demonstrates("", "local").await;
 }
 
@@ -71,8 +71,9 @@ async fn a_server_without_libfabric_still_serves_and_logs_when_asked() {
     bare.env("FABRIC_ASYNC_LIBFABRIC", "/nonexistent/libfabric.so.1");
     let mut server = Process::start(bare.env("RUST_LOG", "info"));
     let args = format!("call {} one twö", server.address().await);
-    assert_echoes(run("grpc", &args), "socket").await;
-    server.logs("streams stay on their TCP sockets").await;
+    assert_echoes(run("grpc", &args), "local").await;
+    assert_echoes(run("grpc", &format!("{args} --without shm")), "socket").await;
+    server.logs("stay on their TCP sockets").await;
     server.logs("a call came").await;
 }
 

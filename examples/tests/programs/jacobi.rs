@@ -21,9 +21,9 @@ fn mpiexec(parts: &[(usize, &str)]) -> Process {
 #[tokio::test]
 async fn any_grid_of_ranks_matches_a_serial_run() {
     for (ranks, args, heading) in [
-        (4, "--size 33", "2 x 2 ranks, on shm"),
+        (4, "--size 33", "2 x 2 ranks, on local"),
         (4, "--size 33 --provider tcp", "2 x 2 ranks, on tcp"),
-        (9, "--size 4", "3 x 3 ranks, on shm"),
+        (9, "--size 4", "3 x 3 ranks, on local"),
     ] {
         let args = format!("{args} --steps 100 --check");
         let output = mpiexec(&[(ranks, &args)]).succeeds().await;

@@ -121,8 +121,8 @@ async fn without_arguments_it_tells_what_happened() {
     let output = run("kv", "").succeeds().await;
     assert!(output.starts_with("listening on 127.0.0.1:"), "{output}");
     for line in [
-        "shm: read 100 bytes by RPC",
-        "shm: read 1048576 bytes by RMA",
+        "local: read 100 bytes by RPC",
+        "local: read 1048576 bytes by RMA",
         "socket: read 1048576 bytes by RPC",
     ] {
         assert!(output.contains(line), "{output}");
@@ -154,7 +154,7 @@ async fn values_come_by_rma_where_the_link_has_it() {
         .fails_with("no key \"large\"")
         .await;
     let log = String::from_utf8(server.stop(Signal::KILL).await.stderr).unwrap();
-    assert_eq!(log.matches("registered the arena").count(), 2, "{log}");
+    assert_eq!(log.matches("registered the arena").count(), 3, "{log}");
 }
 
 #[tokio::test]
@@ -212,7 +212,7 @@ async fn behind_a_proxy_values_come_by_rpc() {
     let (_exit, proxy) = serve("gateway", &format!("exit 127.0.0.1:0 {entry}")).await;
     let value = pattern(0, MIB);
     put(proxy, "key", &value).await.succeeds().await;
-    assert_gets(proxy, "key", &value, "by RPC over shm").await;
+    assert_gets(proxy, "key", &value, "by RPC over local").await;
 }
 
 #[tokio::test]

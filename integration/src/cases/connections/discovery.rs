@@ -113,8 +113,9 @@ async fn the_default_is_hardware_or_else_tcp(row: Row) -> Outcome {
 async fn a_capability_chooses_a_provider_that_has_it(_: Row) -> Outcome {
     for capability in Capabilities::all() {
         let mut builder = Domain::builder().capabilities(capability);
-        let is_old = providers()?[0].library_version() < (2, 0);
-        if capability == Capabilities::FENCE || capability == Capabilities::MULTI_RECV && is_old {
+        if capability == Capabilities::FENCE {
+            assert_eq!(builder.build()?.provider().name(), "local");
+            builder = builder.endpoint_kind(EndpointKind::Connected);
             assert!(builder.providers()?.is_empty());
             let words: [&dyn Display; 2] = [&"except sockets, which", &"must be named"];
             assert_fails(builder.build(), ErrorKind::NoProvider, &words);

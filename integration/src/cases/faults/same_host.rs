@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use fabric_async::net::FabricStream;
 use fabric_async::{Access, Address, Endpoint, Filter, Receives, RemoteRegion};
 use futures::future::try_join_all;
 use tokio::time::timeout;
@@ -13,7 +14,7 @@ use crate::cases::pattern;
 use crate::cases::streams::apart::{
     address_of, allow_many_descriptors, alone, cases_apart, descriptors,
 };
-use crate::cases::streams::support::{KIB, MIB, any_client, expect_echo, local};
+use crate::cases::streams::support::{KIB, MIB, expect_echo, local};
 use crate::harness::{Child, End, Link, Outcome, Row, cases, is_full_size, roles};
 
 cases! {
@@ -110,7 +111,8 @@ async fn sized_peers_that_stop_and_die_at_random_hold_up_no_bystander(row: Row) 
 async fn transport_to(row: Row, namespaces: &str) -> anyhow::Result<String> {
     let launcher = ["unshare", namespaces, "--kill-child"];
     let mut server = Child::launch(row, "echo_streams_on_anything", &launcher)?;
-    let mut stream = any_client().connect(address_of(&mut server).await?).await?;
+    // A refusal by the server shows only at the default `fallback_timeout`.
+    let mut stream = FabricStream::connect(address_of(&mut server).await?).await?;
     expect_echo(&mut stream, MIB).await?;
     Ok(stream.transport().to_string())
 }

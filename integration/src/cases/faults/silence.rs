@@ -187,7 +187,7 @@ async fn the_first_transfer_reaches_a_process_that_awaits_nothing(row: Row) -> O
     Ok(())
 }
 
-/// The unknown client's name is in the queue of a process that cannot answer, and its file must outlast that.
+/// The unknown sender's name is in the queue of a process that cannot answer, and its file must outlast that.
 async fn an_unknown_sender_that_came_and_went_harms_no_frozen_process(row: Row) -> Outcome {
     let mut child = Child::start(row, "await_nothing")?;
     let address = child.read_line().await?.parse()?;

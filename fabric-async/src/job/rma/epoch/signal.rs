@@ -2,7 +2,7 @@
 //!
 //! Each end has a number, which is an immediate value of its domain and so unique there. It gives the
 //! end's tag. Mixed with the pairing's session it is the end's *mailbox*, which each message names. No
-//! unknown client can guess that, and no later end has the same.
+//! outsider can guess that, and no later end has the same.
 
 use std::pin::Pin;
 use std::sync::Arc;
