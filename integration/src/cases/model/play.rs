@@ -85,7 +85,11 @@ async fn connect_pair(row: Row, script: &Script, buffers: &Buffers) -> anyhow::R
         let len = 3 * LARGEST * (script.steps.len() + 1);
         let region = end.register(len, Access::READ_WRITE).await?;
         let mut rates = script.rates;
-        rates.keeps_message_order = row.provider == "local";
+        // These complete one sender's messages in order, and the library relies on that.
+        rates.keeps_message_order = matches!(
+            (row.provider, row.kind),
+            ("local" | "tcp", fabric_async::EndpointKind::Reliable)
+        );
         injector.arm(script.fault_seed ^ side, rates);
         anyhow::Ok(Party {
             domain: end.domain().clone(),
