@@ -91,7 +91,7 @@ async fn a_read_follows_unread_messages_as_the_book_says(row: Row) -> Outcome {
 }
 
 async fn a_stalled_receiver_holds_its_sender_back_as_the_book_says(row: Row) -> Outcome {
-    // Twice what the largest socket buffers hold by default, and on rxm 3,072 messages more.
+    // Twice what the largest socket buffers hold by default, and on rxm 2,560 messages more.
     let total = 20 * MIB
         + if row.provider.contains("rxm") {
             64 * MIB
@@ -142,13 +142,13 @@ async fn a_sender_that_is_held_back_holds_up_no_other(row: Row) -> Outcome {
         sent += 1;
         ensure!(sent < TOO_MANY, "nothing held the sender back");
         // A loaded machine can seem to stall sooner, but fewer than these never have to.
-        let limit = if sent <= 3072 { PATIENT } else { STALL * 2 };
+        let limit = if sent <= 2560 { PATIENT } else { STALL * 2 };
         match tokio::time::timeout(limit, &mut send).await {
             Ok(outcome) => drop(outcome?),
             Err(_) => break send,
         }
     };
-    ensure!(sent > 3072, "only {sent} were sent");
+    ensure!(sent > 2560, "only {sent} were sent");
 
     // The same tag, before its receive.
     for len in [8, 200 * KIB].repeat(row.repeats(150)) {
@@ -167,7 +167,7 @@ async fn a_sender_that_is_held_back_holds_up_no_other(row: Row) -> Outcome {
 
 /// Has `from` send `to` as many messages as may wait there, the last with a tag of its own.
 async fn fill_backlog(from: &End, to: &End) -> Outcome {
-    for tag in (1..3072).map(|_| 1).chain([2]) {
+    for tag in (1..2560).map(|_| 1).chain([2]) {
         from.peer.send("").tag(tag).await?;
     }
     while to.peek(Filter::tag(2)).await?.is_none() {

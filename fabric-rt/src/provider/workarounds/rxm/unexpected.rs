@@ -6,8 +6,9 @@ use fabric_sys::{FI_ADDR_NOTAVAIL, fi_addr_t};
 use fnv::FnvHashMap;
 
 /// How many of one peer's messages may wait. Each takes about 16 KiB, however small it is. Senders that are
-/// not in the address vector count as one peer.
-const LIMIT: usize = 3072;
+/// not in the address vector count as one peer. rxm allocates 1,024 buffers at a time, and some more messages
+/// come after the pause, so this stays well below a multiple of that.
+const LIMIT: usize = 2560;
 
 #[derive(Default)]
 pub(super) struct Unexpected {
