@@ -3,18 +3,31 @@
 # rustup's own directory, in case scripts/require has only just installed it.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-full-size test-model test-loom test-sanitize test-kernels test-libfabric-2 test-verbs gpu-programs test-gpu soak fuzz check-fuzz bench bench-micro lint book \
+.PHONY: demo test test-long test-full-size test-model test-loom test-sanitize test-kernels test-launchers test-libfabric-2 test-libfabric-2.1 test-verbs test-verbs-long build-aarch64 test-aarch64 gpu-programs test-gpu soak fuzz check-fuzz bench bench-micro lint book \
 	test-packages check-api api-listing check-oldest-rust licences
 
-## Runs an echo server and its clients on loopback.
+## Runs a service and a paged transfer between two processes, each beside Tokio TCP.
 demo:
-	@scripts/require rust libfabric
-	cargo run --release --example echo
+	@scripts/require rust
+	cargo run --profile demo --package fabric-demo
 
-## Runs the tests on the system's libfabric.
+# The rows of the provider matrix that `make test` runs, and the others.
+QUICK_ROWS := tcp_connected local_reliable no_libfabric_reliable
+OTHER_ROWS := tcp_reliable tcp_rxm_reliable shm_reliable sockets_connected sockets_reliable udp_datagram
+TEST := cargo test --workspace --all-features --no-fail-fast
+
+## Runs the unit tests, the doctests, most examples, and the provider matrix on the default transports.
 test:
+	@scripts/require rust libfabric libfabric-tools curl mpich namespaces
+	cargo build --workspace --all-features --examples
+	$(TEST) --lib --test software --test programs -- $(OTHER_ROWS:%=--skip=%::) --skip=param_server:: --skip=pingpong::
+	$(TEST) --doc
+
+## Runs all other tests that need only the system's libfabric.
+test-long:
 	@scripts/require rust libfabric libfabric-tools curl mpich namespaces fashion-mnist ucx
-	cargo test --workspace --all-features --no-fail-fast
+	cargo build --workspace --all-features --examples
+	$(TEST) --tests -- $(QUICK_ROWS:%=--skip=%::)
 
 ## Runs the cases whose names begin with `sized_` at their full size: 1 GiB each way, 1,000 streams, 100,000 races.
 test-full-size:
@@ -47,6 +60,13 @@ test-kernels:
 	LD_LIBRARY_PATH=$$nvrtc$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
 	cargo test --workspace --all-features --test programs -- --ignored ::nvrtc_
 
+## Runs jobs under MPICH, Open MPI, Slurm and torchrun, each on two hosts that are namespaces. It needs root or sudo.
+test-launchers:
+	@scripts/require rust libfabric namespaces mpich open-mpi slurm
+	cargo build --workspace --all-features --test software
+	prefix=$$(scripts/conda-prefix pytorch-cpu) && $$(test $$(id -u) = 0 || echo sudo) \
+	scripts/test-launchers target/debug/launched-rank $$prefix/bin/torchrun $(LAUNCHERS)
+
 ## Runs the tests on libfabric 2.6, from conda-forge; CASES lists filters for the matrix. The tests are
 ## named, because leaving out the benchmark's package would change the features, and so build everything again.
 test-libfabric-2:
@@ -60,10 +80,33 @@ test-libfabric-2:
 	    cargo test --workspace --all-features --no-fail-fast --test layer --test software -- $$cases || exit; \
 	done
 
+## Runs the cases in which libfabric 2.1 to 2.4 differ from the later versions. Debian 13 has 2.1.
+test-libfabric-2.1:
+	@scripts/require rust namespaces
+	prefix=$$(scripts/conda-prefix libfabric=2.1.0) && FABRIC_ASYNC_LIBFABRIC=$$prefix/lib/libfabric.so.1 && \
+	export FABRIC_ASYNC_LIBFABRIC && for cases in ::departed:: ::immediates:: ::pressure:: ::crowds::; do \
+	    cargo test --workspace --all-features --test software -- --skip=local_ --skip=sockets_ $$cases || exit; \
+	done
+
 ## Runs the provider matrix and the services on verbs, over Soft-RoCE in an emulated guest, with both versions.
 test-verbs:
 	@scripts/require rust libfabric
 	scripts/test-verbs
+
+## Runs the cases with dead, frozen and cut-off peers on verbs, and `fabric-bench check`. It is too long for CI.
+test-verbs-long:
+	@scripts/require rust libfabric
+	scripts/test-verbs --long
+
+## Compiles the libraries for aarch64.
+build-aarch64:
+	@scripts/require rust rust-aarch64
+	cargo build --target aarch64-unknown-linux-gnu --package fabric-async --all-features
+
+## Runs the unit tests and the cases of local and tcp on an emulated aarch64. It is too long for CI.
+test-aarch64:
+	@scripts/require rust rust-aarch64 emulated-aarch64 namespaces
+	scripts/test-aarch64
 
 ## Builds what `test-gpu` runs. It needs no GPU.
 gpu-programs:
@@ -96,10 +139,10 @@ check-fuzz:
 	RUSTFLAGS='--cfg fuzzing -Dwarnings' \
 	cargo check --manifest-path fuzz/Cargo.toml --target-dir target/check-fuzz --no-default-features
 
-## Compares every path with the baselines, and writes a table and plots to target/bench.
+## Measures every figure of the book beside UCX, NIXL, MPICH and Tokio TCP, and writes tables and plots to target/bench.
 bench:
-	@scripts/require rust libfabric
-	cargo run --release --package fabric-bench -- compare --out target/bench
+	@scripts/require rust libfabric libfabric-tools ucx mpich
+	scripts/figures
 
 ## Times each small operation with Criterion.
 bench-micro:
@@ -112,7 +155,7 @@ lint:
 	cargo fmt --manifest-path api/Cargo.toml --check
 	cargo clippy --workspace --all-targets --all-features -- -D warnings
 	cargo clippy --workspace --all-features --test verbs -- -D warnings
-	for feature in '' axum cuda hyper serde tonic; do \
+	for feature in '' axum cuda hyper metrics serde tonic; do \
 	    cargo clippy --package fabric-async --no-default-features --features "$$feature" -- -D warnings || exit; \
 	done
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --all-features --no-deps

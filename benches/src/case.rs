@@ -186,7 +186,7 @@ impl Case {
     }
 
     /// How many receives a side keeps posted, and the size of each.
-    pub(crate) fn receives(&self, role: Role) -> (usize, usize) {
+    pub(crate) fn receive_buffers(&self, role: Role) -> (usize, usize) {
         let Setting { links, tasks, .. } = self.setting;
         match (self.op, role) {
             _ if self.mode == Mode::Echo => {

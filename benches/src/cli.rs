@@ -27,6 +27,11 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Which libfabric and providers this host has, the default choices, and problems with their remedies
     Info(crate::info::Options),
+    /// Tests a provider on this host, between two hosts or under a launcher, and explains each failure
+    Check(crate::check::Options),
+    /// One side of one case of a check
+    #[command(hide = true)]
+    CheckSide { order: String },
     /// One operation at a time; p50 and p99 are half the round trip
     Latency(Options),
     /// 64 operations at a time, small by default; p50 and p99 are a window's time per operation
@@ -35,9 +40,13 @@ pub(crate) enum Command {
     Bandwidth(Options),
     /// Requests from many tasks or on many links, each echoed; p50 and p99 are half the round trip
     Echo(EchoOptions),
-    /// All of those on every path, beside fi_pingpong and ucx_perftest, as a table and plots
+    /// Calls at fixed rates on a stream, with their latency and both sides' processor time, beside Tokio TCP
+    Load(crate::load::Options),
+    /// Writes of scattered pages through a session, which are checked
+    Pages(crate::pages::Options),
+    /// Latency, rate and bandwidth on every path, beside fi_pingpong and ucx_perftest, as a table and plots
     Compare(crate::compare::Options),
-    /// All-reduce on this host, beside MPICH's
+    /// All-reduce and other collectives on this host, beside MPICH's
     Allreduce(crate::allreduce::Options),
     /// One rank of an all-reduce
     #[command(hide = true)]

@@ -5,12 +5,16 @@
 
 mod allreduce;
 mod case;
+mod chart;
+mod check;
 mod cli;
 mod compare;
 mod control;
 mod info;
+mod load;
 mod meter;
 mod one_sided;
+mod pages;
 mod paths;
 mod report;
 mod session;
@@ -41,10 +45,14 @@ fn main() -> ExitCode {
         .init();
     let result = match Cli::parse().command {
         Command::Info(options) => info::main(&options),
+        Command::Check(options) => check::main(&options),
+        Command::CheckSide { order } => check::side::main(&order),
         Command::Latency(options) => benchmark(Mode::Latency, options.setting(), &options),
         Command::Rate(options) => benchmark(Mode::Rate, options.setting(), &options),
         Command::Bandwidth(options) => benchmark(Mode::Bandwidth, options.setting(), &options),
         Command::Echo(options) => benchmark(Mode::Echo, options.setting(), &options.common),
+        Command::Load(options) => load::main(&options),
+        Command::Pages(options) => pages::main(&options),
         Command::Compare(options) => compare::main(&options),
         Command::Allreduce(options) => allreduce::main(&options),
         Command::AllreduceRank(work) => allreduce::rank::main(&work),

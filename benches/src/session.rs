@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::case::{Case, Role, name};
 use crate::control::Control;
+use crate::load::{self, Load};
 use crate::one_sided::{Plan, Timings};
 use crate::paths::Via;
 use crate::size;
@@ -80,6 +81,22 @@ impl Session {
     pub(crate) fn time(&self, plan: &Plan, timeout: Duration) -> Result<Timings> {
         match self.work(&Work::OneSided(plan.clone()), timeout)? {
             (Report::OneSided(timings), _) => Ok(timings),
+            _ => bail!(OTHER_WORK),
+        }
+    }
+
+    /// Makes one run at a fixed rate, and gives what the client and the server saw.
+    pub(crate) fn load(&self, plan: &load::Plan, timeout: Duration) -> Result<[Load; 2]> {
+        match self.work(&Work::Load(plan.clone()), timeout)? {
+            (Report::Load(client), Report::Load(server)) => Ok([client, server]),
+            _ => bail!(OTHER_WORK),
+        }
+    }
+
+    /// Makes one run of paged writes, and gives the seconds of the median one.
+    pub(crate) fn pages(&self, plan: &crate::pages::Plan, timeout: Duration) -> Result<f64> {
+        match self.work(&Work::Pages(plan.clone()), timeout)? {
+            (Report::Pages(seconds), Report::Pages(_)) => Ok(seconds),
             _ => bail!(OTHER_WORK),
         }
     }

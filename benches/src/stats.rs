@@ -36,8 +36,8 @@ impl From<Samples> for Summary {
         samples.rounds.sort_unstable();
         Self {
             transport: samples.transport,
-            round_p50_ns: percentile(&samples.rounds, 50),
-            round_p99_ns: percentile(&samples.rounds, 99),
+            round_p50_ns: percentile(&samples.rounds, 500),
+            round_p99_ns: percentile(&samples.rounds, 990),
             elapsed_ns: samples.elapsed.as_nanos() as u64,
             cpu_ns: samples.cpu.as_nanos() as u64,
             resident_bytes: samples.resident_bytes,
@@ -92,9 +92,9 @@ pub(crate) fn messages(case: &Case) -> u64 {
     case.rounds() * case.window() as u64 * if echoed { 2 } else { 1 }
 }
 
-/// The least sample that `percent` of them do not exceed, or 0 if there are none.
-fn percentile(sorted: &[u64], percent: usize) -> u64 {
-    let rank = (sorted.len() * percent).div_ceil(100);
+/// The least sample that `per_mille` of them do not exceed, or 0 if there are none.
+pub(crate) fn percentile(sorted: &[u64], per_mille: usize) -> u64 {
+    let rank = (sorted.len() * per_mille).div_ceil(1000);
     rank.checked_sub(1).map_or(0, |index| sorted[index])
 }
 
@@ -132,11 +132,11 @@ mod tests {
     #[test]
     fn percentiles_go_by_nearest_rank() {
         let samples: Vec<_> = (1..=200).collect();
-        assert_eq!(percentile(&samples, 50), 100);
-        assert_eq!(percentile(&samples, 99), 198);
-        assert_eq!(percentile(&[1, 2, 3], 50), 2);
-        assert_eq!(percentile(&[1, 2, 3], 99), 3);
-        assert_eq!(percentile(&[5], 50), 5);
+        assert_eq!(percentile(&samples, 500), 100);
+        assert_eq!(percentile(&samples, 990), 198);
+        assert_eq!(percentile(&[1, 2, 3], 500), 2);
+        assert_eq!(percentile(&[1, 2, 3], 990), 3);
+        assert_eq!(percentile(&[5], 500), 5);
     }
 
     #[test]

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::case::{Case, Role};
 use crate::control::{Control, PeerGone};
+use crate::load::{self, Load};
 use crate::one_sided::{Plan, Timings};
 use crate::paths::{Side, Via};
 use crate::stats::Summary;
@@ -51,12 +52,16 @@ pub(crate) struct Job {
 pub(crate) enum Work {
     Transfers(Via, Case),
     OneSided(Plan),
+    Load(load::Plan),
+    Pages(crate::pages::Plan),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Report {
     Transfers(Summary),
     OneSided(Timings),
+    Load(Load),
+    Pages(f64),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -120,6 +125,8 @@ fn run(job: Job) -> Result<Report> {
     let (via, case) = match job.work {
         Work::Transfers(via, case) => (via, case),
         Work::OneSided(plan) => return plan.run(&side).map(Report::OneSided),
+        Work::Load(plan) => return plan.run(side).map(Report::Load),
+        Work::Pages(plan) => return plan.run(side).map(Report::Pages),
     };
     // The target's case came over the network.
     via.check(&case)?;

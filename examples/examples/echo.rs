@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
-use fabric_async::{Connection, ErrorKind, HostPort, Listener, Message, Receives};
+use fabric_async::{Connection, ErrorKind, HostPort, Listener, Message, ReceiveBuffers};
 use futures::future::try_join_all;
 
 const LARGEST_MESSAGE: usize = 1 << 20;
@@ -67,7 +67,8 @@ async fn run(options: Options) -> Result<()> {
 }
 
 async fn listen(provider: Option<&str>, address: impl HostPort) -> Result<Listener> {
-    let mut builder = Listener::builder().receives(Receives::pooled(LARGEST_MESSAGE, 4));
+    let mut builder =
+        Listener::builder().receive_buffers(ReceiveBuffers::pooled(LARGEST_MESSAGE, 4));
     if let Some(name) = provider {
         builder = builder.provider(name);
     }
@@ -101,7 +102,8 @@ async fn echo(connection: Connection) -> Result<()> {
 }
 
 async fn connect(provider: Option<&str>, address: impl HostPort) -> Result<Connection> {
-    let mut builder = Connection::builder().receives(Receives::pooled(LARGEST_MESSAGE, 1));
+    let mut builder =
+        Connection::builder().receive_buffers(ReceiveBuffers::pooled(LARGEST_MESSAGE, 1));
     if let Some(name) = provider {
         builder = builder.provider(name);
     }

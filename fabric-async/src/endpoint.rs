@@ -5,21 +5,25 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
-use fabric_rt::internal::{Annotate, CancelScope, EndpointHandle, Restriction, unblock};
+use fabric_rt::internal::{EndpointHandle, Restriction, unblock};
 use fabric_rt::{
     Access, Address, Domain, EndpointKind, Envelope, Error, ErrorKind, Filter, Message, Messages,
-    PeerId, Receive, Registrable, Result, Target,
+    PeerId, PostedReceive, Registrable, Result, Target,
 };
 
 use crate::Peer;
 use crate::host_port::{self, HostPort};
 use crate::setup::{Place, Setup, setup_methods};
+use crate::{Annotate, CancelScope};
 
-/// Exchanges messages with any number of peers, without connections: reliably, or as datagrams.
+/// A connectionless endpoint, which exchanges messages with any number of peers.
 ///
-/// Give its [`address`](Self::address) to the others by any means, [`insert`](Self::insert) theirs,
-/// and send through the [`Peer`]s that come back. Clones share the endpoint. Dropping the last handle,
-/// peers and transfers included, starts a [`shutdown`](Self::shutdown) in the background.
+/// An endpoint is reliable, unless you ask for [datagrams](EndpointBuilder::datagram). Pass its
+/// [`address`](Self::address) to the other processes by any means, and [`insert`](Self::insert) their
+/// addresses. Each insertion returns a [`Peer`], through which you send, read and write.
+///
+/// Clones share the endpoint. When the last handle is dropped, a [`shutdown`](Self::shutdown) starts in the
+/// background. Peers and transfers that still exist count as handles.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -31,6 +35,7 @@ use crate::setup::{Place, Setup, setup_methods};
 /// assert_eq!(receive.await?.unwrap().buffer(), b"hello");
 /// # Ok(()) }
 /// ```
+#[doc(alias("fid_ep", "FI_EP_RDM"))]
 #[derive(Clone)]
 pub struct Endpoint {
     handle: EndpointHandle,
@@ -41,7 +46,20 @@ pub struct Endpoint {
 
 type AddressTest = dyn Fn(&Address) -> bool + Send + Sync + RefUnwindSafe;
 
-/// Configures an [`Endpoint`].
+/// Configures an [`Endpoint`]. One builder can open any number of them.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use std::time::Duration;
+///
+/// use fabric_async::Endpoint;
+///
+/// let builder = Endpoint::builder().provider("local").timeout(Duration::from_secs(5));
+/// let (alice, bob) = (builder.open().await?, builder.open().await?);
+/// assert_ne!(alice.address(), bob.address());
+/// assert_eq!(alice.domain(), bob.domain());
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct EndpointBuilder {
@@ -50,58 +68,127 @@ pub struct EndpointBuilder {
 }
 
 impl Endpoint {
-    /// Opens a reliable endpoint at `address` with the default settings; see [`EndpointBuilder::bind`].
+    /// Opens a reliable endpoint at `address` with the default settings. Port 0 chooses any free port.
+    ///
+    /// An endpoint has only one address, so a wildcard chooses the address that other hosts are most likely
+    /// to reach. Use [`builder`](Self::builder) to choose the provider or change a setting.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Endpoint;
+    ///
+    /// let endpoint = Endpoint::bind("127.0.0.1:0").await?;
+    /// assert_ne!(endpoint.address().socket_addr().unwrap().port(), 0);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// As for [`EndpointBuilder::bind`].
+    /// - [`AddrInUse`](crate::ErrorKind::AddrInUse) if the port is taken.
+    /// - [`AddrNotAvailable`](crate::ErrorKind::AddrNotAvailable) if the address is not one of this host's,
+    ///   or the host name is unknown.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the address is malformed.
+    /// - [`NoLibrary`](crate::ErrorKind::NoLibrary) if libfabric cannot be loaded, and
+    ///   [`NoProvider`](crate::ErrorKind::NoProvider) if no provider offers reliable endpoints.
     ///
     /// # Cancel safety
     ///
-    /// As for [`EndpointBuilder::bind`].
+    /// Dropping the future closes the endpoint. If the endpoint was still being opened, it closes a moment
+    /// later.
+    #[doc(alias("fi_endpoint", "fi_enable"))]
     pub async fn bind(address: impl HostPort) -> Result<Self> {
         Self::builder().bind(address).await
     }
 
-    /// Starts to configure an endpoint.
+    /// Returns a builder, with which you can choose the provider, the receive buffers and the time limit.
     pub fn builder() -> EndpointBuilder {
         EndpointBuilder::default()
     }
 
-    /// Where peers reach this endpoint.
+    /// Returns the address at which peers reach this endpoint. You can pass it to them as text or as
+    /// [bytes](Address::to_bytes).
+    #[doc(alias = "fi_getname")]
     pub fn address(&self) -> &Address {
         &self.address
     }
 
-    /// Makes a peer of the endpoint at `address`, or finds the one that is already there. Nothing is
-    /// sent, so this does not show that the peer exists.
+    /// Adds the endpoint at `address` as a peer. If the address was inserted before, this returns the
+    /// existing peer.
+    ///
+    /// Nothing is sent, so success does not show that the peer exists.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Address;
+    ///
+    /// # let builder = fabric_async::Endpoint::builder().provider("local");
+    /// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+    /// // The address would normally come from another process.
+    /// let address: Address = bob.address().to_string().parse()?;
+    /// let to_bob = alice.insert(&address)?;
+    /// assert_eq!(alice.insert(&address)?.id(), to_bob.id());
+    ///
+    /// to_bob.send("hello").await?;
+    /// assert_eq!(bob.recv().await?.unwrap(), "hello");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the address is not of this provider's kind, or the
-    /// provider refuses it. On shm, [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if nothing has
-    /// that address.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if the address is not in this provider's
+    /// format, or the provider refuses it. On shm, it returns
+    /// [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if no endpoint has that address.
+    #[doc(alias = "fi_av_insert")]
     pub fn insert(&self, address: &Address) -> Result<Peer> {
         self.handle.insert(address)
     }
 
-    /// The peer with this id, such as a message's [`source`](Message::source).
+    /// Returns the peer with this id. Use it to reply to the [`source`](Message::source) of a message.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let builder = fabric_async::Endpoint::builder().provider("local");
+    /// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+    /// // A message has a source only if its sender has been inserted.
+    /// bob.insert(alice.address())?;
+    /// alice.insert(bob.address())?.send("ping").await?;
+    ///
+    /// let sender = bob.recv().await?.unwrap().source().unwrap();
+    /// bob.peer(sender)?.send("pong").await?;
+    /// assert_eq!(alice.recv().await?.unwrap(), "pong");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it was removed, or is another endpoint's.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if the peer was removed, or the id belongs to
+    /// another endpoint.
     pub fn peer(&self, id: PeerId) -> Result<Peer> {
         self.handle.peer(id)
     }
 
-    /// Forgets a peer. Operations that have begun go on; new ones fail. Dropping a [`Peer`] does not do
-    /// this. On rxm, the peer's small entry in the address vector is freed once it has no link and no
-    /// unreceived message. Most other providers keep that entry until the endpoint closes.
+    /// Removes a peer. Operations that have already begun continue, and new ones fail. Dropping a [`Peer`]
+    /// does not remove it.
+    ///
+    /// On rxm, the peer's small entry in the address vector is freed once the peer has no connection and no
+    /// message waiting to be received. Most other providers keep the entry until the endpoint closes.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let builder = fabric_async::Endpoint::builder().provider("local");
+    /// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+    /// let to_bob = alice.insert(bob.address())?;
+    /// alice.remove(to_bob.id())?;
+    /// assert!(to_bob.send("hello").await.is_err());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it was removed, is another endpoint's, or is a
-    /// rank of the group that this endpoint belongs to.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if the peer was already removed, or the id
+    /// belongs to another endpoint. It also returns that error for a rank of the group that owns this
+    /// endpoint, and for a peer that a [restricted](Self::restricted) handle may not remove.
+    #[doc(alias = "fi_av_remove")]
     pub fn remove(&self, id: PeerId) -> Result<()> {
         if let Some(is_pinned) = &self.is_pinned
             && is_pinned(&self.peer(id)?.address()?)
@@ -112,68 +199,184 @@ impl Endpoint {
         self.handle.remove(id)
     }
 
-    /// Takes the next untagged message from any peer, or `None` once the endpoint is shut down.
+    /// Receives the next untagged message from any peer. Returns `None` once the endpoint has been shut down
+    /// and every message has been read.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let builder = fabric_async::Endpoint::builder().provider("local");
+    /// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+    /// alice.insert(bob.address())?.send("hello").await?;
+    /// assert_eq!(bob.recv().await?.unwrap(), "hello");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) in place of a message that exceeded the
-    /// [message size](crate::Receives), and [`Closed`](crate::ErrorKind::Closed) if the domain was shut down.
+    /// Returns [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) in place of a message that did not fit
+    /// the [receive buffers](EndpointBuilder::receive_buffers), and [`Closed`](crate::ErrorKind::Closed) if
+    /// the domain was shut down. Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if the endpoint
+    /// uses [`ReceiveBuffers::caller_posted`](crate::ReceiveBuffers::caller_posted).
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses no message: the next call gets it.
+    /// This method is cancel safe. If the future is dropped, no message is lost, and the next call returns
+    /// it.
+    #[doc(alias = "fi_recv")]
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Option<Message>>> + Send + Sync {
         self.handle.recv()
     }
 
-    /// The results of [`recv`](Self::recv), as a stream.
+    /// Returns a stream of the messages that [`recv`](Self::recv) would return. The stream ends when the
+    /// endpoint is shut down.
     pub fn messages(&self) -> Messages {
         self.handle.messages()
     }
 
-    /// Posts a receive for an untagged message from any peer, at once. The endpoint must have
-    /// [`Receives::caller_posted`](crate::Receives::caller_posted).
-    #[inline]
-    pub fn recv_into<B: Target>(&self, buffer: B) -> Receive<B> {
-        self.recv_matching(buffer, Filter::untagged())
-    }
-
-    /// Posts a receive for a message that `filter` accepts, at once. A message goes to the oldest
-    /// receive that accepts it.
+    /// Posts a receive into your own `buffer`, for an untagged message from any peer. The receive is posted
+    /// by this call, before the result is polled.
     ///
-    /// Tagged receives work on any endpoint whose provider has tags. Untagged ones need
-    /// [`Receives::caller_posted`](crate::Receives::caller_posted).
-    #[inline]
-    pub fn recv_matching<B: Target>(&self, buffer: B, filter: Filter) -> Receive<B> {
-        self.handle.recv_into(buffer, filter)
-    }
-
-    /// Describes the oldest tagged message that `filter` accepts and that has no receive yet. It gives
-    /// `None`, rather than wait, if there is none.
+    /// The endpoint must have been built with
+    /// [`ReceiveBuffers::caller_posted`](crate::ReceiveBuffers::caller_posted).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Endpoint, ReceiveBuffers};
+    ///
+    /// let builder = Endpoint::builder().provider("local").receive_buffers(ReceiveBuffers::caller_posted());
+    /// let (alice, bob) = (builder.open().await?, builder.open().await?);
+    ///
+    /// let receive = bob.recv_into(Vec::with_capacity(4096));
+    /// alice.insert(bob.address())?.send("in place").await?;
+    /// assert_eq!(receive.await?.unwrap().into_buffer(), b"in place");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the provider has no tags or cannot peek, and
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the filter has none.
+    /// The receive fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the endpoint has its own
+    /// pool of receive buffers, with [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) if the message
+    /// does not fit `buffer`, and with [`Closed`](crate::ErrorKind::Closed) if the domain was shut down.
     ///
     /// # Cancel safety
     ///
-    /// It takes nothing, so dropping it loses nothing.
+    /// Dropping the [`PostedReceive`] cancels the receive. A message that had already matched it goes to the
+    /// next receive.
+    #[doc(alias = "fi_recv")]
+    #[inline]
+    pub fn recv_into<B: Target>(&self, buffer: B) -> PostedReceive<B> {
+        self.recv_matching(buffer, Filter::untagged())
+    }
+
+    /// Posts a receive into `buffer` for a message that `filter` accepts. The receive is posted by this call,
+    /// before the result is polled.
+    ///
+    /// A message goes to the oldest receive that accepts it. Tagged receives work on any endpoint whose
+    /// provider supports tags. A filter without a tag needs
+    /// [`ReceiveBuffers::caller_posted`](crate::ReceiveBuffers::caller_posted).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Filter;
+    ///
+    /// # let builder = fabric_async::Endpoint::builder().provider("local");
+    /// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+    /// let first = bob.recv_matching(Vec::with_capacity(64), Filter::tag(1));
+    /// let second = bob.recv_matching(Vec::with_capacity(64), Filter::tag(2));
+    ///
+    /// let to_bob = alice.insert(bob.address())?;
+    /// to_bob.send("two").tag(2).await?;
+    /// to_bob.send("one").tag(1).await?;
+    /// assert_eq!(first.await?.unwrap().buffer(), b"one");
+    /// assert_eq!(second.await?.unwrap().buffer(), b"two");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The receive fails with [`Unsupported`](crate::ErrorKind::Unsupported) if the provider cannot apply the
+    /// filter, with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the tag is too wide or is reserved,
+    /// and with [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) if the message does not fit `buffer`.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the [`PostedReceive`] cancels the receive. A message that had already matched it goes to the
+    /// next receive that accepts it.
+    #[doc(alias = "fi_trecv")]
+    #[inline]
+    pub fn recv_matching<B: Target>(&self, buffer: B, filter: Filter) -> PostedReceive<B> {
+        self.handle.recv_into(buffer, filter)
+    }
+
+    /// Returns the size, tag and source of the oldest tagged message that `filter` accepts, without receiving
+    /// the message.
+    ///
+    /// Only messages that have arrived and have not matched a receive are considered. If there is none, this
+    /// returns `None` and does not wait for one.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Filter;
+    ///
+    /// # let builder = fabric_async::Endpoint::builder().provider("local");
+    /// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+    /// assert!(bob.peek(Filter::tag(7)).await?.is_none());
+    /// alice.insert(bob.address())?.send("hello").tag(7).await?;
+    ///
+    /// // Learn the message's size, and then receive it into a buffer that fits.
+    /// let size = loop {
+    ///     match bob.peek(Filter::tag(7)).await? {
+    ///         Some(envelope) => break envelope.size(),
+    ///         None => tokio::task::yield_now().await,
+    ///     }
+    /// };
+    /// let received = bob.recv_matching(Vec::with_capacity(size), Filter::tag(7)).await?;
+    /// assert_eq!(received.unwrap().buffer(), b"hello");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Unsupported`](crate::ErrorKind::Unsupported) if the provider has no tags or cannot peek, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the filter has no tag.
+    ///
+    /// # Cancel safety
+    ///
+    /// This method is cancel safe, because it leaves the message where it is.
+    #[doc(alias = "FI_PEEK")]
     pub async fn peek(&self, filter: Filter) -> Result<Option<Envelope>> {
         self.handle.peek(filter).await
     }
 
-    /// Registers memory that this endpoint's peers can reach, on any provider; see
-    /// [`Domain::register`].
+    /// Registers memory, and gives this endpoint's peers `access` to it.
+    ///
+    /// Pass a length to get new zeroed memory, or pass [memory that you already have](Registrable). A peer
+    /// needs the region's [`remote`](crate::Region::remote) handle to reach it. Unlike [`Domain::register`],
+    /// this also works on providers that tie each region to one endpoint, such as cxi.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Access;
+    ///
+    /// # let builder = fabric_async::Endpoint::builder().provider("local");
+    /// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+    /// let region = bob.register(5, Access::WRITE).await?;
+    /// alice.insert(bob.address())?.write("hello", region.remote()).await?;
+    /// assert_eq!(region.to_vec(), b"hello");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`Exhausted`](crate::ErrorKind::Exhausted), as for [`Domain::register`].
+    /// Returns [`Exhausted`](crate::ErrorKind::Exhausted) if the memory cannot be mapped or pinned, or if the
+    /// domain has reached its [held-back limit](crate::DomainBuilder::held_back_limit). Returns
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the memory is empty.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future drops the memory.
+    #[doc(alias("fi_mr_reg", "fi_mr_bind"))]
     pub async fn register<M: Registrable>(
         &self,
         memory: M,
@@ -182,37 +385,68 @@ impl Endpoint {
         self.handle.register(memory, access).await
     }
 
-    /// Closes the endpoint once all that was sent has left. New transfers fail at once, and receives
-    /// end after the messages that have arrived.
+    /// Waits until everything that was sent has left, and then closes the endpoint.
+    ///
+    /// New transfers fail immediately. You can still receive the messages that have already arrived, after
+    /// which [`recv`](Self::recv) returns `None`.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let endpoint = fabric_async::Endpoint::builder().provider("local").open().await?;
+    /// endpoint.shutdown().await?;
+    /// assert!(endpoint.recv().await?.is_none());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`TimedOut`](crate::ErrorKind::TimedOut) at the [time limit](EndpointBuilder::timeout), or the failure
-    /// of a transfer that nobody awaited. Either way it is closed. A [group's](crate::job::Group::endpoint)
-    /// endpoint gives [`InvalidInput`](crate::ErrorKind::InvalidInput), and stays open.
+    /// Returns [`TimedOut`](crate::ErrorKind::TimedOut) if the [time limit](EndpointBuilder::timeout) runs
+    /// out. If a transfer that nobody awaited has failed, this returns its error. The endpoint is closed in
+    /// either case.
+    ///
+    /// A [group's endpoint](crate::job::Group::endpoint) or another [restricted](Self::restricted) handle
+    /// returns [`InvalidInput`](crate::ErrorKind::InvalidInput), and the endpoint stays open.
     ///
     /// # Cancel safety
     ///
-    /// Once polled, the shutdown goes on.
+    /// Once the future has been polled, the shutdown continues even if the future is dropped.
+    #[doc(alias("fi_close", "close"))]
     pub async fn shutdown(&self) -> Result<()> {
         self.handle.shutdown().await
     }
 
-    /// The domain that the endpoint is on.
+    /// Returns the domain that the endpoint belongs to. [`Domain::provider`] tells you which provider was
+    /// chosen.
     pub fn domain(&self) -> &Domain {
         self.handle.domain()
     }
 
-    /// A handle for code that shares the endpoint with a protocol of yours, as a group's user does, and the
-    /// scope with which all its operations can be failed.
+    /// Returns a restricted handle to the endpoint, and a [`CancelScope`] that can fail all of that handle's
+    /// operations.
     ///
-    /// Neither it nor its peers can send or receive a tag from `tag_limit` on. It cannot shut the endpoint
-    /// down, or remove a peer whose address `is_pinned`.
+    /// Use this when a protocol of yours shares its endpoint with other code, as a group does with its user.
+    /// The restricted handle and its peers can send and receive only tags below `tag_limit`, which leaves the
+    /// higher tags to your protocol. The handle cannot shut the endpoint down, and cannot remove a peer for
+    /// whose address `is_pinned` returns `true`.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Error, ErrorKind, Filter};
+    ///
+    /// # let endpoint = fabric_async::Endpoint::builder().provider("local").open().await?;
+    /// let (shared, scope) = endpoint.restricted(1 << 16, |_address| false)?;
+    /// let reserved = shared.recv_matching(Vec::with_capacity(64), Filter::tag(1 << 16)).await;
+    /// assert_eq!(reserved.unwrap_err().kind(), ErrorKind::InvalidInput);
+    ///
+    /// scope.fail(Error::new(ErrorKind::ConnectionLost, "the leader has died"));
+    /// assert_eq!(shared.recv().await.unwrap_err().kind(), ErrorKind::ConnectionLost);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) unless `tag_limit` is a power of two, or if this handle is
-    /// restricted already.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if `tag_limit` is not a power of two, or if
+    /// this handle is already restricted.
     pub fn restricted(
         &self,
         tag_limit: u64,
@@ -232,8 +466,12 @@ impl Endpoint {
         Ok((endpoint, scope))
     }
 
-    /// Keeps the process's exit from waiting more than a second for what this endpoint has sent. It is for a
-    /// protocol that knows its peers to be dead, or delivers in a [hook](crate::process::before_exit) of its own.
+    /// Stops the process from waiting more than a second at exit for this endpoint's transfers to be
+    /// delivered.
+    ///
+    /// Without this, the exit waits for up to the endpoint's [time limit](EndpointBuilder::timeout). Call it
+    /// from a protocol that knows that its peers are dead, or that delivers its messages in its own [exit
+    /// hook](crate::process::before_exit).
     pub fn skip_delivery_at_exit(&self) {
         self.handle.skip_delivery_at_exit();
     }
@@ -242,25 +480,48 @@ impl Endpoint {
 impl EndpointBuilder {
     setup_methods!();
 
-    /// Opens an unreliable endpoint, which may drop and reorder messages and has nothing else. A given
-    /// [`domain`](Self::domain) decides the kind by itself.
+    /// Opens an unreliable endpoint, which may drop and reorder messages. It supports only messages, without
+    /// tags, remote memory access or atomics.
+    ///
+    /// This has no effect if you give a [`domain`](Self::domain), because a domain serves only one kind of
+    /// endpoint.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Endpoint, EndpointKind};
+    ///
+    /// let endpoint = Endpoint::builder().datagram().bind("127.0.0.1:0").await?;
+    /// assert_eq!(endpoint.domain().provider().endpoint_kind(), EndpointKind::Datagram);
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "FI_EP_DGRAM")]
     pub fn datagram(mut self) -> Self {
         self.is_datagram = true;
         self
     }
 
-    /// Opens the endpoint at `address`. Port 0 takes any free port. An endpoint has one address, so a
-    /// wildcard takes the one that other hosts are likeliest to reach, usually on the interface with the
-    /// default route; with a given [`domain`](Self::domain) it takes that domain's.
-    /// Providers without IP addresses, such as local and efa, take port 0 only.
+    /// Opens the endpoint at `address`. Port 0 chooses any free port.
+    ///
+    /// An endpoint has only one address. A wildcard therefore chooses the address that other hosts are most
+    /// likely to reach, which is usually on the interface with the default route. If you gave a
+    /// [`domain`](Self::domain), a wildcard chooses that domain's address. Providers without IP addresses,
+    /// such as local and efa, accept only port 0.
     ///
     /// # Errors
     ///
-    /// As for [`ListenerBuilder::bind`](crate::ListenerBuilder::bind).
+    /// - [`AddrInUse`](crate::ErrorKind::AddrInUse) if the port is taken.
+    /// - [`AddrNotAvailable`](crate::ErrorKind::AddrNotAvailable) if the address is not one of this host's,
+    ///   or the host name is unknown.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the address or a setting is malformed.
+    /// - [`NoLibrary`](crate::ErrorKind::NoLibrary) if libfabric cannot be loaded, and
+    ///   [`NoProvider`](crate::ErrorKind::NoProvider) if no provider matches.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the given domain serves connections, or if you
+    ///   give a port to a provider without IP addresses.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future closes the endpoint, a moment later if it was being opened.
+    /// Dropping the future closes the endpoint. If the endpoint was still being opened, it closes a moment
+    /// later.
     pub async fn bind(&self, address: impl HostPort) -> Result<Endpoint> {
         let text = host_port::text_of(address);
         let kind = if self.is_datagram {
@@ -276,16 +537,23 @@ impl EndpointBuilder {
         bound.await.during(format_args!("bind {text}"))
     }
 
-    /// Opens the endpoint at its domain's address, or else as if it were bound to `0.0.0.0:0`.
+    /// Opens the endpoint at an address that the library chooses.
+    ///
+    /// If you gave a [`domain`](Self::domain), the endpoint gets that domain's address. Otherwise this is the
+    /// same as [binding](Self::bind) to `0.0.0.0:0`.
     ///
     /// # Errors
     ///
-    /// As for [`bind`](Self::bind), and [`Unsupported`](crate::ErrorKind::Unsupported) if the domain serves
-    /// connections.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a setting is malformed.
+    /// - [`NoLibrary`](crate::ErrorKind::NoLibrary) if libfabric cannot be loaded, and
+    ///   [`NoProvider`](crate::ErrorKind::NoProvider) if no provider matches.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the given domain serves connections.
     ///
     /// # Cancel safety
     ///
-    /// As for [`bind`](Self::bind).
+    /// Dropping the future closes the endpoint. If the endpoint was still being opened, it closes a moment
+    /// later.
+    #[doc(alias("fi_endpoint", "fi_enable"))]
     pub async fn open(&self) -> Result<Endpoint> {
         let opened = match &self.setup.place {
             Place::Domain(domain) => self

@@ -4,6 +4,8 @@ use std::fs;
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 
+pub(crate) use fabric_rt::internal::numa_nodes;
+
 /// The provider that is built in. Asking for it by name leaves libfabric unloaded.
 pub(crate) const PROVIDER: &str = "local";
 

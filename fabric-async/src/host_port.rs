@@ -12,11 +12,32 @@ use tokio::net::TcpStream;
 /// How long an address may be silent before the next is tried beside it, as RFC 8305 recommends.
 pub(crate) const CONNECT_STAGGER: Duration = Duration::from_millis(250);
 
-/// A host and a port: text such as `"localhost:7471"` or `"[::1]:7471"`, a socket address, or a pair.
+/// Stands between the addresses of a slice.
+const SEPARATOR: &str = " or ";
+
+/// A host and a port, in any of the forms that Tokio's `ToSocketAddrs` accepts.
 ///
-/// Spaces around the text and its letter case do not matter. A name is looked up on another thread,
-/// and its addresses are tried in turn: loopback, link-local and container-bridge addresses last. The
-/// trait is sealed.
+/// You can pass text such as `"localhost:7471"` or `"[::1]:7471"`, a socket address, a slice of socket
+/// addresses, or a pair of a host and a port. Letter case and spaces around the text do not matter.
+///
+/// A host name is resolved on another thread, and its addresses are tried in turn. Loopback, link-local and
+/// container-bridge addresses are tried last. This trait is sealed, so you cannot implement it.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use std::net::Ipv4Addr;
+///
+/// use fabric_async::{ErrorKind, Listener};
+///
+/// let from_text = Listener::bind("127.0.0.1:0").await?;
+/// let from_pair = Listener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+/// assert_eq!(from_text.local_addr().ip(), from_pair.local_addr().ip());
+///
+/// let without_port = Listener::bind("127.0.0.1").await;
+/// assert_eq!(without_port.unwrap_err().kind(), ErrorKind::InvalidInput);
+/// # Ok(()) }
+/// ```
+#[doc(alias = "ToSocketAddrs")]
 pub trait HostPort: sealed::Text + Send + Sync {}
 
 mod sealed {
@@ -41,6 +62,7 @@ macro_rules! host_ports {
 host_ports! {
     str, String => |text| text.trim().to_owned();
     SocketAddr, SocketAddrV4, SocketAddrV6 => |address| address.to_string();
+    [SocketAddr] => |all| Vec::from_iter(all.iter().map(SocketAddr::to_string)).join(SEPARATOR);
     (IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16) => |pair| SocketAddr::from(*pair).to_string();
     (&str, u16), (String, u16) => |(host, port)| join(host.trim(), *port);
 }
@@ -89,8 +111,8 @@ pub(crate) fn split_name(text: &str) -> Option<(String, u16)> {
 
 /// The addresses that `text` stands for, with those first that work between hosts; never none.
 pub(crate) async fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
-    if let Ok(address) = text.parse() {
-        return Ok(vec![address]);
+    if let Ok(addresses) = text.split(SEPARATOR).map(str::parse).collect() {
+        return Ok(addresses);
     }
     let Some((host, port)) = split_name(text) else {
         let cause = "that is not HOST:PORT, such as localhost:7471, 10.0.0.1:7471 or [::1]:7471";

@@ -1,5 +1,7 @@
-//! Async Rust over [libfabric](https://ofiwg.github.io/libfabric/): messages, remote memory and
-//! atomics as futures, on RDMA hardware or on plain TCP.
+//! Async Rust over [libfabric](https://ofiwg.github.io/libfabric/). Messages, remote memory access and
+//! atomics are futures, and the same program runs on RDMA hardware or on plain TCP.
+//!
+//! This program starts an echo server and sends it one message:
 //!
 //! ```
 //! use fabric_async::{Connection, Listener};
@@ -28,33 +30,55 @@
 //! | To | Use |
 //! |---|---|
 //! | move a Tokio service to the fabric | [`net`] |
+//! | move KV caches or weights as pages, and cancel safely | [`transfer`] |
+//! | run as one of several ranks, under `mpiexec` or another launcher | [`job`] |
 //! | accept and make connections | [`Listener`], [`Connection`] |
 //! | talk to many peers without connections | [`Endpoint`] |
 //! | read, write and update a peer's memory | [`Peer`], [`Region`], [`RemoteAtomic`] |
-//! | learn that a peer has written | [`Immediate`], [`Arrivals`], [`Counter`] |
+//! | learn that a peer has written to your memory | [`Immediate`], [`Arrivals`], [`Counter`] |
 //! | move memory that is on a GPU | [`device`] |
-//! | run as one of several ranks, under `mpiexec` or another launcher | [`job`] |
-//! | choose a provider, or run tasks beside the reactor | [`Domain`], [`providers`] |
+//! | choose a provider, or run tasks on a domain's thread | [`Domain`], [`providers`] |
 //! | build a protocol of your own | [`Messages::dispatch`], [`Assist`], [`Endpoint::restricted`], [`process`] |
-//! | see what the domains are doing | [`metrics`], and `tracing` |
+//! | see what the domains are doing | [`metrics()`], and the `tracing` crate |
 //!
-//! Handles are `Clone`, `Send` and `Sync`. Futures are `Send`, work on any executor, and can be
-//! dropped at any time; each says what that means for it under *Cancel safety*.
+//! If you know libfabric, search this documentation for one of its names, such as `fi_send`, to find the
+//! equivalent.
 //!
-//! Outside [`net`] and [`job`], each call is one libfabric operation, or several where a limit forces
-//! that, and adds no byte to a message. So the other side can be a C program.
+//! # Terms
+//!
+//! - A *provider* is libfabric's driver for one kind of network, such as `verbs`, `efa` or `tcp`. This
+//!   library adds the provider `local`, which uses shared memory between the processes of one host.
+//! - A *domain* is a provider that has been opened on one network interface. The library opens domains on
+//!   demand, so most programs never create one.
+//! - A *region* is memory that has been registered with a domain, so that the network card and, if you allow
+//!   it, peers can access it.
+//! - *Immediate data* is a small integer that travels with a message or a write. It is how the target of a
+//!   write learns that the data has arrived.
+//!
+//! # What holds everywhere
+//!
+//! Handles are `Clone`, `Send` and `Sync`. Futures are `Send` and work on any executor. You can drop a future
+//! at any time, and each method says under *Cancel safety* what then happens to its operation.
+//!
+//! Outside [`net`], [`transfer`] and [`job`], each call is one libfabric operation, or several if it exceeds
+//! one of the provider's limits. These calls add no header to a message, so the other side can be a C
+//! program.
 //!
 //! # Features
 //!
-//! - `cuda`: the module `cuda`, for the memory of NVIDIA GPUs. It needs no CUDA to build.
-//! - `serde`: serialises [`Address`], [`RemoteRegion`] and [`Metrics`].
-//! - `tonic`, `hyper`, `axum`: let those frameworks run on the streams of [`net`].
+//! - `cuda` adds the module `cuda`, for the memory of NVIDIA GPUs. You do not need CUDA to build it.
+//! - `metrics` reports the activity of the streams in [`net`] and the sessions in [`transfer`] to the
+//!   `metrics` crate.
+//! - `serde` makes [`Address`], [`RemoteRegion`], [`RemoteLease`](transfer::RemoteLease) and [`Metrics`]
+//!   serialisable.
+//! - `tonic`, `hyper` and `axum` let those frameworks run on the streams in [`net`].
 
 #![deny(unsafe_code)]
 
 mod background;
 mod connection;
 mod endpoint;
+mod environment;
 mod framing;
 #[cfg(fuzzing)]
 pub mod fuzzing;
@@ -67,20 +91,19 @@ pub mod net;
 pub mod process;
 pub mod raw;
 mod setup;
+pub mod transfer;
 
 #[cfg(feature = "cuda")]
 pub use fabric_rt::cuda;
 pub use fabric_rt::device;
-#[doc(inline)]
-pub use fabric_rt::internal::{Annotate, CancelScope};
 pub use fabric_rt::{
-    Access, Address, Arrivals, Assist, AtomicCall, AtomicOp, Batch, Buffer, Cancelled,
-    Capabilities, CompareOp, CompletionLevel, Counter, CounterEvents, Dispatcher, Domain,
-    DomainBuilder, Element, EndpointKind, Envelope, Error, ErrorKind, Filter, ForeignMemory,
-    Immediate, JoinError, JoinHandle, Message, Messages, Metric, Metrics, Ordering, Peer, PeerId,
-    Policy, Provider, Receive, Received, Receives, Region, RegionMemory, Registrable, RemoteAtomic,
-    RemoteRegion, Result, Source, Target, TrafficClass, Transfer, TransferError, TransferResult,
-    metrics, providers, spawn_local,
+    Access, Address, Annotate, Arrivals, Assist, AtomicCall, AtomicOp, Batch, Buffer, CancelScope,
+    Cancelled, Capabilities, CompareOp, CompletionLevel, Counter, CounterEvents, Dispatcher,
+    Domain, DomainBuilder, Element, EndpointKind, Envelope, Error, ErrorKind, Filter,
+    ForeignMemory, Immediate, JoinError, JoinHandle, Message, Messages, Metric, Metrics, Ordering,
+    Peer, PeerId, Policy, PostedReceive, Provider, ReceiveBuffers, Received, Region, RegionMemory,
+    Registrable, RemoteAtomic, RemoteRegion, Result, Revocation, Source, Target, TrafficClass,
+    Transfer, TransferError, TransferResult, metrics, providers, spawn_local,
 };
 
 pub use crate::connection::{Connection, ConnectionBuilder};

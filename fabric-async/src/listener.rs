@@ -6,18 +6,19 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use fabric_rt::internal::{self, Annotate, PassiveEndpoint};
+use fabric_rt::internal::{self, PassiveEndpoint};
 use fabric_rt::{Domain, EndpointKind, ErrorKind, Result};
 use futures_core::Stream;
 
+use crate::Annotate;
 use crate::connection::{Connection, start_of_route};
 use crate::host_port::{self, HostPort};
 use crate::setup::{Setup, setup_methods};
 
 /// Accepts [`Connection`]s at an address.
 ///
-/// Clones share the address. It is given up, and waiting clients are refused, when the last clone and
-/// the last [`Request`] are dropped. Connections that were accepted live on.
+/// Clones share the listener. When the last clone and the last [`Request`] have been dropped, the address is
+/// released and any waiting clients are refused. Connections that were already accepted stay open.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -35,12 +36,22 @@ use crate::setup::{Setup, setup_methods};
 /// assert_eq!(client.recv().await?.unwrap(), "welcome");
 /// # Ok(()) }
 /// ```
+#[doc(alias("fi_passive_ep", "fid_pep"))]
 #[derive(Clone)]
 pub struct Listener {
     passive: PassiveEndpoint,
 }
 
 /// Configures a [`Listener`], and the connections that it accepts.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::Listener;
+///
+/// let listener = Listener::builder().provider("tcp").backlog(64).bind("127.0.0.1:0").await?;
+/// assert_eq!(listener.domain().provider().name(), "tcp");
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ListenerBuilder {
@@ -48,7 +59,9 @@ pub struct ListenerBuilder {
     backlog: usize,
 }
 
-/// A client that waits for an answer. Dropping the request rejects it.
+/// A client's request to connect, which is waiting to be accepted or rejected.
+///
+/// [`Listener::request`] returns it. Dropping the request rejects it.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -66,11 +79,14 @@ pub struct ListenerBuilder {
 /// assert_eq!(refusal.unwrap_err().rejection_data().unwrap(), b"please upgrade");
 /// # Ok(()) }
 /// ```
+#[doc(alias = "FI_CONNREQ")]
 #[derive(Debug)]
 #[must_use = "dropping a request rejects it"]
 pub struct Request(internal::Request);
 
-/// The connections that a [`Listener`] accepts, as a [`Stream`]. It ends when the domain shuts down.
+/// A [`Stream`] of the connections that a [`Listener`] accepts. [`Listener::into_incoming`] returns it.
+///
+/// The stream ends when the domain shuts down. It continues after any other error.
 #[must_use = "a stream does nothing unless it is polled"]
 pub struct Incoming {
     listener: Listener,
@@ -78,35 +94,68 @@ pub struct Incoming {
 }
 
 impl Listener {
-    /// Listens at `address` with the default settings; see [`ListenerBuilder::bind`].
+    /// Listens at `address` with the default settings. Port 0 chooses any free port.
+    ///
+    /// The listener uses RDMA hardware if the hardware has the address, and tcp otherwise. Use
+    /// [`builder`](Self::builder) to choose the provider or change a setting.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Listener;
+    ///
+    /// let listener = Listener::bind("127.0.0.1:0").await?;
+    /// assert_ne!(listener.local_addr().port(), 0);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// As for [`ListenerBuilder::bind`].
+    /// - [`AddrInUse`](crate::ErrorKind::AddrInUse) if the port is taken.
+    /// - [`AddrNotAvailable`](crate::ErrorKind::AddrNotAvailable) if the address is not one of this host's,
+    ///   or the host name is unknown.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the address is malformed.
+    /// - [`NoLibrary`](crate::ErrorKind::NoLibrary) if libfabric cannot be loaded, and
+    ///   [`NoProvider`](crate::ErrorKind::NoProvider) if no provider offers connections.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future leaves nothing bound.
+    #[doc(alias = "fi_listen")]
     pub async fn bind(address: impl HostPort) -> Result<Self> {
         Self::builder().bind(address).await
     }
 
-    /// Starts to configure a listener.
+    /// Returns a builder, with which you can choose the provider, the backlog and the settings of accepted
+    /// connections.
     pub fn builder() -> ListenerBuilder {
         ListenerBuilder::default()
     }
 
-    /// Accepts the next client, and gives its address too.
+    /// Waits for the next client and accepts it. Returns the connection and the client's address.
+    ///
+    /// To inspect a client before you accept it, use [`request`](Self::request).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Connection, Listener};
+    ///
+    /// let listener = Listener::bind("127.0.0.1:0").await?;
+    /// let connecting = Connection::connect(listener.local_addr());
+    /// let (_client, (connection, address)) = tokio::try_join!(connecting, listener.accept())?;
+    /// assert_eq!(connection.peer_addr(), address);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`Exhausted`](ErrorKind::Exhausted) if memory or descriptors have run out, in which case that
-    /// client is refused and the listener goes on. [`Closed`](ErrorKind::Closed) if the domain was shut
-    /// down.
+    /// Returns [`Exhausted`](crate::ErrorKind::Exhausted) if memory or file descriptors have run out. That
+    /// client is refused, and the listener keeps working. Returns [`Closed`](crate::ErrorKind::Closed) if the
+    /// domain was shut down.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses no client: the next call gets it.
+    /// This method is cancel safe. If the future is dropped, no client is lost, and the next call accepts it.
+    #[doc(alias = "fi_accept")]
     pub async fn accept(&self) -> Result<(Connection, SocketAddr)> {
         loop {
             let request = self.request().await?;
@@ -125,15 +174,16 @@ impl Listener {
         }
     }
 
-    /// Takes the next client's request, so as to look at it before answering.
+    /// Waits for the next client's [`Request`], which you can inspect before you accept or reject it.
     ///
     /// # Errors
     ///
-    /// [`Closed`](ErrorKind::Closed) if the domain was shut down.
+    /// Returns [`Closed`](crate::ErrorKind::Closed) if the domain was shut down.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses no client: the next call gets it.
+    /// This method is cancel safe. If the future is dropped, no request is lost, and the next call returns
+    /// it.
     pub async fn request(&self) -> Result<Request> {
         let request = self.passive.request().await;
         request
@@ -142,20 +192,39 @@ impl Listener {
             .on(self.domain().provider())
     }
 
-    /// The connections of [`accept`](Self::accept), as a stream.
-    pub fn incoming(&self) -> Incoming {
+    /// Turns the listener into a stream of accepted connections. To keep using the listener as well, clone it
+    /// first.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Connection, Listener};
+    /// use futures_util::StreamExt;
+    ///
+    /// let listener = Listener::bind("127.0.0.1:0").await?;
+    /// let address = listener.local_addr();
+    /// let mut incoming = listener.into_incoming();
+    ///
+    /// let (client, accepted) = tokio::join!(Connection::connect(address), incoming.next());
+    /// let (client, server) = (client?, accepted.unwrap()?);
+    /// client.send("hello").await?;
+    /// assert_eq!(server.recv().await?.unwrap(), "hello");
+    /// # Ok(()) }
+    /// ```
+    pub fn into_incoming(self) -> Incoming {
         Incoming {
-            listener: self.clone(),
+            listener: self,
             next: None,
         }
     }
 
-    /// The address, with the real port if 0 was asked for.
+    /// Returns the address that the listener is bound to. If you asked for port 0, this has the port that was
+    /// chosen.
+    #[doc(alias = "fi_getname")]
     pub fn local_addr(&self) -> SocketAddr {
         self.passive.address()
     }
 
-    /// The domain that the listener and its connections are on.
+    /// Returns the domain that the listener and its connections belong to.
     pub fn domain(&self) -> &Domain {
         self.passive.domain()
     }
@@ -173,33 +242,45 @@ impl Default for ListenerBuilder {
 impl ListenerBuilder {
     setup_methods!();
 
-    /// Sets how many clients may wait to be accepted, 1024 by default. Further ones are refused.
+    /// Sets how many clients may wait to be accepted. Any further clients are refused. The default is 1024,
+    /// and 0 is treated as 1.
     pub fn backlog(mut self, clients: usize) -> Self {
         self.backlog = clients.max(1);
         self
     }
 
-    /// Sets the time within which a client whose host is down or cut off fails its connection: 15 s by
-    /// default, and from 3 s to a day. See [`ConnectionBuilder::keep_alive`](crate::ConnectionBuilder::keep_alive).
+    /// Sets how soon an accepted connection fails when the client's host is down or unreachable. The default
+    /// is 15 s, and the value must be between 3 s and one day.
+    ///
+    /// The client's kernel or network card answers the keep-alive probes, so a client whose program is merely
+    /// busy does not fail the connection.
+    /// [`ConnectionBuilder::keep_alive`](crate::ConnectionBuilder::keep_alive) describes the cases in which a
+    /// failure takes longer.
     pub fn keep_alive(mut self, limit: Duration) -> Self {
         self.setup.settings.keep_alive = limit;
         self
     }
 
-    /// Listens at `address`. Port 0 takes any free port.
+    /// Listens at `address`. Port 0 chooses any free port.
     ///
-    /// A listener serves one provider. On RDMA hardware it also serves one device, so a wildcard
-    /// address takes the first; name the address or the domain on a host that has several.
+    /// A listener serves one provider. On RDMA hardware it also serves only one device, and a wildcard
+    /// address chooses the first device. On a host that has several, give the device's address or a
+    /// [`domain`](Self::domain).
     ///
     /// # Errors
     ///
-    /// [`AddrInUse`](ErrorKind::AddrInUse), [`AddrNotAvailable`](ErrorKind::AddrNotAvailable),
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for a malformed address or setting, and
-    /// [`NoLibrary`](ErrorKind::NoLibrary) or [`NoProvider`](ErrorKind::NoProvider).
+    /// - [`AddrInUse`](crate::ErrorKind::AddrInUse) if the port is taken.
+    /// - [`AddrNotAvailable`](crate::ErrorKind::AddrNotAvailable) if the address is not one of this host's,
+    ///   or the host name is unknown.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the address or a setting is malformed.
+    /// - [`NoLibrary`](crate::ErrorKind::NoLibrary) if libfabric cannot be loaded, and
+    ///   [`NoProvider`](crate::ErrorKind::NoProvider) if no provider matches.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the given domain does not serve connections.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future leaves nothing bound.
+    #[doc(alias = "fi_listen")]
     pub async fn bind(&self, address: impl HostPort) -> Result<Listener> {
         let text = host_port::text_of(address);
         let attempt = |domain: Domain, _, address| async move {
@@ -219,33 +300,55 @@ impl ListenerBuilder {
 }
 
 impl Request {
-    /// The client's address.
+    /// Returns the client's address.
     pub fn peer_addr(&self) -> SocketAddr {
         self.0.peer()
     }
 
-    /// What the client sent with the request.
+    /// Returns the [data that the client sent](crate::ConnectionBuilder::handshake_data) with the request. It
+    /// is empty if the client sent none.
     pub fn handshake_data(&self) -> &[u8] {
         self.0.data()
     }
 
-    /// Accepts the client.
+    /// Accepts the client, and returns the connection.
+    ///
+    /// You can use the connection immediately. If the client has left in the meantime, either this call fails
+    /// or the connection soon ends.
     ///
     /// # Errors
     ///
-    /// As for [`accept_with`](Self::accept_with).
+    /// Returns [`Exhausted`](crate::ErrorKind::Exhausted) if memory or file descriptors have run out, in
+    /// which case the client is refused. It may return [`ConnectionLost`](crate::ErrorKind::ConnectionLost)
+    /// or [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if the client has left.
+    #[doc(alias = "fi_accept")]
     pub fn accept(self) -> Result<Connection> {
         self.accept_with(&[])
     }
 
-    /// Accepts the client, which finds `data` in its [`handshake_data`](Connection::handshake_data).
+    /// Accepts the client and sends it `data`, which it reads with [`Connection::handshake_data`].
     ///
-    /// The connection can be used at once. If the client has left meanwhile, it soon ends.
+    /// You can use the connection immediately. If the client has left in the meantime, either this call fails
+    /// or the connection soon ends.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Connection, Listener};
+    ///
+    /// let listener = Listener::bind("127.0.0.1:0").await?;
+    /// let server = async { listener.request().await?.accept_with(b"welcome") };
+    /// let (client, _server) = tokio::try_join!(Connection::connect(listener.local_addr()), server)?;
+    /// assert_eq!(client.handshake_data(), b"welcome");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) if `data` exceeds the provider's limit, and
-    /// [`Exhausted`](ErrorKind::Exhausted) if memory or descriptors have run out. The client is refused.
+    /// Returns [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) if `data` exceeds the provider's limit,
+    /// which is 256 bytes on tcp and 55 bytes on verbs. Returns [`Exhausted`](crate::ErrorKind::Exhausted) if
+    /// memory or file descriptors have run out. In both cases the client is refused. It may return
+    /// [`ConnectionLost`](crate::ErrorKind::ConnectionLost) or
+    /// [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if the client has left.
     pub fn accept_with(mut self, data: &[u8]) -> Result<Connection> {
         let accepted = self.0.accept(data);
         let (listener, peer) = (self.0.listener(), self.peer_addr());
@@ -271,13 +374,14 @@ impl Request {
         ))
     }
 
-    /// Rejects the client, which finds `data` in its error's
-    /// [`rejection_data`](crate::Error::rejection_data).
+    /// Rejects the client and sends it `data`, which it reads with
+    /// [`Error::rejection_data`](crate::Error::rejection_data).
     ///
     /// # Errors
     ///
-    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) if `data` exceeds the provider's limit. The
-    /// client is then rejected without it.
+    /// Returns [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) if `data` exceeds the provider's limit.
+    /// The client is then rejected without the data.
+    #[doc(alias = "fi_reject")]
     pub fn reject(mut self, data: &[u8]) -> Result<()> {
         let (rejected, peer) = (self.0.reject(data), self.peer_addr());
         tracing::debug!(%peer, "rejected a client");

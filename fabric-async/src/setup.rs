@@ -2,10 +2,11 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use fabric_rt::internal::{self, Annotate, EndpointSettings};
+use fabric_rt::internal::{self, EndpointSettings};
 use fabric_rt::{Domain, EndpointKind, Error, ErrorKind, Provider, Result};
 use tracing::Instrument;
 
+use crate::Annotate;
 use crate::host_port;
 
 #[derive(Clone, Debug, Default)]
@@ -22,13 +23,15 @@ pub(crate) enum Place {
     Anywhere,
     /// A shared one, on this provider.
     Provider(String),
+    /// The same, and one of several by its index.
+    Spread(String, usize),
     Domain(Domain),
 }
 
 /// A domain that is worth trying, and may have yet to be opened.
 enum Candidate {
     Given(Domain),
-    Shared(Box<Provider>),
+    Shared(Box<Provider>, usize),
 }
 
 impl Place {
@@ -80,17 +83,17 @@ impl Place {
     }
 
     async fn candidates(&self, kind: EndpointKind, local: IpAddr) -> Result<Vec<Candidate>> {
-        let name = match self {
+        let (name, index) = match self {
             Self::Domain(domain) => return Ok(vec![Candidate::Given(domain.clone())]),
-            Self::Provider(name) => Some(name.clone()),
-            Self::Anywhere => None,
+            Self::Provider(name) => (Some(name.clone()), 0),
+            Self::Spread(name, index) => (Some(name.clone()), *index),
+            Self::Anywhere => (None, 0),
         };
         let providers =
             internal::unblock(move || internal::candidates(name.as_deref(), kind, local)).await??;
         Ok(providers
             .into_iter()
-            .map(Box::new)
-            .map(Candidate::Shared)
+            .map(|provider| Candidate::Shared(Box::new(provider), index))
             .collect())
     }
 }
@@ -99,8 +102,8 @@ impl Candidate {
     async fn open(self) -> Result<Domain> {
         match self {
             Self::Given(domain) => Ok(domain),
-            Self::Shared(provider) => {
-                internal::unblock(move || internal::default_domain(&provider)).await?
+            Self::Shared(provider, index) => {
+                internal::unblock(move || internal::default_domain(&provider, index)).await?
             }
         }
     }
@@ -114,44 +117,64 @@ fn is_final(error: &Error) -> bool {
 /// The methods of a builder that has a `setup` field.
 macro_rules! setup_methods {
     () => {
-        /// Uses this domain, rather than one that is opened on demand and shared.
+        pub(crate) fn place(mut self, place: $crate::setup::Place) -> Self {
+            self.setup.place = place;
+            self
+        }
+
+        /// Uses this domain. By default, the library opens a domain on demand and shares it within the
+        /// process.
+        ///
+        /// This replaces an earlier call to [`provider`](Self::provider).
         pub fn domain(mut self, domain: &$crate::Domain) -> Self {
             self.setup.place = $crate::setup::Place::Domain(domain.clone());
             self
         }
 
-        /// Uses the shared domain of this provider. The default is RDMA hardware if it has the address,
-        /// and else tcp. This and [`domain`](Self::domain) replace each other.
+        /// Uses the process's shared domain on the provider with this name, such as `tcp` or `verbs`.
+        ///
+        /// By default, the library uses RDMA hardware if the hardware has the local address, and tcp
+        /// otherwise. This replaces an earlier call to [`domain`](Self::domain).
         pub fn provider(mut self, name: impl Into<String>) -> Self {
             self.setup.place = $crate::setup::Place::Provider(name.into());
             self
         }
 
-        /// Sets where messages go, and with that the largest message and the cost in memory.
-        pub fn receives(mut self, receives: $crate::Receives) -> Self {
+        /// Sets the buffers into which untagged messages are received. They determine the largest message
+        /// that this side can receive, and how much memory it uses.
+        ///
+        /// The default is a pool of 16 buffers of 64 KiB each.
+        pub fn receive_buffers(mut self, receives: $crate::ReceiveBuffers) -> Self {
             self.setup.settings.receives = receives;
             self
         }
 
-        /// Sets the largest untagged message that peers can receive. A larger send fails with
-        /// [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge), since the peer would lose it.
+        /// Sets the size of the largest untagged message that peers can receive. A larger send fails with
+        /// [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge), because the peer would lose the message.
         ///
-        /// By default, peers are taken to receive what this side's own [`receives`](Self::receives) do, and
-        /// at least 64 KiB. With the caller's own buffers there is then no limit.
+        /// By default, the library assumes that peers have the same
+        /// [`receive_buffers`](Self::receive_buffers) as this side, and that they can receive at least 64
+        /// KiB. If this side posts its own buffers, there is no limit by default.
         pub fn max_send_size(mut self, bytes: usize) -> Self {
             self.setup.settings.max_send_size = Some(bytes);
             self
         }
 
-        /// Sets the time limit, 30 s by default, of reads, writes, atomics, sends without a connection,
-        /// and an orderly close, which the end of the process waits for.
+        /// Sets the time limit for reads, writes, atomics, connectionless sends and an orderly shutdown. The
+        /// default is 30 s.
+        ///
+        /// A process that exits first shuts its connections and endpoints down, so this also limits how long
+        /// the exit can wait.
         pub fn timeout(mut self, limit: std::time::Duration) -> Self {
             self.setup.settings.time_limit = limit;
             self
         }
 
-        /// Has `counter` count these events. It needs the counter's [`domain`](Self::domain), and each
-        /// event can have only one counter.
+        /// Makes `counter` count these events.
+        ///
+        /// You must also pass the domain that opened the counter to [`domain`](Self::domain). Each kind of
+        /// event can have only one counter. [`Domain::counter`](crate::Domain::counter) has an example.
+        #[doc(alias = "fi_ep_bind")]
         pub fn count(mut self, events: $crate::CounterEvents, counter: &$crate::Counter) -> Self {
             self.setup.settings.counters.push((counter.clone(), events));
             self

@@ -2,15 +2,22 @@
 //!
 //! The calls here are documented where that crate offers them.
 
-use crate::api::Peer;
+pub use fabric_local::Relay;
+
+use crate::api::{Assist, CancelScope, Domain, Peer};
 pub use crate::api::{
-    CancelScope, EndpointHandle, EndpointSettings, PassiveEndpoint, Request, Restriction,
-    candidates, default_domain,
+    EndpointHandle, EndpointSettings, PassiveEndpoint, Request, Restriction, built_in_domain,
+    candidates, check_domain_variables, default_domain,
 };
-pub use crate::base::fork::{is_forked_child, unblock};
+pub use crate::base::environment::{parse_duration, variable};
+use crate::base::error::Error;
+pub use crate::base::fork::unblock;
 use crate::provider::Provider;
-pub use crate::provider::{Annotate, LocalAddress, LocalAddresses, Scope};
-pub use crate::runtime::{before_exit, own_runtime, postpone_wakes};
+pub use crate::provider::{LocalAddress, LocalAddresses, Scope, numa_nodes};
+pub use crate::reactor::Arrived;
+pub use crate::runtime::{
+    Supervision, default_parallelism, is_readable, may_have_io_driver, own_runtime, register,
+};
 
 /// The endpoint through which `peer` is reached.
 #[inline]
@@ -24,10 +31,53 @@ pub fn restricted(peer: &Peer, restriction: Restriction) -> (Peer, CancelScope) 
     (peer.through(endpoint), scope)
 }
 
-/// Whether a dropped region is freed once no peer is using it, though the endpoints stay open.
-pub fn releases_dropped_regions(domain: &crate::Domain) -> bool {
-    domain.provider().quirks.region_close_lets_go
-        || domain.shared().lock().core.workarounds.follows_keys()
+/// The same peer, with reads and writes that are paced, and that its other handles' transfers may pass.
+pub fn for_bulk(peer: &Peer) -> Peer {
+    peer.clone().for_bulk()
+}
+
+/// Like [`Domain::assist`], and the waiter's Tokio runtime may come to watch the domain's descriptors.
+pub fn assist_with_watcher(domain: &Domain) -> Assist {
+    Assist::new(domain, true)
+}
+
+/// Takes the domain's descriptors from any watcher, for a caller that must not wait for that one's runtime.
+#[inline]
+pub fn dismiss_watcher(domain: &Domain) {
+    (domain.shared().lock().core.waiters.activity).dismiss_watcher();
+}
+
+/// Has the domain's thread make progress from now on, for a waiter that does not spin.
+pub fn leave_to_thread(domain: &Domain) {
+    domain.shared().leave_to_thread();
+}
+
+/// Sends `parts` as one message with no copy of ours, if the built-in provider has room for it now.
+#[inline]
+pub fn send_direct(peer: &Peer, parts: [&[u8]; 2]) -> bool {
+    let shared = peer.shared();
+    shared.provider.quirks.built_in && shared.lock().send_direct(peer.destination(), parts)
+}
+
+/// Offers `accept` the next message of the peer's endpoint while that is still in the built-in provider's ring.
+/// It runs under the domain's lock. With `may_spin`, this waits a few microseconds for a message.
+#[inline]
+pub fn take_direct<T>(
+    peer: &Peer,
+    may_spin: bool,
+    accept: impl FnMut(Arrived<'_>) -> Option<T>,
+) -> Option<T> {
+    (peer.shared()).take_direct(peer.endpoint().id(), may_spin, accept)
+}
+
+/// Whether the domain has not been shut down.
+pub fn is_running(domain: &Domain) -> bool {
+    !domain.shared().tasks.is_stopping()
+}
+
+/// Closes a peer's connection without delivering what is left, so that the provider lets go of all its memory.
+pub fn abort_connection(peer: &Peer, error: Error) {
+    peer.shared().lock().abort(peer.endpoint().id(), error);
 }
 
 /// Whether the provider is reached without libfabric.

@@ -50,17 +50,21 @@ mod models;
 #[cfg(feature = "cuda")]
 pub use api::cuda;
 pub use api::memory::{
-    Access, ForeignMemory, Region, RegionMemory, Registrable, RemoteRegion, Source, Target,
+    Access, ForeignMemory, Region, RegionMemory, Registrable, RemoteRegion, Revocation, Source,
+    Target,
 };
 pub use api::transfer::{CompletionLevel, Transfer};
 pub use api::{
-    Arrivals, Assist, AtomicCall, AtomicOp, Batch, Cancelled, CompareOp, Counter, CounterEvents,
-    Dispatcher, Domain, DomainBuilder, Element, Immediate, Messages, Peer, RawDomain, RawPeer,
-    Receive, Received, RemoteAtomic, device, metrics,
+    Arrivals, Assist, AtomicCall, AtomicOp, Batch, CancelScope, Cancelled, CompareOp, Counter,
+    CounterEvents, Dispatcher, Domain, DomainBuilder, Element, Immediate, Messages, Peer,
+    PostedReceive, RawDomain, RawPeer, Received, RemoteAtomic, device, metrics,
 };
 pub use base::address::Address;
 pub use base::error::{Error, ErrorKind, Result, TransferError, TransferResult};
+pub use base::fork::is_forked_child;
 pub use mem::{Buffer, Envelope, Filter, Message, PeerId};
-pub use provider::{Capabilities, EndpointKind, Ordering, Provider, TrafficClass, providers};
-pub use reactor::{Metric, Metrics, Receives};
-pub use runtime::{JoinError, JoinHandle, Policy, spawn_local};
+pub use provider::{
+    Annotate, Capabilities, EndpointKind, Ordering, Provider, TrafficClass, providers,
+};
+pub use reactor::{Metric, Metrics, ReceiveBuffers};
+pub use runtime::{JoinError, JoinHandle, Policy, before_exit, postpone_wakes, spawn_local};

@@ -160,10 +160,10 @@ fn a_cycle_would_be_noticed() {
 }
 
 #[test]
-fn jobs_need_only_the_public_api() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fabric-async/src/job");
-    let paths = children(&folder, &["job".to_owned()])
-        .into_values()
+fn jobs_and_paged_transfers_need_only_the_public_api() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fabric-async/src");
+    let paths = (["job", "transfer"].into_iter())
+        .flat_map(|name| children(&source.join(name), &[name.to_owned()]).into_values())
         .flatten();
     let hidden = paths.filter(|path| path.iter().any(|name| name == "fabric_rt"));
     assert_eq!(Vec::from_iter(hidden), Vec::<Segments>::new());

@@ -1,9 +1,9 @@
-//! All-reduce on the library and on MPICH, each started by MPICH's `mpiexec` on this host.
+//! Collectives on the library and on MPICH, each started by MPICH's `mpiexec` on this host.
 
 pub(crate) mod rank;
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs, thread};
 
@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde::Serialize;
 use tempfile::TempDir;
 
+use self::rank::Collective;
 use crate::case::name;
 use crate::size::{self, Sizes};
 
@@ -21,15 +22,24 @@ const NEEDS_MPICH: &str = "this needs MPICH (in Debian, the packages mpich and l
 
 #[derive(Debug, Args)]
 pub(crate) struct Options {
-    /// The libfabric provider. MPICH is run on shared memory beside shm, and on TCP beside any other
+    /// The libfabric provider. MPICH is run on shared memory beside local and shm, and on TCP beside any other
     #[arg(long, default_value = "local", value_parser = crate::cli::provider)]
     provider: String,
+
+    /// The collectives to measure, separated by commas
+    #[arg(
+        long,
+        default_value = "allreduce",
+        value_delimiter = ',',
+        ignore_case = true
+    )]
+    collective: Vec<Collective>,
 
     /// The number of ranks, each pinned to a core if there are enough
     #[arg(long, short = 'n', default_value_t = 2, value_parser = value_parser!(u16).range(1..))]
     ranks: u16,
 
-    /// Bytes of doubles to sum, in multiples of 8: a size, a range such as 8..1M, or a list of these
+    /// Bytes of doubles on each rank, in multiples of 8 and rounded up to equal shares: a size, a range such as 8..1M, or a list of these
     #[arg(long, default_value = "8,16MiB")]
     size: Sizes,
 
@@ -69,14 +79,14 @@ enum Via {
 /// The field names are the JSON format.
 #[derive(Serialize)]
 struct Row<'a> {
-    benchmark: &'static str,
+    benchmark: Collective,
     provider: &'a str,
     ranks: u16,
     via: Via,
     size: usize,
     iters: u32,
     runs: u32,
-    /// The time of one call on rank 0.
+    /// The time of one call on the slowest rank.
     mean_ns: f64,
     mean_ratio: f64,
 }
@@ -105,10 +115,27 @@ pub(crate) fn main(options: &Options) -> Result<()> {
         );
     }
 
+    for &collective in &options.collective {
+        match measure(options, collective, &mpich) {
+            Err(error)
+                if error
+                    .downcast_ref::<io::Error>()
+                    .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+            {
+                break;
+            }
+            result => result?,
+        }
+    }
+    Ok(())
+}
+
+fn measure(options: &Options, collective: Collective, mpich: &Path) -> Result<()> {
     let mut heading = (!options.json).then(|| {
         let (ranks, provider) = (options.ranks, &options.provider);
         format!(
-            "allreduce of {ranks} ranks on {provider}\n{}",
+            "{} of {ranks} ranks on {provider}\n{}",
+            name(collective),
             line(["size", "via", "mean us", "ratio"].map(String::from))
         )
     });
@@ -119,14 +146,18 @@ pub(crate) fn main(options: &Options) -> Result<()> {
             for (&via, means) in options.via.iter().zip(&mut means) {
                 let mut command = options.launcher();
                 match via {
-                    Via::Mpich => command.arg(&mpich),
+                    Via::Mpich => command.arg(mpich),
                     Via::Library => command
                         .arg(env::current_exe()?)
                         .args(["allreduce-rank", &options.provider]),
                 };
-                command.args(
-                    [size / 8, iters as usize / 10 + 1, iters as usize].map(|n| n.to_string()),
-                );
+                let count = match collective {
+                    Collective::Allreduce | Collective::Broadcast => size / 8,
+                    _ => (size / 8).next_multiple_of(options.ranks.into()),
+                };
+                command
+                    .arg(name(collective))
+                    .args([count, iters as usize / 10 + 1, iters as usize].map(|n| n.to_string()));
                 means.push(elapsed_ns(command, via).with_context(|| name(via))? / f64::from(iters));
             }
         }
@@ -134,7 +165,7 @@ pub(crate) fn main(options: &Options) -> Result<()> {
         let mut text = heading.take().unwrap_or_default();
         for (&via, &mean_ns) in options.via.iter().zip(&medians) {
             let row = Row {
-                benchmark: "allreduce",
+                benchmark: collective,
                 provider: &options.provider,
                 ranks: options.ranks,
                 via,
@@ -150,10 +181,7 @@ pub(crate) fn main(options: &Options) -> Result<()> {
                 row.line()
             };
         }
-        match io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
-            result => result?,
-        }
+        io::stdout().write_all(text.as_bytes())?;
     }
     Ok(())
 }

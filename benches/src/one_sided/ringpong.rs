@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use fabric_async::job::{Group, RingBuilder, RingReceiver, RingSender};
+use fabric_async::job::{Group, Ring, RingReceiver, RingSender};
 use serde::Serialize;
 
 use super::Common;
@@ -97,7 +97,7 @@ impl Player {
         size: usize,
     ) -> Result<Self> {
         let (ring, other) = (
-            RingBuilder::new(group, id).slots(slots).slot_size(size),
+            Ring::builder(group, id).slots(slots).slot_size(size),
             1 - group.rank(),
         );
         let (sender, receiver) = futures::try_join!(ring.send_to(other), ring.recv_from(other))?;

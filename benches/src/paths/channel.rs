@@ -20,8 +20,8 @@ pub(super) async fn measure(
     side: Side,
     flush: Flush,
 ) -> Result<(Samples, Side, Channel)> {
-    let mut channel =
-        Channel::new(service::stream(&case, &side).await?).with_max_message_size(case.size);
+    let mut channel = Channel::new(service::stream(&case, &side).await?);
+    channel.set_max_message_size(case.size);
     let ((sends, send_size), (receives, receive_size)) = case.traffic(side.role);
     let outgoing: Vec<Bytes> = (0..sends)
         .map(|_| vec![PAYLOAD; send_size].into())

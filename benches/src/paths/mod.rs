@@ -18,12 +18,14 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use fabric_async::net::{FabricListener, FabricListenerBuilder, FabricStream, FabricStreamBuilder};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::{self, Runtime};
 
 use self::channel::Flush;
 use self::grpc::Over;
 pub(crate) use self::raw::halo::run as raw_halo;
+pub(crate) use self::stream::connect as tcp_stream;
 use crate::case::{Case, Memory, Mode, Op, Role, name};
 use crate::control::Control;
 use crate::meter::Samples;
@@ -141,4 +143,13 @@ fn runtime(case: &Case) -> Result<Runtime> {
         builder.worker_threads(workers.max(1));
     }
     Ok(builder.enable_all().build()?)
+}
+
+/// The default settings of a stream's two ends, but for its transport.
+pub(crate) fn stream_builders(transport: &str) -> (FabricListenerBuilder, FabricStreamBuilder) {
+    let (server, client) = (FabricListener::builder(), FabricStream::builder());
+    match transport {
+        "socket" => (server.without_libfabric(), client.without_libfabric()),
+        provider => (server.provider(provider), client.provider(provider)),
+    }
 }

@@ -30,7 +30,7 @@ pub(super) async fn over_fabric(case: Case, side: Side) -> Result<(Samples, Side
     ))
 }
 
-pub(super) async fn connect(side: &Side) -> Result<TcpStream> {
+pub(crate) async fn connect(side: &Side) -> Result<TcpStream> {
     let stream = match side.role {
         Role::Initiator => TcpStream::connect(side.control.recv::<SocketAddr>()?).await,
         Role::Target => listen(side).await?.accept().await.map(|(stream, _)| stream),
@@ -54,7 +54,7 @@ async fn measure(
 ) -> Result<Meter> {
     let ((sends, send_size), (_, receive_size)) = case.traffic(side.role);
     let outgoing = vec![vec![PAYLOAD; send_size]; sends];
-    let mut incoming = vec![vec![BLANK; receive_size]; case.receives(side.role).0];
+    let mut incoming = vec![vec![BLANK; receive_size]; case.receive_buffers(side.role).0];
     let mut turn = 0;
     let mut next = |count| {
         turn += 1;

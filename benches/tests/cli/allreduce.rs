@@ -25,6 +25,22 @@ fn allreduce_runs_on_the_library_and_on_mpich() {
 }
 
 #[test]
+fn the_other_collectives_run_on_more_ranks_than_cores() {
+    let _turn = turn();
+    let names = ["broadcast", "allgather", "reduce-scatter", "alltoall"];
+    let args = format!(
+        "allreduce --collective {} -n 3 --size 1K --iters 2 --json",
+        names.join(",")
+    );
+    let rows = Program::start(&args).json();
+    let expected = names.into_iter().flat_map(|name| [name; 2]);
+    assert!(
+        rows.iter().map(|row| &row["benchmark"]).eq(expected),
+        "{rows:?}"
+    );
+}
+
+#[test]
 fn allreduce_refuses_bad_input() {
     Program::start("allreduce --size 12").fails_with("multiple of 8");
     Program::start("allreduce --via library --provider nonesuch").fails_with("no provider matches");

@@ -2,10 +2,13 @@
 
 mod allreduce;
 mod bench;
+mod check;
 mod compare;
 mod gpu;
 mod info;
+mod load;
 mod one_sided;
+mod pages;
 mod process;
 
 use std::io::Write;

@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use bytemuck::cast_slice_mut;
-use fabric_async::{Endpoint, Peer};
+use anyhow::{Context, Result, anyhow, ensure};
+use fabric_async::transfer::Session;
 use fabric_example_model::State;
-use futures::future::try_join_all;
+use futures::StreamExt;
+use futures::stream::{self, LocalBoxStream};
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use crate::children::Death;
 use crate::launch::Launch;
-use crate::messages::{Card, Mailbox, Order, Plan, Report, send};
+use crate::messages::{Plan, RankInfo, Report, Request, recv, send};
 use crate::options::Options;
 use crate::progress::{Interruptions, Progress};
-use crate::schedule::{Mode, Schedule, Task, Update, Version};
-use crate::shard::{RemoteShard, velocity_slot};
+use crate::schedule::{Mode, Schedule, Update};
+use crate::shards::{Shards, fill, numbers};
 use crate::status::WorkerStatus;
 
 pub(crate) struct Coordinator<'a> {
@@ -23,9 +23,8 @@ pub(crate) struct Coordinator<'a> {
     options: &'a Options,
     progress: &'a mut Progress,
     schedule: Schedule,
-    reports: Mailbox<Report>,
-    shards: Vec<RemoteShard>,
-    workers: Vec<Peer>,
+    shards: Shards,
+    workers: Vec<Session>,
     /// The seconds that each worker has had for its task. They are counted, rather than read from a
     /// clock, so that a pause of this process is not held against the workers.
     waited: Vec<u32>,
@@ -33,40 +32,44 @@ pub(crate) struct Coordinator<'a> {
 
 impl<'a> Coordinator<'a> {
     pub(crate) fn new(
-        endpoint: &Endpoint,
         plan: Plan,
-        cards: &[Card],
+        shards: Shards,
+        workers: Vec<Session>,
         options: &'a Options,
         progress: &'a mut Progress,
-    ) -> Result<Self> {
+    ) -> Self {
         let steps = progress.status.borrow().step..options.steps.into();
-        let (mode, batch) = (options.mode, options.batch.into());
-        let workers = (cards[plan.servers..].iter()).map(|card| endpoint.insert(&card.address));
-        Ok(Self {
+        Self {
             plan,
             options,
             progress,
-            schedule: Schedule::new(mode, plan.servers, plan.workers, batch, steps),
-            reports: Mailbox::new(endpoint),
-            shards: RemoteShard::all(endpoint, &plan, cards)?,
-            workers: workers.collect::<Result<_, _>>()?,
+            schedule: Schedule::new(options.mode, plan.workers, options.batch.into(), steps),
+            shards,
+            workers,
             waited: vec![0; plan.workers],
-        })
+        }
     }
 
-    pub(crate) fn introduce(&self, cards: &[Card]) {
+    pub(crate) fn introduce(&self, provider: &str, ranks: &[RankInfo]) {
         let mode = match self.options.mode {
             Mode::Sync => "synchronous",
             Mode::Async => "asynchronous",
         };
-        let provider = self.shards[0].server.domain().provider();
-        println!("training: {mode}, on {}", provider.name());
-        for (number, (shard, card)) in self.shards.iter().zip(cards).enumerate() {
-            let (pid, parameters) = (card.pid, shard.parameters());
-            println!("server {number}: pid {pid}, parameters {parameters:?}");
+        println!("training: {mode}, on {provider}");
+        let edge = |server: usize| {
+            self.plan
+                .shape
+                .parameters()
+                .min(server * self.plan.shard_len())
+        };
+        for (number, RankInfo { pid, .. }) in ranks[..self.plan.servers].iter().enumerate() {
+            println!(
+                "server {number}: pid {pid}, parameters {:?}",
+                edge(number)..edge(number + 1)
+            );
         }
-        for (number, card) in cards[self.plan.servers..].iter().enumerate() {
-            let (pid, device) = (card.pid, card.device.clone().unwrap_or_default());
+        for (number, rank) in ranks[self.plan.servers..].iter().enumerate() {
+            let (pid, device) = (rank.pid, rank.device.clone().unwrap_or_default());
             println!("worker {number}: pid {pid}, {device}");
             self.progress.status.send_modify(|status| {
                 status.workers.push(WorkerStatus {
@@ -84,9 +87,9 @@ impl<'a> Coordinator<'a> {
         let mut interruptions = Interruptions::catch()?;
         let mut seconds = interval(Duration::from_secs(1));
         seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        self.preload(&state).await?;
+        self.patiently(self.preload(&state)).await?;
         self.progress.start_clock();
-        let mut verified = 0_u64;
+        let (mut reports, mut verified) = (self.reports(), 0_u64);
         loop {
             while let Some(update) = self.schedule.next_update() {
                 self.apply(update).await?;
@@ -99,19 +102,23 @@ impl<'a> Coordinator<'a> {
             }
             ensure!(self.schedule.survivors() > 0, "no worker is left");
             for (worker, task) in self.schedule.assign() {
-                self.hand_out(worker, task);
+                self.waited[worker] = 0;
+                // If it fails, the worker's death or `count_second` deals with it.
+                if let Err(error) = send(&self.workers[worker], &task).await {
+                    tracing::debug!(worker, %error, "a task was not sent");
+                }
             }
             let is_live_worker = |rank: usize| {
                 (rank.checked_sub(self.plan.servers))
                     .is_some_and(|worker| self.schedule.is_alive(worker))
             };
             tokio::select! {
-                report = self.reports.next() => match report? {
-                    Report::Landed { worker } => self.schedule.landed(worker),
-                    Report::Loss { sum, images } => self.progress.add_loss(sum, images)?,
-                    Report::Verified { is_whole: true } => verified += 1,
-                    Report::Verified { is_whole: false } => bail!("a worker pulled torn weights"),
-                },
+                Some((worker, report)) = reports.next() => {
+                    ensure!(report.is_whole != Some(false), "a worker pulled torn weights");
+                    verified += u64::from(report.is_whole.is_some());
+                    self.progress.add_loss(report.loss, report.images)?;
+                    self.schedule.landed(worker);
+                }
                 death = launch.death_of(is_live_worker) => self.bury(death),
                 _ = seconds.tick() => self.count_second(launch)?,
                 () = interruptions.next() => self.schedule.wind_down(),
@@ -119,24 +126,26 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    async fn preload(&self, state: &State) -> Result<()> {
-        for shard in &self.shards {
-            shard.preload(0, &state.weights).await?;
-            (shard.preload(velocity_slot(&self.plan), &state.velocity)).await?;
-        }
-        self.order(&Order::Start { step: state.step }).await
+    /// Each worker's reports end with its session.
+    fn reports(&self) -> LocalBoxStream<'static, (usize, Report)> {
+        let from = |(worker, session): (usize, &Session)| {
+            let next = move |session: Session| async move {
+                Some(((worker, recv(&session).await.ok()?), session))
+            };
+            stream::unfold(session.clone(), next).boxed_local()
+        };
+        stream::select_all(self.workers.iter().enumerate().map(from)).boxed_local()
     }
 
-    fn hand_out(&mut self, worker: usize, task: Task) {
-        self.waited[worker] = 0;
-        let peer = self.workers[worker].clone();
-        // A send to a worker that has just died can take until its time limit, and must not hold up the
-        // others. If it fails, that death or `count_second` deals with it.
-        tokio::spawn(async move {
-            if let Err(error) = send(&peer, &task).await {
-                tracing::debug!(worker, %error, "a task was not sent");
-            }
-        });
+    async fn preload(&self, state: &State) -> Result<()> {
+        for (inbox, numbers) in [&state.weights, &state.velocity].into_iter().enumerate() {
+            let mut pages = self.shards.outgoing()?;
+            fill(&mut pages, numbers)?;
+            self.shards.push(inbox, pages).await?;
+        }
+        self.shards
+            .order(&Request::Start { step: state.step })
+            .await
     }
 
     async fn apply(&mut self, update: Update) -> Result<()> {
@@ -146,7 +155,8 @@ impl<'a> Coordinator<'a> {
                 status.workers[worker].gradients += 1;
             }
         });
-        self.order(&Order::Apply(update)).await?;
+        self.patiently(self.shards.order(&Request::Apply(update)))
+            .await?;
         self.progress.reach(step);
         if self.progress.is_checkpoint_due(step) {
             let state = self.collect().await?;
@@ -158,35 +168,23 @@ impl<'a> Coordinator<'a> {
     /// Pulls the latest state. No update is ordered meanwhile, so its slots stay as they are.
     async fn collect(&self) -> Result<State> {
         let latest = self.schedule.latest();
-        let velocity = Version {
-            slot: velocity_slot(&self.plan),
-            ..latest
+        let pull = async |slot| {
+            let mut numbers = numbers(&self.patiently(self.shards.pull(slot)).await?.0)?;
+            numbers.truncate(self.plan.shape.parameters());
+            anyhow::Ok(numbers)
         };
-        self.order(&Order::PublishVelocity).await?;
-        let both = async { tokio::try_join!(self.pull(latest), self.pull(velocity)) };
-        let limit = Duration::from_secs(self.options.timeout.into());
-        let (weights, velocity) = (timeout(limit, both).await)
-            .map_err(|_| anyhow!("a server did not answer within {limit:?}"))??;
         Ok(State {
             step: latest.step,
-            weights,
-            velocity,
+            weights: pull(Some(latest.slot)).await?,
+            velocity: pull(None).await?,
         })
     }
 
-    async fn pull(&self, version: Version) -> Result<Vec<f32>> {
-        let parts = (self.shards.iter())
-            .map(|shard| shard.pull(version, Vec::<u8>::with_capacity(shard.bytes().len())));
-        let mut all = vec![0.0; self.plan.shape.parameters()];
-        cast_slice_mut(&mut all).copy_from_slice(&try_join_all(parts).await?.concat());
-        Ok(all)
-    }
-
-    async fn order(&self, order: &Order) -> Result<()> {
-        for shard in &self.shards {
-            shard.blame(send(&shard.server, order).await)?;
-        }
-        Ok(())
+    async fn patiently<T>(&self, calls: impl Future<Output = Result<T>>) -> Result<T> {
+        let limit = Duration::from_secs(self.options.timeout.into());
+        timeout(limit, calls)
+            .await
+            .map_err(|_| anyhow!("a server did not answer within {limit:?}"))?
     }
 
     fn bury(&mut self, Death { rank, cause }: Death) {

@@ -1,7 +1,7 @@
 //! How the processes start, meet and end: as the ranks of a launcher's job, or as our own children.
 //!
 //! A [`Group`] fails on every rank when one dies, which suits a launcher. Our own children outlive each
-//! other, so they use plain endpoints.
+//! other, so they have only sessions.
 
 use std::future::pending;
 use std::net::Ipv4Addr;
@@ -9,20 +9,27 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fabric_async::job::{Group, Reduction};
-use fabric_async::{Capabilities, Domain, DomainBuilder, Endpoint, EndpointKind, Policy};
+use fabric_async::net::{FabricListener, FabricStream};
+use fabric_async::transfer::{Session, SessionListener};
+use fabric_async::{Domain, DomainBuilder, EndpointKind, Policy};
 use fabric_examples::{Place, one_line};
 use futures::FutureExt;
-use futures::future::LocalBoxFuture;
+use futures::future::{LocalBoxFuture, try_join_all};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::children::{Children, Death, Line};
-use crate::messages::MAX_WORKERS;
+use crate::messages::{MAX_WORKERS, RankInfo};
 use crate::options::Options;
 
-const NEEDS: Capabilities = Capabilities::RMA
-    .union(Capabilities::ATOMIC)
-    .union(Capabilities::TAGGED);
+/// `--timeout` deals with a worker that is frozen, and a pause of the whole run does no harm.
+const KEEP_ALIVE: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// Where one process takes sessions, and opens them.
+pub(crate) struct Node {
+    pub(crate) domain: Domain,
+    pub(crate) listener: SessionListener,
+}
 
 pub(crate) enum Launch {
     Job(Group),
@@ -86,24 +93,21 @@ impl Launch {
         Ok((servers, workers))
     }
 
-    /// Opens this process's endpoint, on a domain of its own. A worker with a GPU begins the builder.
-    pub(crate) async fn open_endpoint(
+    /// Opens this process's node, on a domain of its own. A worker with a GPU begins the builder.
+    pub(crate) async fn open_node(
         &self,
         options: &Options,
         near_gpu: Option<DomainBuilder>,
-    ) -> Result<Endpoint> {
+    ) -> Result<Node> {
         let gpu_chooses_card = near_gpu.is_some() && options.place.domain.is_none();
         let mut builder = (near_gpu.unwrap_or_else(Domain::builder))
             .endpoint_kind(EndpointKind::Reliable)
-            .capabilities(NEEDS)
             // Spinning would take the cores from the arithmetic.
             .policy(Policy::Sleeping);
         if let Self::Job(group) = self {
-            // Where the group went, the ranks reach each other. But plain tcp has no atomics.
+            // Where the group went, the ranks reach each other.
             let provider = group.domain().provider();
-            if provider.capabilities().contains(NEEDS) {
-                builder = builder.provider(provider.name());
-            }
+            builder = builder.provider(provider.name());
             if !(gpu_chooses_card && provider.is_hardware()) {
                 builder = builder.domain_name(provider.domain_name());
                 if let Some(address) = provider.address() {
@@ -114,7 +118,7 @@ impl Launch {
             let Place { provider, domain } = &options.place;
             builder = match (provider, domain) {
                 (Some(name), _) => builder.provider(name),
-                (None, None) => builder.provider("tcp;ofi_rxm"),
+                (None, None) => builder.provider("local"),
                 (None, Some(_)) => builder,
             };
             builder = match domain {
@@ -122,7 +126,29 @@ impl Launch {
                 None => builder.address(Ipv4Addr::LOCALHOST),
             };
         }
-        Ok(Endpoint::builder().domain(&builder.build()?).open().await?)
+        let domain = builder.build()?;
+        let provider = domain.provider();
+        let ip = match provider.address() {
+            Some(ip) => ip,
+            None if provider.is_host_local() || !matches!(self, Self::Job(_)) => {
+                Ipv4Addr::LOCALHOST.into()
+            }
+            None => {
+                fabric_async::process::local_addresses()
+                    .first()
+                    .context("this host has no address")?
+                    .0
+            }
+        };
+        let listener = FabricListener::builder()
+            .domain(&domain)
+            .keep_alive(KEEP_ALIVE)
+            .bind((ip, 0))
+            .await?;
+        Ok(Node {
+            listener: SessionListener::new([listener])?,
+            domain,
+        })
     }
 
     /// Gives every rank's value. If any rank has an error, so has the run.
@@ -215,6 +241,21 @@ impl Launch {
             Self::Parent(children) => children.dismiss().await,
             Self::Child { .. } => {}
         }
+    }
+}
+
+impl Node {
+    pub(crate) async fn connect(&self, ranks: &[RankInfo]) -> Result<Vec<Session>> {
+        let stream = FabricStream::builder()
+            .domain(&self.domain)
+            .keep_alive(KEEP_ALIVE);
+        let connect = async |rank: &RankInfo| {
+            Session::builder()
+                .rail_with(rank.address, stream.clone())
+                .connect()
+                .await
+        };
+        Ok(try_join_all(ranks.iter().map(connect)).await?)
     }
 }
 

@@ -1,81 +1,51 @@
 //! What a worker needs of a device, and the CPU as one.
 
-use std::ops::Range;
-
 use anyhow::Result;
-use bytemuck::{cast_slice, cast_slice_mut};
-use fabric_async::{Access, Endpoint, Region, Source, Target};
+use fabric_async::transfer::Pages;
 use fabric_example_model::{Images, Shape, cpu};
 
-/// Keeps a copy of the weights and a gradient where transfers can reach them, and computes the one
-/// from the other.
-pub(crate) trait Learner {
-    type Buffer: Source + Target;
+use crate::shards::{fill, numbers};
 
-    /// The device, and the path that transfers take.
+/// Computes a gradient from the weights. Both are in pages on its device, which follow each other there.
+pub(crate) trait Learner {
     fn describe(&self) -> String;
 
-    fn weights(&self, bytes: Range<usize>) -> Result<Self::Buffer>;
+    /// Fills `gradient`, and gives the loss. Both are sums over the images.
+    async fn learn(
+        &mut self,
+        weights: &Pages,
+        images: &Images,
+        gradient: &mut Pages,
+    ) -> Result<f32>;
 
-    fn gradient(&self, bytes: Range<usize>) -> Result<Self::Buffer>;
-
-    /// Replaces the gradient, and gives the loss. Both are sums over the images.
-    async fn learn(&mut self, images: &Images) -> Result<f32>;
-
-    async fn copy_weights(&self) -> Result<Vec<f32>>;
+    async fn copy_weights(&self, weights: &Pages) -> Result<Vec<f32>>;
 }
 
 pub(crate) struct CpuLearner {
-    shape: Shape,
-    weights: Region,
-    gradient: Region,
+    pub(crate) shape: Shape,
     /// Why there is no GPU, if one was looked for.
-    excuse: Option<String>,
-}
-
-impl CpuLearner {
-    pub(crate) async fn new(
-        endpoint: &Endpoint,
-        shape: Shape,
-        excuse: Option<String>,
-    ) -> Result<Self> {
-        let register = || endpoint.register(4 * shape.parameters(), Access::empty());
-        Ok(Self {
-            shape,
-            weights: register().await?,
-            gradient: register().await?,
-            excuse,
-        })
-    }
+    pub(crate) excuse: Option<String>,
 }
 
 impl Learner for CpuLearner {
-    type Buffer = Region;
-
     fn describe(&self) -> String {
         match &self.excuse {
-            None => "device cpu, path host memory".into(),
-            Some(excuse) => format!("device cpu, path host memory (no GPU: {excuse})"),
+            None => "device cpu".into(),
+            Some(excuse) => format!("device cpu (no GPU: {excuse})"),
         }
     }
 
-    fn weights(&self, bytes: Range<usize>) -> Result<Region> {
-        Ok(self.weights.slice(bytes)?)
-    }
-
-    fn gradient(&self, bytes: Range<usize>) -> Result<Region> {
-        Ok(self.gradient.slice(bytes)?)
-    }
-
-    async fn learn(&mut self, images: &Images) -> Result<f32> {
-        let (loss, gradient) = cpu::gradient(self.shape, &self.copy_weights().await?, images);
-        self.gradient.copy_from(0, cast_slice(&gradient))?;
+    async fn learn(&mut self, weights: &Pages, images: &Images, pages: &mut Pages) -> Result<f32> {
+        let (loss, gradient) = cpu::gradient(
+            self.shape,
+            &numbers(weights)?[..self.shape.parameters()],
+            images,
+        );
+        fill(pages, &gradient)?;
         Ok(loss)
     }
 
-    async fn copy_weights(&self) -> Result<Vec<f32>> {
-        let mut weights = vec![0.0; self.shape.parameters()];
-        self.weights.copy_to(0, cast_slice_mut(&mut weights))?;
-        Ok(weights)
+    async fn copy_weights(&self, weights: &Pages) -> Result<Vec<f32>> {
+        numbers(weights)
     }
 }

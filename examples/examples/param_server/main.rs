@@ -6,7 +6,7 @@
 //! ```
 //!
 //! The first ranks are servers, and the rest are workers. Rank 0 is also the coordinator. Start to
-//! read at [`shard`], which has the one-sided transfers, and at [`schedule`], which keeps them apart.
+//! read at [`shards`] and [`server`], which have the transfers, and at [`schedule`], which orders them.
 //! The network itself is in `examples/model`.
 
 mod alone;
@@ -25,7 +25,7 @@ mod progress;
 mod roles;
 mod schedule;
 mod server;
-mod shard;
+mod shards;
 mod status;
 mod worker;
 

@@ -1,17 +1,15 @@
-//! What the processes tell each other. These are small; weights and gradients never travel in them.
+//! What the processes tell each other. These are small; weights and gradients travel as pages.
 
-use std::marker::PhantomData;
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
-use fabric_async::{Address, Endpoint, Filter, Peer, Receive, RemoteRegion};
+use fabric_async::transfer::{RemoteLease, Session};
 use fabric_example_model::{Optimizer, Shape};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::schedule::{Task, Update};
+use crate::schedule::Update;
 
-/// It holds an update that names every one of [`MAX_WORKERS`].
-const MAX_MESSAGE: usize = 8192;
 pub(crate) const MAX_WORKERS: usize = 1024;
 
 /// What rank 0 decides, and tells the others when they meet.
@@ -28,80 +26,55 @@ pub(crate) struct Plan {
 
 /// What each rank answers.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Card {
+pub(crate) struct RankInfo {
     pub(crate) pid: u32,
-    pub(crate) address: Address,
-    /// A server's.
-    pub(crate) memory: Option<RemoteRegion>,
-    /// A worker's, with the path that its transfers take.
+    pub(crate) address: SocketAddr,
+    /// A worker's.
     pub(crate) device: Option<String>,
 }
 
-/// From the coordinator to the servers.
+/// To a server, which answers each once it is done. With `--verify`, the answer to a pull is the shard's checksum.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
-    /// Take up the state that was written to slot 0 and to the velocity's slot.
+pub(crate) enum Request {
+    /// Write the weights of this slot, or else the velocity.
+    Pull {
+        slot: Option<usize>,
+        to: RemoteLease,
+    },
+    Push {
+        inbox: usize,
+        from: RemoteLease,
+    },
+    /// Take the weights from inbox 0, and the velocity from inbox 1.
     Start {
         step: u64,
     },
     Apply(Update),
-    /// Publish the velocity too, for a checkpoint.
-    PublishVelocity,
 }
 
-/// To the coordinator.
+/// A worker's answer to a task, once every server has its gradient.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Report {
-    /// A server has this worker's gradient.
-    Landed { worker: usize },
-    /// A worker's loss, summed over its images; `None` if that is not finite.
-    Loss { sum: Option<f32>, images: usize },
-    /// A worker has compared the weights that it pulled with the servers' checksums.
-    Verified { is_whole: bool },
+pub(crate) struct Report {
+    /// Summed over the images; `None` if that is not finite.
+    pub(crate) loss: Option<f32>,
+    pub(crate) images: usize,
+    /// With `--verify`, whether the weights that it pulled had the servers' checksums.
+    pub(crate) is_whole: Option<bool>,
 }
 
-/// Each kind has a tag, because rank 0 has two roles on one endpoint.
-pub(crate) trait Message: Serialize + DeserializeOwned {
-    const TAG: u64;
-}
-
-impl Message for Order {
-    const TAG: u64 = 1;
-}
-
-impl Message for Report {
-    const TAG: u64 = 2;
-}
-
-impl Message for Task {
-    const TAG: u64 = 3;
-}
-
-/// Receives the messages of one kind.
-pub(crate) struct Mailbox<M> {
-    endpoint: Endpoint,
-    receive: Receive<Vec<u8>>,
-    kind: PhantomData<M>,
-}
-
-impl<M: Message> Mailbox<M> {
-    pub(crate) fn new(endpoint: &Endpoint) -> Self {
-        Self {
-            endpoint: endpoint.clone(),
-            receive: endpoint.recv_matching(Vec::with_capacity(MAX_MESSAGE), Filter::tag(M::TAG)),
-            kind: PhantomData,
-        }
-    }
-
-    /// It is cancel safe, because the receive stays posted.
-    pub(crate) async fn next(&mut self) -> Result<M> {
-        let received = (&mut self.receive).await?.context("the endpoint closed")?;
-        *self = Self::new(&self.endpoint);
-        Ok(serde_json::from_slice(received.buffer())?)
+impl Plan {
+    /// The parameters in each server's shard, which is one page. The last ones are padded with zeros.
+    pub(crate) fn shard_len(&self) -> usize {
+        self.shape.parameters().div_ceil(self.servers)
     }
 }
 
-pub(crate) async fn send<M: Message>(peer: &Peer, message: &M) -> Result<()> {
-    peer.send(serde_json::to_vec(message)?).tag(M::TAG).await?;
-    Ok(())
+pub(crate) async fn send(session: &Session, message: &impl Serialize) -> Result<()> {
+    Ok(session.send(&serde_json::to_vec(message)?).await?)
+}
+
+pub(crate) async fn recv<M: DeserializeOwned>(session: &Session) -> Result<M> {
+    Ok(serde_json::from_slice(
+        &session.recv().await?.context("the peer has gone")?,
+    )?)
 }

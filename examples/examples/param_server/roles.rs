@@ -1,19 +1,19 @@
-//! Sets each process up for its role. They meet twice: for rank 0's plan, and for each other's cards.
+//! Sets each process up for its role. They meet twice: for rank 0's plan, and for each other's addresses.
 
 use anyhow::{Context, Result, bail, ensure};
-use fabric_async::{Endpoint, RemoteRegion};
+use fabric_async::transfer::Pool;
 use fabric_example_model::State;
 use fabric_examples::one_line;
 
 use crate::coordinator::Coordinator;
 use crate::data::{self, Sequence};
-use crate::launch::Launch;
+use crate::launch::{Launch, Node};
 use crate::learner::{CpuLearner, Learner};
-use crate::messages::{Card, Plan};
+use crate::messages::{Plan, RankInfo};
 use crate::options::{DeviceChoice, Options};
 use crate::progress::Progress;
 use crate::server::Server;
-use crate::shard::RemoteShard;
+use crate::shards::Shards;
 use crate::worker::Worker;
 
 /// Rank 0: the coordinator, and the first server.
@@ -21,16 +21,25 @@ pub(crate) async fn lead(launch: &mut Launch, options: &Options) -> Result<()> {
     let prepared = prepare(launch, options).await;
     (launch.gather(prepared.as_ref().map(|(plan, ..)| Some(*plan)))).await?;
     let (plan, mut progress, state) = prepared?;
-    let (endpoint, mut server, cards) = meet_as_server(launch, options, plan).await?;
+    let (node, server, ranks) = meet_as_server(launch, options, plan).await?;
 
-    let mut coordinator = Coordinator::new(&endpoint, plan, &cards, options, &mut progress)?;
-    coordinator.introduce(&cards);
-    let itself = endpoint.insert(endpoint.address())?;
+    let (servers, workers) = ranks.split_at(plan.servers);
+    let shards = Shards {
+        servers: node.connect(servers).await?,
+        pool: Shards::pool(&plan).build().await?,
+    };
+    let mut coordinator = Coordinator::new(
+        plan,
+        shards,
+        node.connect(workers).await?,
+        options,
+        &mut progress,
+    );
+    coordinator.introduce(node.domain.provider().name(), &ranks);
     let fatal_death = launch.fatal_death(plan.servers);
     let state = tokio::select! {
-        // By itself, a transfer to a dead server could wait for its whole time limit.
         error = fatal_death => Err(error),
-        Err(error) = server.serve(&endpoint, &itself) => Err(error),
+        Err(error) = server.serve(&node.listener) => Err(error),
         state = coordinator.train(launch, state) => state,
     }?;
     // The result is saved first, so that nothing that goes wrong in leaving can lose it.
@@ -45,12 +54,12 @@ pub(crate) async fn follow(launch: &mut Launch, options: &Options) -> Result<()>
     if launch.rank() >= plan.servers {
         return choose_device(launch, options, plan).await;
     }
-    let (endpoint, mut server, cards) = meet_as_server(launch, options, plan).await?;
-    let (name, coordinator) = (name(launch, plan), endpoint.insert(&cards[0].address)?);
+    let (node, server, _) = meet_as_server(launch, options, plan).await?;
+    let name = name(launch, plan);
     tokio::select! {
         biased;
         ended = launch.end() => ended,
-        Err(error) = server.serve(&endpoint, &coordinator) => Err(error.context(name)),
+        Err(error) = server.serve(&node.listener) => Err(error.context(name)),
     }
 }
 
@@ -79,17 +88,19 @@ async fn meet_as_server(
     launch: &mut Launch,
     options: &Options,
     plan: Plan,
-) -> Result<(Endpoint, Server, Vec<Card>)> {
+) -> Result<(Node, Server, Vec<RankInfo>)> {
     let opening = async {
-        let endpoint = launch.open_endpoint(options, None).await?;
-        let server = Server::new(&endpoint, plan, launch.rank()).await?;
-        anyhow::Ok((endpoint, server))
+        anyhow::Ok((
+            launch.open_node(options, None).await?,
+            Server::new(plan).await?,
+        ))
     };
     let opened = opening.await.context(name(launch, plan));
-    let own = (opened.as_ref()).map(|(at, server)| card(at, Some(server.shard.remote()), None));
-    let cards = launch.gather(own).await?;
-    let (endpoint, server) = opened?;
-    Ok((endpoint, server, cards))
+    let ranks = launch
+        .gather(opened.as_ref().map(|(node, _)| info(node, None)))
+        .await?;
+    let (node, server) = opened?;
+    Ok((node, server, ranks))
 }
 
 async fn choose_device(launch: &mut Launch, options: &Options, plan: Plan) -> Result<()> {
@@ -107,9 +118,15 @@ async fn choose_device(launch: &mut Launch, options: &Options, plan: Plan) -> Re
         if let (DeviceChoice::Cuda, Some(error)) = (options.device, &excuse) {
             bail!("cannot use --device cuda: {}", one_line(error));
         }
-        let endpoint = launch.open_endpoint(options, None).await?;
-        let learner = CpuLearner::new(&endpoint, plan.shape, excuse.as_ref().map(one_line)).await?;
-        Ok((endpoint, learner))
+        let learner = CpuLearner {
+            shape: plan.shape,
+            excuse: excuse.as_ref().map(one_line),
+        };
+        Ok((
+            launch.open_node(options, None).await?,
+            Shards::pool(&plan).build().await?,
+            learner,
+        ))
     };
     let opened = on_cpu.await;
     work(launch, options, plan, opened).await
@@ -119,43 +136,45 @@ async fn work(
     launch: &mut Launch,
     options: &Options,
     plan: Plan,
-    opened: Result<(Endpoint, impl Learner)>,
+    opened: Result<(Node, Pool, impl Learner)>,
 ) -> Result<()> {
     let name = name(launch, plan);
-    let ready = opened.and_then(|(endpoint, learner)| {
+    let ready = opened.and_then(|(node, pool, learner)| {
         let images = data::training_set(&options.data)?;
         ensure!(
             data::fingerprint(&images) == plan.data_fingerprint,
             "{} holds other data than rank 0 has",
             options.data.display()
         );
-        Ok((endpoint, learner, images))
+        Ok((node, pool, learner, images))
     });
     let ready = ready.context(name.clone());
-    let own = (ready.as_ref()).map(|(at, learner, _)| card(at, None, Some(learner.describe())));
-    let cards = launch.gather(own).await?;
-    let (endpoint, learner, images) = ready?;
+    let own = (ready.as_ref()).map(|(node, _, learner, _)| info(node, Some(learner.describe())));
+    let ranks = launch.gather(own).await?;
+    let (node, pool, learner, images) = ready?;
+    let servers = node
+        .connect(&ranks[..plan.servers])
+        .await
+        .context(name.clone())?;
 
     let mut worker = Worker {
         number: launch.rank() - plan.servers,
         plan,
         sequence: Sequence::new(images, plan.seed),
         learner,
-        shards: RemoteShard::all(&endpoint, &plan, &cards)?,
+        shards: Shards { servers, pool },
     };
-    let coordinator = endpoint.insert(&cards[0].address)?;
     tokio::select! {
         biased;
         ended = launch.end() => ended,
-        Err(error) = worker.work(&endpoint, &coordinator) => Err(error.context(name)),
+        Err(error) = async { worker.work(&node.listener.accept().await?).await } => Err(error.context(name)),
     }
 }
 
-fn card(endpoint: &Endpoint, memory: Option<RemoteRegion>, device: Option<String>) -> Card {
-    Card {
+fn info(node: &Node, device: Option<String>) -> RankInfo {
+    RankInfo {
         pid: std::process::id(),
-        address: endpoint.address().clone(),
-        memory,
+        address: node.listener.local_addr(),
         device,
     }
 }

@@ -4,8 +4,8 @@
 //!
 //! 1. A gradient is used only once it has landed on every server, and all servers make the same updates
 //!    in the same order. So a version means the same on each, even if a worker dies while it pushes.
-//! 2. A new version goes to a slot that no worker has been told to read. So a read needs no lock and
-//!    no retry, however slow it is.
+//! 2. A new version goes to a slot that no worker has been told to read. So a worker finds its version,
+//!    however slow it is.
 
 use std::ops::Range;
 
@@ -43,7 +43,6 @@ pub(crate) struct Update {
 
 pub(crate) struct Schedule {
     mode: Mode,
-    servers: usize,
     batch: u64,
     workers: Vec<Worker>,
     latest: Version,
@@ -56,22 +55,15 @@ pub(crate) struct Schedule {
 
 enum Worker {
     Idle,
-    Busy { task: Task, landings: usize },
+    Busy { task: Task, has_landed: bool },
     Dead,
 }
 
 impl Schedule {
     /// The weights of `steps.start` must be in slot 0. It uses as many slots as there are workers.
-    pub(crate) fn new(
-        mode: Mode,
-        servers: usize,
-        workers: usize,
-        batch: u64,
-        steps: Range<u64>,
-    ) -> Self {
+    pub(crate) fn new(mode: Mode, workers: usize, batch: u64, steps: Range<u64>) -> Self {
         Self {
             mode,
-            servers,
             batch,
             workers: (0..workers).map(|_| Worker::Idle).collect(),
             latest: Version {
@@ -93,7 +85,13 @@ impl Schedule {
     }
 
     pub(crate) fn owes_gradient(&self, worker: usize) -> bool {
-        matches!(self.workers[worker], Worker::Busy { landings, .. } if landings < self.servers)
+        matches!(
+            self.workers[worker],
+            Worker::Busy {
+                has_landed: false,
+                ..
+            }
+        )
     }
 
     pub(crate) fn is_alive(&self, worker: usize) -> bool {
@@ -111,10 +109,10 @@ impl Schedule {
         self.last_step = self.last_step.min(self.latest.step + self.steps_begun());
     }
 
-    /// Notes that one more server has the worker's gradient.
+    /// Notes that every server has the worker's gradient.
     pub(crate) fn landed(&mut self, worker: usize) {
-        if let Some(Worker::Busy { landings, .. }) = self.workers.get_mut(worker) {
-            *landings += 1;
+        if let Some(Worker::Busy { has_landed, .. }) = self.workers.get_mut(worker) {
+            *has_landed = true;
         }
     }
 
@@ -147,7 +145,7 @@ impl Schedule {
             let task = Task { weights, positions };
             self.workers[worker] = Worker::Busy {
                 task: task.clone(),
-                landings: 0,
+                has_landed: false,
             };
             (worker, task)
         };
@@ -156,7 +154,7 @@ impl Schedule {
 
     /// Takes an update whose gradients have landed, if there is one.
     pub(crate) fn next_update(&mut self) -> Option<Update> {
-        let has_landed = |&(.., landings): &(_, _, usize)| landings == self.servers;
+        let has_landed = |&(.., has_landed): &(_, _, bool)| has_landed;
         let ready: Vec<_> = match self.mode {
             Mode::Sync if !self.busy().all(|busy| has_landed(&busy)) => return None,
             Mode::Sync => self.busy().collect(),
@@ -184,10 +182,10 @@ impl Schedule {
         })
     }
 
-    /// Each busy worker, with its task and its landings.
-    fn busy(&self) -> impl Iterator<Item = (usize, &Task, usize)> {
+    /// Each busy worker, with its task and whether its gradient has landed.
+    fn busy(&self) -> impl Iterator<Item = (usize, &Task, bool)> {
         (self.workers.iter().enumerate()).filter_map(|(number, worker)| match worker {
-            Worker::Busy { task, landings } => Some((number, task, *landings)),
+            Worker::Busy { task, has_landed } => Some((number, task, *has_landed)),
             _ => None,
         })
     }

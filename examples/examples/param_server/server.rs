@@ -1,79 +1,113 @@
 //! A server, which holds one shard of the weights and updates it.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::convert::Infallible;
 
-use anyhow::Result;
-use fabric_async::{Endpoint, Peer};
+use anyhow::{Context, Result};
+use bytemuck::cast_slice;
+use fabric_async::transfer::{Pages, Pool, Session, SessionListener};
 use fabric_example_model::{State, accumulate};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 
-use crate::messages::{Mailbox, Order, Plan, Report, send};
-use crate::schedule::{Update, Version};
-use crate::shard::{LocalShard, velocity_slot};
+use crate::messages::{Plan, Request, recv, send};
+use crate::shards::{fill, numbers};
 
 pub(crate) struct Server {
     plan: Plan,
-    pub(crate) shard: LocalShard,
-    state: State,
-    sum: Vec<f32>,
-    term: Vec<f32>,
+    pool: Pool,
+    state: RefCell<State>,
+    /// A write shares its page, so a slot can take a new version while the old one is on its way.
+    slots: RefCell<HashMap<usize, Pages>>,
+    inboxes: RefCell<HashMap<usize, Pages>>,
 }
 
 impl Server {
-    pub(crate) async fn new(endpoint: &Endpoint, plan: Plan, number: usize) -> Result<Self> {
-        let shard = LocalShard::new(endpoint, &plan, number).await?;
-        let len = shard.parameters();
+    pub(crate) async fn new(plan: Plan) -> Result<Self> {
         Ok(Self {
             plan,
-            shard,
-            state: State::zeroed(0, len),
-            sum: vec![0.0; len],
-            term: vec![0.0; len],
+            // Each client can have a slot, an inbox and a transfer.
+            pool: Pool::new(4 * plan.shard_len(), 3 * (plan.workers + 2)).await?,
+            state: RefCell::new(State::zeroed(0, plan.shard_len())),
+            slots: RefCell::default(),
+            inboxes: RefCell::default(),
         })
     }
 
-    /// No code here runs for a pull, and for a push only once all of it has landed.
-    pub(crate) async fn serve(
-        &mut self,
-        endpoint: &Endpoint,
-        coordinator: &Peer,
-    ) -> Result<Infallible> {
-        let (arrivals, mut orders) = (endpoint.domain().arrivals(), Mailbox::new(endpoint));
+    pub(crate) async fn serve(&self, listener: &SessionListener) -> Result<Infallible> {
+        let mut clients = FuturesUnordered::new();
         loop {
             tokio::select! {
-                worker = arrivals.recv() => {
-                    send(coordinator, &Report::Landed { worker: worker? as usize }).await?;
+                client = listener.accept() => clients.push(self.answer(client?)),
+                Some(Err(error)) = clients.next() => tracing::debug!(%error, "a client has gone"),
+            }
+        }
+    }
+
+    async fn answer(&self, client: Session) -> Result<Infallible> {
+        loop {
+            let (request, mut checksum) = (recv(&client).await?, None);
+            match request {
+                Request::Pull { slot, to } => {
+                    let page = match slot {
+                        Some(slot) => self
+                            .slots
+                            .borrow()
+                            .get(&slot)
+                            .context("the slot is empty")?
+                            .clone(),
+                        None => self.copy_of(|state| &state.velocity).await?,
+                    };
+                    let bytes = page.page(0, 0)?;
+                    checksum = self.plan.verify.then(|| crc32fast::hash(bytes));
+                    client.write(&page, to).await?;
                 }
-                order = orders.next() => self.obey(order?)?,
+                Request::Push { inbox, from } => {
+                    let page = client.read(self.pool.allocate(1).await?, from).await?;
+                    self.inboxes.borrow_mut().insert(inbox, page);
+                }
+                Request::Start { step } => {
+                    let (weights, velocity) = (numbers(&self.take(0)?)?, numbers(&self.take(1)?)?);
+                    self.state.replace(State {
+                        step,
+                        weights,
+                        velocity,
+                    });
+                    self.publish(0).await?;
+                }
+                Request::Apply(update) => {
+                    // In the order of the workers' numbers, so that a synchronous run repeats bit for bit.
+                    let mut sum = numbers(&self.take(update.workers[0])?)?;
+                    for &worker in &update.workers[1..] {
+                        accumulate(&mut sum, cast_slice(self.take(worker)?.page(0, 0)?));
+                    }
+                    self.plan
+                        .optimizer
+                        .update(&mut self.state.borrow_mut(), &sum);
+                    self.publish(update.result.slot).await?;
+                }
             }
+            send(&client, &checksum).await?;
         }
     }
 
-    fn obey(&mut self, order: Order) -> Result<()> {
-        let (shard, state) = (&self.shard, &mut self.state);
-        match order {
-            Order::Start { step } => {
-                state.step = step;
-                shard.copy_slot(0, &mut state.weights)?;
-                shard.copy_slot(velocity_slot(&self.plan), &mut state.velocity)?;
-                shard.publish(Version { step, slot: 0 }, &state.weights)
-            }
-            Order::Apply(update) => self.apply(&update),
-            Order::PublishVelocity => {
-                let (step, slot) = (state.step, velocity_slot(&self.plan));
-                shard.publish(Version { step, slot }, &state.velocity)
-            }
-        }
+    fn take(&self, inbox: usize) -> Result<Pages> {
+        self.inboxes
+            .borrow_mut()
+            .remove(&inbox)
+            .context("the inbox is empty")
     }
 
-    fn apply(&mut self, update: &Update) -> Result<()> {
-        let (sum, term) = (&mut self.sum[..], &mut self.term[..]);
-        // In the order of the workers' numbers, so that a synchronous run repeats bit for bit.
-        self.shard.copy_gradient(update.workers[0], sum)?;
-        for &worker in &update.workers[1..] {
-            self.shard.copy_gradient(worker, term)?;
-            accumulate(sum, term);
-        }
-        self.plan.optimizer.update(&mut self.state, sum);
-        self.shard.publish(update.result, &self.state.weights)
+    async fn publish(&self, slot: usize) -> Result<()> {
+        let page = self.copy_of(|state| &state.weights).await?;
+        self.slots.borrow_mut().insert(slot, page);
+        Ok(())
+    }
+
+    async fn copy_of(&self, part: fn(&State) -> &Vec<f32>) -> Result<Pages> {
+        let mut page = self.pool.allocate(1).await?;
+        fill(&mut page, part(&self.state.borrow()))?;
+        Ok(page)
     }
 }

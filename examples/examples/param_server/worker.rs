@@ -3,55 +3,53 @@
 use std::convert::Infallible;
 
 use anyhow::Result;
-use fabric_async::{Endpoint, Peer};
-use futures::future::try_join_all;
+use bytemuck::cast_slice;
+use fabric_async::transfer::Session;
 
 use crate::data::Sequence;
 use crate::learner::Learner;
-use crate::messages::{Mailbox, Plan, Report, send};
+use crate::messages::{Plan, Report, recv, send};
 use crate::schedule::Task;
-use crate::shard::RemoteShard;
+use crate::shards::Shards;
 
 pub(crate) struct Worker<L> {
     pub(crate) number: usize,
     pub(crate) plan: Plan,
     pub(crate) sequence: Sequence,
     pub(crate) learner: L,
-    pub(crate) shards: Vec<RemoteShard>,
+    pub(crate) shards: Shards,
 }
 
 impl<L: Learner> Worker<L> {
-    pub(crate) async fn work(
-        &mut self,
-        endpoint: &Endpoint,
-        coordinator: &Peer,
-    ) -> Result<Infallible> {
-        let mut tasks = Mailbox::<Task>::new(endpoint);
-        loop {
-            let Task { weights, positions } = tasks.next().await?;
-
-            try_join_all(self.shards.iter().map(async |shard| {
-                let place = self.learner.weights(shard.bytes())?;
-                shard.pull(weights, place).await
-            }))
-            .await?;
+    pub(crate) async fn work(&mut self, coordinator: &Session) -> Result<Infallible> {
+        while let Ok(Task { weights, positions }) = recv(coordinator).await {
+            let (weights, checksums) = self.shards.pull(Some(weights.slot)).await?;
+            let mut is_whole = None;
             if self.plan.verify {
-                let pulled = self.learner.copy_weights().await?;
-                let checks = (self.shards.iter()).map(|shard| shard.verify(weights, &pulled));
-                let is_whole = !try_join_all(checks).await?.contains(&false);
-                send(coordinator, &Report::Verified { is_whole }).await?;
+                let pulled = self.learner.copy_weights(&weights).await?;
+                let checksum = |shard| Some(crc32fast::hash(cast_slice(shard)));
+                is_whole = Some(
+                    pulled
+                        .chunks(self.plan.shard_len())
+                        .map(checksum)
+                        .eq(checksums),
+                );
             }
-
-            let images = self.sequence.at(positions);
-            let loss = self.learner.learn(&images).await?;
-            let (sum, images) = (loss.is_finite().then_some(loss), images.count());
-            send(coordinator, &Report::Loss { sum, images }).await?;
-
-            try_join_all(self.shards.iter().map(async |shard| {
-                let gradient = self.learner.gradient(shard.bytes())?;
-                shard.push(self.number, gradient).await
-            }))
+            let (images, mut gradient) = (self.sequence.at(positions), self.shards.outgoing()?);
+            let loss = self.learner.learn(&weights, &images, &mut gradient).await?;
+            self.shards.push(self.number, gradient).await?;
+            let (loss, images) = (loss.is_finite().then_some(loss), images.count());
+            send(
+                coordinator,
+                &Report {
+                    loss,
+                    images,
+                    is_whole,
+                },
+            )
             .await?;
         }
+        // The launch tells why the coordinator has gone.
+        std::future::pending().await
     }
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use fabric_async::{
     Buffer, Capabilities, Connection, Domain, Endpoint, EndpointKind, Filter, Listener, Peer,
-    Provider, Receive, Receives, Source, Transfer,
+    PostedReceive, Provider, ReceiveBuffers, Source, Transfer,
 };
 
 use crate::control::Control;
@@ -46,7 +46,7 @@ impl Link {
         }
     }
 
-    pub(crate) fn post_receive(&self, buffer: Buffer) -> Receive<Buffer> {
+    pub(crate) fn post_receive(&self, buffer: Buffer) -> PostedReceive<Buffer> {
         let filter = self.tag.map_or(Filter::untagged(), Filter::tag);
         match &self.end {
             End::Connected(connection) => connection.recv_matching(buffer, filter),
@@ -92,15 +92,17 @@ pub(crate) fn open_domain(options: &Options, local: IpAddr) -> Result<Domain> {
 }
 
 async fn connect(domain: &Domain, control: &mut Control) -> Result<Connection> {
-    let receives = Receives::caller_posted();
+    let receives = ReceiveBuffers::caller_posted();
     if control.is_client {
         let address = control.recv_address().await?.socket_addr();
         let address = address.context("the server has no IP address")?;
-        let builder = Connection::builder().domain(domain).receives(receives);
+        let builder = Connection::builder()
+            .domain(domain)
+            .receive_buffers(receives);
         return Ok(builder.connect(address).await?);
     }
     let ip = domain.provider().address().unwrap_or(control.local_ip()?);
-    let builder = Listener::builder().domain(domain).receives(receives);
+    let builder = Listener::builder().domain(domain).receive_buffers(receives);
     let listener = builder.bind((ip, 0)).await?;
     control.send_address(&listener.local_addr().into()).await?;
     control
@@ -110,7 +112,10 @@ async fn connect(domain: &Domain, control: &mut Control) -> Result<Connection> {
 
 async fn introduce(domain: &Domain, control: &mut Control) -> Result<(Peer, Endpoint)> {
     let builder = Endpoint::builder().domain(domain);
-    let endpoint = builder.receives(Receives::caller_posted()).open().await?;
+    let endpoint = builder
+        .receive_buffers(ReceiveBuffers::caller_posted())
+        .open()
+        .await?;
     // The server is meant to go first, but neither address depends on the other.
     control.send_address(endpoint.address()).await?;
     let peer = endpoint.insert(&control.recv_address().await?)?;

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use fabric_async::{Buffer, CompletionLevel, Receive};
+use fabric_async::{Buffer, CompletionLevel, PostedReceive};
 
 use crate::control::Control;
 use crate::link::Link;
@@ -71,7 +71,7 @@ struct Player<'a> {
     link: &'a Link,
     /// Absent while a send has it.
     outgoing: Option<Buffer>,
-    incoming: Receive<Buffer>,
+    incoming: PostedReceive<Buffer>,
     /// For what is sent and for what is received, if data is checked.
     patterns: Option<(Pattern, Pattern)>,
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fabric_async::{Connection, ErrorKind, Listener, Receives, Result};
+use fabric_async::{Connection, ErrorKind, Listener, ReceiveBuffers, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -34,7 +34,7 @@ pub(crate) async fn handshake() -> Result<()> {
 }
 
 pub(crate) async fn buffers() -> Result<()> {
-    let (client, server) = pair(Receives::default()).await?;
+    let (client, server) = pair(ReceiveBuffers::default()).await?;
     // ANCHOR: buffers
     // A send owns its buffer, and gives it back for the next use.
     let bytes: Vec<u8> = client.send(b"owned".to_vec()).await?;
@@ -60,14 +60,14 @@ pub(crate) async fn buffers() -> Result<()> {
 pub(crate) async fn message_size() -> Result<()> {
     // ANCHOR: message_size
     // Each side says what it can receive: here, four messages of 1 MiB.
-    let large = Receives::pooled(1 << 20, 4);
+    let large = ReceiveBuffers::pooled(1 << 20, 4);
     let listener = Listener::builder()
-        .receives(large)
+        .receive_buffers(large)
         .bind("127.0.0.1:0")
         .await?;
     let (client, (server, _)) = tokio::try_join!(
         Connection::builder()
-            .receives(large)
+            .receive_buffers(large)
             .connect(listener.local_addr()),
         listener.accept()
     )?;
@@ -79,9 +79,9 @@ pub(crate) async fn message_size() -> Result<()> {
 }
 
 pub(crate) async fn own_buffers() -> Result<()> {
-    let (client, server) = pair(Receives::caller_posted()).await?;
+    let (client, server) = pair(ReceiveBuffers::caller_posted()).await?;
     // ANCHOR: own_buffers
-    // The listener was built with `Receives::caller_posted()`. This posts the receive at once.
+    // The listener was built with `ReceiveBuffers::caller_posted()`. This posts the receive at once.
     let receive = server.recv_into(Vec::with_capacity(4096));
     client.send("in place").await?;
 
@@ -92,7 +92,7 @@ pub(crate) async fn own_buffers() -> Result<()> {
 }
 
 pub(crate) async fn back_pressure() -> Result<()> {
-    let (client, server) = pair(Receives::default()).await?;
+    let (client, server) = pair(ReceiveBuffers::default()).await?;
     let producer = async {
         // ANCHOR: back_pressure
         for _ in 0..1000 {
@@ -123,7 +123,7 @@ pub(crate) async fn back_pressure() -> Result<()> {
 }
 
 pub(crate) async fn select() -> Result<()> {
-    let (client, connection) = pair(Receives::default()).await?;
+    let (client, connection) = pair(ReceiveBuffers::default()).await?;
     let tcp_listener = TcpListener::bind("127.0.0.1:0").await?;
     let mut tcp_client = TcpStream::connect(tcp_listener.local_addr()?).await?;
     let (mut tcp, _) = tcp_listener.accept().await?;
@@ -147,9 +147,9 @@ pub(crate) async fn select() -> Result<()> {
     Ok(())
 }
 
-/// A client, and the server's end of its connection, which receives as `receives` says.
-pub(crate) async fn pair(receives: Receives) -> Result<(Connection, Connection)> {
-    let builder = Listener::builder().receives(receives);
+/// A client, and the server's end of its connection, which receives as `receive_buffers` says.
+pub(crate) async fn pair(receives: ReceiveBuffers) -> Result<(Connection, Connection)> {
+    let builder = Listener::builder().receive_buffers(receives);
     let listener = builder.bind("127.0.0.1:0").await?;
     let connecting = Connection::connect(listener.local_addr());
     let (client, (server, _)) = tokio::try_join!(connecting, listener.accept())?;

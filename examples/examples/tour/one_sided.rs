@@ -1,6 +1,6 @@
 //! Halos, epochs and rings.
 
-use fabric_async::job::{Halo, Landing, Origin, Protocol, Ready, RingBuilder, Window};
+use fabric_async::job::{Halo, Landing, Origin, Protocol, Ready, Ring, Window};
 use fabric_async::{Access, Domain, EndpointKind, Result};
 
 use crate::jobs::on_three_ranks;
@@ -96,7 +96,7 @@ pub(crate) async fn rings() -> Result<()> {
             .endpoint_kind(EndpointKind::Reliable);
         let (first, second) = (local.build()?, local.build()?);
         // ANCHOR: rings
-        let ring = RingBuilder::new(group, 0).slots(4).slot_size(1 << 20);
+        let ring = Ring::builder(group, 0).slots(4).slot_size(1 << 20);
         // Leave this out to use the group's domain alone.
         let ring = ring.domains([&first, &second]);
         if group.rank() == 0 {

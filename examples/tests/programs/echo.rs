@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
-use fabric_async::{Connection, Listener, Receives};
+use fabric_async::{Connection, Listener, ReceiveBuffers};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
@@ -20,7 +20,7 @@ fn send(address: SocketAddr, text: &str) -> Process {
 }
 
 async fn connect(address: SocketAddr) -> Connection {
-    let builder = Connection::builder().receives(Receives::pooled(MIB, 2));
+    let builder = Connection::builder().receive_buffers(ReceiveBuffers::pooled(MIB, 2));
     // One case sends more than the server takes.
     let builder = builder.max_send_size(2 * MIB);
     in_time(builder.connect(address)).await.unwrap()

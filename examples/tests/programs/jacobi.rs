@@ -3,20 +3,7 @@
 use std::fs::File;
 use std::io::BufReader;
 
-use crate::process::{Process, command, example, run};
-
-/// Starts so many ranks with each of the argument lists, keeping the launcher to loopback.
-fn mpiexec(parts: &[(usize, &str)]) -> Process {
-    let own_args = "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1";
-    let mut launcher = command("mpiexec.mpich", own_args);
-    for (position, (ranks, args)) in parts.iter().enumerate() {
-        let jacobi = example("jacobi", args).into_std();
-        launcher.args((position > 0).then_some(":"));
-        launcher.args(["-n", &ranks.to_string()]);
-        launcher.arg(jacobi.get_program()).args(jacobi.get_args());
-    }
-    Process::start_from("mpich", &mut launcher)
-}
+use crate::process::{Process, example, mpiexec, run};
 
 #[tokio::test]
 async fn any_grid_of_ranks_matches_a_serial_run() {
@@ -26,7 +13,7 @@ async fn any_grid_of_ranks_matches_a_serial_run() {
         (9, "--size 4", "3 x 3 ranks, on local"),
     ] {
         let args = format!("{args} --steps 100 --check");
-        let output = mpiexec(&[(ranks, &args)]).succeeds().await;
+        let output = mpiexec("jacobi", &[(ranks, &args)]).succeeds().await;
         for words in [heading, "step 100 of 100", "identical to a serial run"] {
             assert_eq!(output.matches(words).count(), 1, "{words}: {output}");
         }
@@ -36,7 +23,7 @@ async fn any_grid_of_ranks_matches_a_serial_run() {
 #[tokio::test]
 async fn the_check_fails_when_a_rank_computes_something_else() {
     let args = "--size 8 --steps 10 --check";
-    let job = mpiexec(&[(1, args), (3, &format!("{args} --heat 99"))]);
+    let job = mpiexec("jacobi", &[(1, args), (3, &format!("{args} --heat 99"))]);
     let output = job.finish().await;
     assert!(!output.status.success());
     let stderr = String::from_utf8_lossy(&output.stderr);
@@ -65,7 +52,7 @@ async fn bad_input_is_an_error() {
     let unwritable = "--size 2 --steps 1 --picture /nonexistent/plate.png";
     run("jacobi", unwritable).fails_with("cannot save").await;
     run("jacobi", "--heat nan").fails_with("finite").await;
-    let output = mpiexec(&[(3, "--size 2")]).finish().await;
+    let output = mpiexec("jacobi", &[(3, "--size 2")]).finish().await;
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(
         !output.status.success() && stderr.contains("--size of at least 3"),

@@ -88,8 +88,7 @@ async fn assert_checks(address: SocketAddr, transports: &[&str], rounds: u32) {
         let args = format!("check {address} --rounds {rounds} {}", flag(transport));
         let output = run("kv", &args).succeeds().await;
         assert!(output.starts_with(transport), "{output}");
-        let used_rma = !output.contains(": 0 values by RMA");
-        assert_eq!(used_rma, transport != "socket", "{output}");
+        assert!(!output.contains(": 0 values by RMA"), "{output}");
     });
     join_all(checks).await;
 }
@@ -123,7 +122,7 @@ async fn without_arguments_it_tells_what_happened() {
     for line in [
         "local: read 100 bytes by RPC",
         "local: read 1048576 bytes by RMA",
-        "socket: read 1048576 bytes by RPC",
+        "socket: read 1048576 bytes by RMA",
     ] {
         assert!(output.contains(line), "{output}");
     }
@@ -131,15 +130,14 @@ async fn without_arguments_it_tells_what_happened() {
 }
 
 #[tokio::test]
-async fn values_come_by_rma_where_the_link_has_it() {
+async fn large_values_come_by_rma_on_every_transport() {
     let mut server = Process::start(example("kv", "serve 127.0.0.1:0").env("RUST_LOG", "kv=debug"));
     let (address, largest) = (server.address().await, pattern(0, 16 * MIB));
     put(address, "large", &largest).await.succeeds().await;
     put(address, "empty", b"").await.succeeds().await;
 
     let client = async |transport| {
-        let path = if transport == "socket" { "RPC" } else { "RMA" };
-        let (flag, how) = (flag(transport), format!("by {path} over {transport}"));
+        let (flag, how) = (flag(transport), format!("by RMA over {transport}"));
         for _ in 0..2 {
             assert_gets(address, &format!("large {flag}"), &largest, &how).await;
         }
@@ -154,7 +152,7 @@ async fn values_come_by_rma_where_the_link_has_it() {
         .fails_with("no key \"large\"")
         .await;
     let log = String::from_utf8(server.stop(Signal::KILL).await.stderr).unwrap();
-    assert_eq!(log.matches("registered the arena").count(), 3, "{log}");
+    assert_eq!(log.matches("registered the arena").count(), 4, "{log}");
 }
 
 #[tokio::test]
@@ -166,7 +164,7 @@ async fn readers_get_whole_values_while_writers_on_every_transport_replace_them(
 #[tokio::test]
 async fn a_read_that_comes_too_late_is_harmless_and_refuted() {
     let (_server, address) = serve("kv", "serve 127.0.0.1:0 --memory 3").await;
-    for transport in ["local", "shm", "tcp"] {
+    for transport in TRANSPORTS {
         assert_late_reads_are_refuted(address, transport).await;
     }
 }

@@ -1,5 +1,6 @@
 //! Runs the examples as a user would: as processes, on loopback, and against C programs.
 
+mod collectives;
 mod echo;
 mod frameworks;
 mod gateway;
@@ -7,8 +8,10 @@ mod grpc;
 mod jacobi;
 mod kv;
 mod memory;
+mod pages;
 mod param_server;
 mod pingpong;
 mod process;
+mod prometheus;
 mod tour;
 mod transports;

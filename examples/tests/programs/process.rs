@@ -193,3 +193,16 @@ pub(crate) fn free_port() -> u16 {
     let is_free = |&port: &u16| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok();
     ports.find(is_free).expect("some port is free")
 }
+
+/// Starts so many ranks with each of the argument lists, keeping the launcher to loopback.
+pub(crate) fn mpiexec(name: &str, parts: &[(usize, &str)]) -> Process {
+    let own_args = "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1";
+    let mut launcher = command("mpiexec.mpich", own_args);
+    for (position, (ranks, args)) in parts.iter().enumerate() {
+        let rank = example(name, args).into_std();
+        launcher.args((position > 0).then_some(":"));
+        launcher.args(["-n", &ranks.to_string()]);
+        launcher.arg(rank.get_program()).args(rank.get_args());
+    }
+    Process::start_from("mpich", &mut launcher)
+}

@@ -129,3 +129,14 @@ pub(super) fn about(subject: impl std::fmt::Display, error: &Error) -> Error {
 fn cut_short() -> Error {
     malformed("its message is cut short")
 }
+
+/// Such as `ranks 1, 5`, with no more than eight numbers.
+pub(super) fn list_ranks(ranks: &[usize]) -> String {
+    let (shown, rest) = ranks.split_at(ranks.len().min(8));
+    let shown = Vec::from_iter(shown.iter().map(usize::to_string)).join(", ");
+    match (ranks.len(), rest.len()) {
+        (1, _) => format!("rank {shown}"),
+        (_, 0) => format!("ranks {shown}"),
+        (_, more) => format!("ranks {shown} and {more} more"),
+    }
+}

@@ -4,17 +4,19 @@ use std::collections::HashMap;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::Instrument;
 
-use super::handshake::{Arrival, Server};
+use super::backlog::Backlog;
+use super::handshake::Server;
+use super::metrics;
 use super::transport::exit;
 use crate::ErrorKind;
 
@@ -26,17 +28,16 @@ const GRACE_IF_GREETED: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(50);
 
 /// The listening socket. Taking it out frees the port at once, which ending a task does not.
-pub(super) type ListeningSocket = Arc<Mutex<Option<TcpListener>>>;
-
-/// A client that waits to be accepted, and its place in the backlog.
-pub(super) type Waiting = (Arrival, OwnedSemaphorePermit);
+pub(super) struct Listening {
+    socket: Mutex<Option<TcpListener>>,
+    /// We made it. One that we were given may be shared with a supervisor or a successor, and must go on listening.
+    is_own: bool,
+}
 
 pub(super) struct Acceptor {
     server: Arc<Server>,
     places: Arc<Semaphore>,
-    arrivals: async_channel::Sender<Waiting>,
-    /// Tells of each arrival.
-    arrived: watch::Sender<()>,
+    backlog: Arc<Backlog>,
     handshakes: JoinSet<()>,
     unfinished: HashMap<Id, Handshake>,
 }
@@ -48,48 +49,46 @@ struct Handshake {
     handshake: AbortHandle,
 }
 
-/// Frees the port, even if a forked child has a copy of the socket.
-pub(super) fn stop_listening(listening: &ListeningSocket) {
-    if let Some(listener) = listening
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .take()
-    {
-        let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
+impl Listening {
+    pub(super) fn new(socket: TcpListener, is_own: bool) -> Self {
+        let socket = Mutex::new(Some(socket));
+        Self { socket, is_own }
+    }
+
+    /// Frees our own port, even if a forked child has a copy of the socket.
+    pub(super) fn stop(&self) {
+        if let Some(listener) = self.socket().take().filter(|_| self.is_own) {
+            let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
+        }
+    }
+
+    fn socket(&self) -> MutexGuard<'_, Option<TcpListener>> {
+        self.socket.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Acceptor {
-    pub(super) fn new(
-        server: Server,
-        backlog: usize,
-        arrivals: async_channel::Sender<Waiting>,
-        arrived: watch::Sender<()>,
-    ) -> Self {
+    pub(super) fn new(server: Server, places: usize, backlog: Arc<Backlog>) -> Self {
         Self {
             server: Arc::new(server),
-            places: Arc::new(Semaphore::new(backlog.clamp(1, Semaphore::MAX_PERMITS))),
-            arrivals,
-            arrived,
+            places: Arc::new(Semaphore::new(places.clamp(1, Semaphore::MAX_PERMITS))),
+            backlog,
             handshakes: JoinSet::new(),
             unfinished: HashMap::new(),
         }
     }
 
-    pub(super) async fn run(mut self, listening: ListeningSocket) {
+    pub(super) async fn run(mut self, listening: Arc<Listening>) {
         loop {
-            let accepted =
-                poll_fn(
-                    |cx| match &*listening.lock().unwrap_or_else(PoisonError::into_inner) {
-                        Some(listener) => listener.poll_accept(cx),
-                        None => Poll::Pending,
-                    },
-                );
+            let accepted = poll_fn(|cx| match &*listening.socket() {
+                Some(listener) => listener.poll_accept(cx),
+                None => Poll::Pending,
+            });
             let accepted = tokio::select! {
                 accepted = accepted => accepted,
                 () = exit::begun() => {
                     // Delivery may take a while, in which a successor should have the port.
-                    stop_listening(&listening);
+                    listening.stop();
                     return exit::overdue().await;
                 }
             };
@@ -135,12 +134,11 @@ impl Acceptor {
 
     fn begin(&mut self, socket: TcpStream, address: SocketAddr, place: OwnedSemaphorePermit) {
         let has_greeted = Arc::new(AtomicBool::new(false));
-        let (server, arrivals, greeted) = (
+        let (server, backlog, greeted) = (
             Arc::clone(&self.server),
-            self.arrivals.clone(),
+            Arc::clone(&self.backlog),
             Arc::clone(&has_greeted),
         );
-        let arrived = self.arrived.clone();
         let handshake = self.handshakes.spawn(async move {
             match server
                 .handshake(socket, || greeted.store(true, Ordering::Relaxed))
@@ -149,14 +147,16 @@ impl Acceptor {
             {
                 Ok(arrival) => {
                     arrival.set_waiting(true);
-                    drop(arrivals.try_send((arrival, place)));
-                    arrived.send_replace(());
+                    backlog.push((arrival, place));
                 }
                 // Health checks and cancelled clients do this all day.
                 Err(error) if error.kind() == ErrorKind::ConnectionLost => {
                     tracing::debug!(peer = %address, %error, "a handshake failed")
                 }
-                Err(error) => tracing::warn!(peer = %address, %error, "a handshake failed"),
+                Err(error) => {
+                    metrics::count_failed_handshake("server");
+                    tracing::warn!(peer = %address, %error, "a handshake failed")
+                }
             }
         });
         let client = Handshake {
@@ -194,5 +194,11 @@ impl Acceptor {
             self.unfinished
                 .remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
         }
+    }
+}
+
+impl Drop for Acceptor {
+    fn drop(&mut self) {
+        self.backlog.close();
     }
 }

@@ -11,11 +11,31 @@ use hyper_util::rt::TokioIo;
 
 use super::{FabricStream, FabricStreamBuilder, Link};
 
-/// Opens a [`FabricStream`] to the host and port of a URI: the connector for hyper-util's `Client`, and for
-/// tonic's `Endpoint::connect_with_connector`. Both call it again when they have lost a connection.
+/// A connector that makes hyper's and tonic's clients use [`FabricStream`]s. This needs the `hyper` feature,
+/// which the `tonic` feature also enables.
 ///
-/// It adds no TLS, whatever the scheme; wrap it as you would hyper's own. hyper puts the [`Link`] in each
-/// response's extensions.
+/// Pass the connector to hyper-util's `Client::builder(executor).build(connector)`, or to tonic's
+/// `Endpoint::connect_with_connector(connector)`. The client calls it to open a stream to the host and port
+/// of a URI, and calls it again after losing a connection. hyper puts the stream's [`Link`] in the extensions
+/// of each response.
+///
+/// The connector does not add TLS, even for an `https` URI. To use TLS, wrap it as you would wrap hyper's
+/// `HttpConnector`.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// use fabric_async::net::{FabricConnector, FabricListener};
+/// use tower_service::Service;
+///
+/// let listener = FabricListener::bind("127.0.0.1:0").await?;
+/// let uri: http::Uri = format!("http://{}", listener.local_addr()?).parse()?;
+///
+/// // hyper or tonic normally makes this call.
+/// let mut connector = FabricConnector::new();
+/// let _stream = connector.call(uri).await?;
+/// assert_eq!(connector.link().unwrap().peer_addr(), listener.local_addr()?);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct FabricConnector {
     builder: FabricStreamBuilder,
@@ -23,13 +43,17 @@ pub struct FabricConnector {
 }
 
 impl FabricConnector {
-    /// A connector with the default settings. For others, convert a [`FabricStreamBuilder`].
+    /// Creates a connector with the default settings. For other settings, pass a [`FabricStreamBuilder`] to
+    /// `FabricConnector::from`.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The link of the last stream that this connector or a clone of it opened. It gives a tonic client,
-    /// which has one connection at a time, remote memory access to its server.
+    /// Returns the link of the last stream that this connector or one of its clones opened, or `None` if they
+    /// have not opened one yet.
+    ///
+    /// A tonic client has one connection at a time. Keep a clone of its connector, and use this link for
+    /// remote memory access to the server.
     pub fn link(&self) -> Option<Link> {
         self.latest
             .lock()
@@ -38,6 +62,7 @@ impl FabricConnector {
     }
 }
 
+/// Creates a connector that opens its streams with the builder's settings. This needs the `hyper` feature.
 impl From<FabricStreamBuilder> for FabricConnector {
     fn from(builder: FabricStreamBuilder) -> Self {
         Self {
@@ -47,6 +72,10 @@ impl From<FabricStreamBuilder> for FabricConnector {
     }
 }
 
+/// Opens a stream to the host and port of a URI. This needs the `hyper` feature.
+///
+/// If the URI has no port, the connector uses 443 for `https` and 80 otherwise. A URI without a host returns
+/// `InvalidInput`, and a failure to connect returns the error from [`FabricStreamBuilder::connect`].
 impl tower_service::Service<Uri> for FabricConnector {
     type Response = TokioIo<FabricStream>;
     type Error = io::Error;
@@ -81,6 +110,8 @@ impl tower_service::Service<Uri> for FabricConnector {
     }
 }
 
+/// Lets hyper-util's client use the stream, and puts the [`Link`] in the extensions of each response. This
+/// needs the `hyper` feature.
 impl Connection for FabricStream {
     fn connected(&self) -> Connected {
         Connected::new().extra(self.link().clone())

@@ -6,7 +6,10 @@ mod tonic {
 
     use crate::net::{FabricStream, Link};
 
-    /// A handler finds the [`Link`] in its request's extensions.
+    /// Lets tonic's server accept these streams. This needs the `tonic` feature.
+    ///
+    /// A handler gets the [`Link`] with `request.extensions().get::<Link>()`. Use the link's addresses
+    /// instead of `request.remote_addr()`, which returns `None`.
     impl Connected for FabricStream {
         type ConnectInfo = Link;
 
@@ -27,6 +30,27 @@ mod axum {
     use crate::ErrorKind;
     use crate::net::{FabricListener, FabricStream, Link};
 
+    /// Lets `axum::serve` accept clients from this listener. This needs the `axum` feature.
+    ///
+    /// axum cannot be told that accepting has failed, so such errors are logged.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> std::io::Result<()> {
+    /// use fabric_async::net::{FabricListener, FabricStream};
+    /// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    ///
+    /// let routes = axum::Router::new().route("/", axum::routing::get(|| async { "hello" }));
+    /// let listener = FabricListener::bind("127.0.0.1:0").await?;
+    /// let address = listener.local_addr()?;
+    /// tokio::spawn(axum::serve(listener, routes.into_make_service()).into_future());
+    ///
+    /// let mut client = FabricStream::connect(address).await?;
+    /// client.write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").await?;
+    /// let mut response = String::new();
+    /// client.read_to_string(&mut response).await?;
+    /// assert!(response.ends_with("hello"));
+    /// # Ok(()) }
+    /// ```
     impl Listener for FabricListener {
         type Io = FabricStream;
         type Addr = SocketAddr;
@@ -50,7 +74,8 @@ mod axum {
         }
     }
 
-    /// For `into_make_service_with_connect_info::<Link>`.
+    /// Lets an axum handler extract `ConnectInfo<Link>`, if you serve the router with
+    /// `into_make_service_with_connect_info::<Link>()`. This needs the `axum` feature.
     impl Connected<IncomingStream<'_, FabricListener>> for Link {
         fn connect_info(stream: IncomingStream<'_, FabricListener>) -> Self {
             stream.io().link().clone()

@@ -1,10 +1,10 @@
 //! The reading half and the writing half of a stream.
 
 use std::fmt;
-use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -19,15 +19,56 @@ use crate::background::ParentOnly;
 /// What a plain client's socket is read in, for callers that bring no buffer.
 const PLAIN_CHUNK: usize = 8 << 10;
 
-/// The reading half of a [`FabricStream`](super::FabricStream).
+/// The reading half of a [`FabricStream`](crate::net::FabricStream), from
+/// [`FabricStream::into_split`](crate::net::FabricStream::into_split) or
+/// [`FabricStream::split`](crate::net::FabricStream::split).
+///
+/// It implements [`AsyncRead`] and [`AsyncBufRead`], and has the stream's methods for reading.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> std::io::Result<()> {
+/// # let listener = fabric_async::net::FabricListener::bind("127.0.0.1:0").await?;
+/// # let mut client = fabric_async::net::FabricStream::connect(listener.local_addr()?).await?;
+/// # let (server, _) = listener.accept().await?;
+/// use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
+///
+/// let (mut reader, _writer) = server.into_split();
+/// client.write_all(b"hello\n").await?;
+///
+/// let mut line = String::new();
+/// reader.read_line(&mut line).await?;
+/// assert_eq!(line, "hello\n");
+/// # Ok(()) }
+/// ```
 pub struct OwnedReadHalf {
     /// What has been taken from the source, and not yet read.
-    unread: Option<Chunk>,
+    unread: Mutex<Option<Chunk>>,
     pub(super) source: ParentOnly<Either<Reader, PlainReader>>,
     pub(super) link: Link,
 }
 
-/// The writing half of a [`FabricStream`](super::FabricStream). Dropping it ends that direction.
+/// The writing half of a [`FabricStream`](crate::net::FabricStream), from
+/// [`FabricStream::into_split`](crate::net::FabricStream::into_split) or
+/// [`FabricStream::split`](crate::net::FabricStream::split).
+///
+/// It implements [`AsyncWrite`], and has the stream's methods for writing. Dropping it ends the writing
+/// direction, so the peer reads an end of file. The reading half keeps working.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> std::io::Result<()> {
+/// # let listener = fabric_async::net::FabricListener::bind("127.0.0.1:0").await?;
+/// # let client = fabric_async::net::FabricStream::connect(listener.local_addr()?).await?;
+/// # let (mut server, _) = listener.accept().await?;
+/// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+///
+/// let (mut reader, writer) = client.into_split();
+/// drop(writer);
+/// assert_eq!(server.read(&mut [0; 16]).await?, 0);
+///
+/// server.write_u32(7).await?;
+/// assert_eq!(reader.read_u32().await?, 7);
+/// # Ok(()) }
+/// ```
 pub struct OwnedWriteHalf {
     pub(super) sink: ParentOnly<Either<Writer, PlainWriter>>,
     pub(super) link: Link,
@@ -43,25 +84,26 @@ pub(super) enum Either<P, S> {
 
 macro_rules! link_methods {
     ($($path:ident).+) => {
-        /// The addresses, the transport, and remote memory access to the peer.
+        /// Returns the stream's [link](crate::net::Link), which has its addresses and its transport, and
+        /// gives remote memory access to the peer.
         pub fn link(&self) -> &$crate::net::Link {
             &self.$($path).+
         }
 
-        /// This end's address.
+        /// Returns the local address of the connection on which the stream's handshake ran.
         ///
         /// # Errors
         ///
-        /// None; the type is that of Tokio's method.
+        /// This method never fails. It returns a `Result` to match Tokio's method.
         pub fn local_addr(&self) -> io::Result<SocketAddr> {
             Ok(self.link().local_addr())
         }
 
-        /// The other end's address.
+        /// Returns the peer's address on the connection on which the stream's handshake ran.
         ///
         /// # Errors
         ///
-        /// None; the type is that of Tokio's method.
+        /// This method never fails. It returns a `Result` to match Tokio's method.
         pub fn peer_addr(&self) -> io::Result<SocketAddr> {
             Ok(self.link().peer_addr())
         }
@@ -73,35 +115,22 @@ pub(super) use link_methods;
 impl OwnedReadHalf {
     link_methods!(link);
 
-    /// Like a read, but leaves the bytes to be read again.
-    ///
-    /// # Errors
-    ///
-    /// As for a read.
-    ///
-    /// # Cancel safety
-    ///
-    /// It takes nothing, so dropping it loses nothing.
-    pub async fn peek(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if let (None, Either::Plain(plain)) = (&self.unread, self.source.get_mut()?) {
-            return plain.socket.peek(buffer).await;
-        }
-        poll_fn(|cx| {
-            let available = ready!(Pin::new(&mut *self).poll_fill_buf(cx))?;
-            let len = available.len().min(buffer.len());
-            buffer[..len].copy_from_slice(&available[..len]);
-            Poll::Ready(Ok(len))
-        })
-        .await
-    }
-
     pub(super) fn new(link: Link, source: Either<Reader, PlainReader>, unread: Vec<u8>) -> Self {
         let unread = (!unread.is_empty()).then(|| unread.into());
         Self {
-            unread,
+            unread: Mutex::new(unread),
             source: ParentOnly::new(source),
             link,
         }
+    }
+
+    pub(super) fn unread(&self) -> MutexGuard<'_, Option<Chunk>> {
+        self.unread.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
+    fn unread_mut(&mut self) -> &mut Option<Chunk> {
+        (self.unread.get_mut()).unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Says whether the program has yet to read part of what it was given.
@@ -123,22 +152,23 @@ impl OwnedReadHalf {
     #[inline]
     pub(super) fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
         ready!(self.poll_refill(cx))?;
-        Poll::Ready(Ok(self.unread.take().map(Bytes::from)))
+        Poll::Ready(Ok(self.unread_mut().take().map(Bytes::from)))
     }
 
     /// Afterwards `unread` has bytes, unless the stream has ended.
     #[inline]
     fn poll_refill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        match self.source.get_mut()? {
-            _ if self.unread.is_some() => {}
-            Either::Pipe(reader) => self.unread = ready!(reader.poll_chunk(cx))?,
+        let has_unread = self.unread_mut().is_some();
+        *self.unread_mut() = match self.source.get_mut()? {
+            _ if has_unread => return Poll::Ready(Ok(())),
+            Either::Pipe(reader) => ready!(reader.poll_chunk(cx, &mut ReadBuf::new(&mut [])))?,
             Either::Plain(PlainReader { socket, .. }) => {
                 let mut room = [std::mem::MaybeUninit::uninit(); PLAIN_CHUNK];
                 let mut room = ReadBuf::uninit(&mut room);
                 ready!(Pin::new(socket).poll_read(cx, &mut room))?;
-                self.unread = (!room.filled().is_empty()).then(|| room.filled().to_vec().into());
+                (!room.filled().is_empty()).then(|| room.filled().to_vec().into())
             }
-        }
+        };
         Poll::Ready(Ok(()))
     }
 }
@@ -150,12 +180,16 @@ impl AsyncRead for OwnedReadHalf {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.unread.is_none()
-            && let Either::Plain(PlainReader { socket, .. }) = self.source.get_mut()?
-        {
-            return Pin::new(socket).poll_read(cx, buffer);
+        let has_unread = self.unread_mut().is_some();
+        match self.source.get_mut()? {
+            _ if has_unread => {}
+            Either::Plain(plain) => return Pin::new(&mut plain.socket).poll_read(cx, buffer),
+            Either::Pipe(reader) => match ready!(reader.poll_chunk(cx, buffer))? {
+                None => return Poll::Ready(Ok(())),
+                chunk => *self.unread_mut() = chunk,
+            },
         }
-        let available = ready!(self.as_mut().poll_fill_buf(cx))?;
+        let available = self.unread_mut().as_deref().unwrap_or_default();
         let len = available.len().min(buffer.remaining());
         buffer.put_slice(&available[..len]);
         self.consume(len);
@@ -168,15 +202,15 @@ impl AsyncBufRead for OwnedReadHalf {
     fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
         let this = self.get_mut();
         ready!(this.poll_refill(cx))?;
-        Poll::Ready(Ok(this.unread.as_deref().unwrap_or_default()))
+        Poll::Ready(Ok(this.unread_mut().as_deref().unwrap_or_default()))
     }
 
     #[inline]
     fn consume(mut self: Pin<&mut Self>, count: usize) {
-        match &mut self.unread {
+        match self.unread_mut() {
             Some(chunk) if count < chunk.len() => chunk.advance(count),
-            Some(_) => {
-                self.unread = None;
+            unread @ Some(_) => {
+                *unread = None;
                 self.set_has_unread(false);
             }
             None => {}
@@ -198,7 +232,7 @@ impl OwnedWriteHalf {
 
 impl Drop for OwnedReadHalf {
     fn drop(&mut self) {
-        if self.unread.is_some() {
+        if self.unread_mut().is_some() {
             self.abandon_unread();
         }
     }

@@ -10,21 +10,17 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::half::{Either, link_methods};
+use super::link::Reach;
 use super::transport::plain::{self, reset_on_close};
 use super::transport::{Reader, Writer};
 use super::{Link, OwnedReadHalf, OwnedWriteHalf, Transport};
 use crate::{Error, ErrorKind};
 
-/// A byte stream to a peer, used like Tokio's `TcpStream`.
+/// A byte stream between two processes, used like Tokio's `TcpStream`.
 ///
-/// - A write returns once its bytes are copied, and waits while the peer's
-///   [window](super::FabricStreamBuilder::window) is full. It needs no flush.
-/// - A shutdown ends the writing direction, and returns once the peer's process has all of it.
-/// - A read gives end of file only if the peer ended its direction. A link that breaks gives an error,
-///   after the bytes that had arrived. So does a peer that closed without reading all that we wrote.
-/// - Dropping the stream goes on [delivering](super::FabricStreamBuilder::linger) in the background. A process
-///   that exits closes its streams, and waits until their peers have what was written.
-/// - In a forked child every call fails, and a drop leaves the parent's stream alone.
+/// A client opens a stream with [`connect`](Self::connect), and a server gets one from
+/// [`FabricListener::accept`](crate::net::FabricListener::accept). Read and write it with Tokio's
+/// `AsyncReadExt`, `AsyncBufReadExt` and `AsyncWriteExt`.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> std::io::Result<()> {
@@ -36,47 +32,97 @@ use crate::{Error, ErrorKind};
 /// let (server, _address) = listener.accept().await?;
 ///
 /// client.write_all(b"one\ntwo\n").await?;
-/// // It buffers already, so it needs no `BufReader`.
+/// // The stream has its own buffer, so it needs no `BufReader`.
 /// let mut lines = server.lines();
 /// assert_eq!(lines.next_line().await?.unwrap(), "one");
 /// # Ok(()) }
 /// ```
 ///
+/// # Writing and closing
+///
+/// - A write returns once its bytes have been copied, and you do not need to flush it. A write waits while
+///   the [window](super::FabricStreamBuilder::window) is full, which happens when the peer reads too slowly.
+/// - A shutdown ends the writing direction. It returns once the peer's process has received everything.
+/// - After the stream is dropped, the library keeps delivering the written bytes in the background, for at
+///   most the [linger](super::FabricStreamBuilder::linger) time. A process that exits closes its streams, and
+///   waits for that delivery.
+///
+/// # Errors
+///
+/// A read returns end of file only if the peer ended its writing direction. When the stream fails, reads
+/// first return the bytes that had already arrived. After that, each call returns the error.
+///
+/// | Kind | Cause |
+/// |---|---|
+/// | `ConnectionReset` | The peer reset the stream, died, or closed it without reading everything |
+/// | `TimedOut` | The peer was silent for the [keep-alive](super::FabricStreamBuilder::keep_alive) time |
+/// | `BrokenPipe` | A write came after this side's shutdown, or after the peer had closed the stream |
+///
+/// In a forked child process, all I/O on an inherited stream fails. Dropping the stream there does not affect
+/// the parent.
+///
 /// # Cancel safety
 ///
-/// As with a socket, a read or a write that is pending has moved no byte.
+/// A read or a write that is still pending has transferred no bytes, so `read` and `write` are cancel safe.
+/// Methods that loop, such as `read_exact` and `write_all`, are not cancel safe on any Tokio stream.
+///
+/// # Cargo features
+///
+/// With the `tonic` feature, the stream implements tonic's `Connected` trait. With the `hyper` feature, it
+/// implements hyper-util's `Connection` trait.
+#[doc(alias = "TcpStream")]
 pub struct FabricStream {
-    reader: OwnedReadHalf,
-    writer: OwnedWriteHalf,
+    pub(super) reader: OwnedReadHalf,
+    pub(super) writer: OwnedWriteHalf,
 }
+
+/// The error that [`reunite`](OwnedReadHalf::reunite) returns if the two halves belong to different streams.
+/// It contains both halves, so that you can keep using them.
+#[derive(Debug)]
+#[allow(clippy::exhaustive_structs, reason = "Tokio's has these fields")]
+pub struct ReuniteError(pub OwnedReadHalf, pub OwnedWriteHalf);
 
 impl FabricStream {
     link_methods!(reader.link);
 
-    /// What carries the stream.
+    /// Returns the transport that the two sides chose for this stream.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> std::io::Result<()> {
+    /// use fabric_async::net::{FabricListener, FabricStream};
+    ///
+    /// let listener = FabricListener::bind("127.0.0.1:0").await?;
+    /// let stream = FabricStream::builder().provider("local").connect(listener.local_addr()?).await?;
+    /// assert_eq!(stream.transport().to_string(), "local");
+    /// # Ok(()) }
+    /// ```
     pub fn transport(&self) -> &Transport {
         self.link().transport()
     }
 
-    /// Like a read, but leaves the bytes to be read again.
+    /// Sets whether every write is sent immediately, as `TCP_NODELAY` does on a socket.
+    ///
+    /// The default is `false`. Once three writes are unanswered, the stream then collects further small
+    /// writes and sends them together. It sends them one round trip later, or as soon as this side flushes or
+    /// waits to read.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> std::io::Result<()> {
+    /// # let listener = fabric_async::net::FabricListener::bind("127.0.0.1:0").await?;
+    /// # let client = fabric_async::net::FabricStream::connect(listener.local_addr()?).await?;
+    /// # let (server, _) = listener.accept().await?;
+    /// # drop(server);
+    /// assert!(!client.nodelay()?);
+    /// client.set_nodelay(true)?;
+    /// assert!(client.nodelay()?);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// As for a read.
-    ///
-    /// # Cancel safety
-    ///
-    /// It takes nothing, so dropping it loses nothing.
-    pub async fn peek(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.reader.peek(buffer).await
-    }
-
-    /// With `true`, each write leaves at once. By default, small writes that follow three unanswered
-    /// ones go together, a round trip later or as soon as this side flushes or waits to read.
-    ///
-    /// # Errors
-    ///
-    /// Those of a [plain](Transport::Plain) client's socket, whose own option this sets.
+    /// Fails if it is called in a forked child process. For a [plain TCP client](Transport::Plain), this
+    /// method sets the socket's own option, and returns any error from the operating system.
+    #[doc(alias = "TCP_NODELAY")]
     pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
         match self.writer.sink.get()? {
             Either::Pipe(writer) => writer.set_eager(nodelay),
@@ -85,11 +131,13 @@ impl FabricStream {
         Ok(())
     }
 
-    /// What [`set_nodelay`](Self::set_nodelay) set.
+    /// Returns whether every write is sent immediately. [`set_nodelay`](Self::set_nodelay) changes this
+    /// setting.
     ///
     /// # Errors
     ///
-    /// As for [`set_nodelay`](Self::set_nodelay).
+    /// Fails if it is called in a forked child process. For a [plain TCP client](Transport::Plain), this
+    /// method reads the socket's own option, and returns any error from the operating system.
     pub fn nodelay(&self) -> io::Result<bool> {
         match self.writer.sink.get()? {
             Either::Pipe(writer) => Ok(writer.is_eager()),
@@ -97,8 +145,23 @@ impl FabricStream {
         }
     }
 
-    /// Breaks the stream at once, as a TCP reset does. The peer gets `ConnectionReset` with `reason`
-    /// rather than an end of file, and what it has not yet received may be lost.
+    /// Aborts the stream immediately, as a TCP reset does.
+    ///
+    /// The peer gets a `ConnectionReset` error instead of an end of file, and bytes that it has not yet
+    /// received may be lost. The error's message includes `reason`, unless the peer is a plain TCP client.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> std::io::Result<()> {
+    /// # let listener = fabric_async::net::FabricListener::bind("127.0.0.1:0").await?;
+    /// # let mut client = fabric_async::net::FabricStream::connect(listener.local_addr()?).await?;
+    /// # let (server, _) = listener.accept().await?;
+    /// use std::io::ErrorKind;
+    /// use tokio::io::AsyncReadExt;
+    ///
+    /// server.reset("the server is overloaded");
+    /// assert_eq!(client.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+    /// # Ok(()) }
+    /// ```
     pub fn reset(self, reason: impl fmt::Display) {
         match self.reader.source.get() {
             Ok(Either::Pipe(reader)) => {
@@ -109,12 +172,49 @@ impl FabricStream {
         }
     }
 
-    /// Lends the two halves, to be used at the same time.
+    /// Borrows the reading half and the writing half, so that one task can read and write at the same time.
+    /// To move the halves to different tasks, use [`into_split`](Self::into_split).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> std::io::Result<()> {
+    /// # let listener = fabric_async::net::FabricListener::bind("127.0.0.1:0").await?;
+    /// # let mut client = fabric_async::net::FabricStream::connect(listener.local_addr()?).await?;
+    /// # let (mut server, _) = listener.accept().await?;
+    /// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    ///
+    /// client.write_u32(7).await?;
+    /// client.shutdown().await?;
+    ///
+    /// // The server echoes everything that it reads.
+    /// let (reader, writer) = server.split();
+    /// tokio::io::copy(reader, writer).await?;
+    /// assert_eq!(client.read_u32().await?, 7);
+    /// # Ok(()) }
+    /// ```
     pub fn split(&mut self) -> (&mut OwnedReadHalf, &mut OwnedWriteHalf) {
         (&mut self.reader, &mut self.writer)
     }
 
-    /// Gives the two halves, to be moved to different tasks.
+    /// Splits the stream into a reading half and a writing half, which you can move to different tasks.
+    ///
+    /// Dropping the writing half ends the writing direction, so the peer reads an end of file. The stream
+    /// closes when both halves have been dropped.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> std::io::Result<()> {
+    /// # let listener = fabric_async::net::FabricListener::bind("127.0.0.1:0").await?;
+    /// # let client = fabric_async::net::FabricStream::connect(listener.local_addr()?).await?;
+    /// # let (mut server, _) = listener.accept().await?;
+    /// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    ///
+    /// let (_reader, mut writer) = client.into_split();
+    /// tokio::spawn(async move { writer.write_all(b"hello").await });
+    ///
+    /// let mut text = String::new();
+    /// server.read_to_string(&mut text).await?;
+    /// assert_eq!(text, "hello");
+    /// # Ok(()) }
+    /// ```
     pub fn into_split(mut self) -> (OwnedReadHalf, OwnedWriteHalf) {
         self.writer.is_split = true;
         self.into_parts()
@@ -142,8 +242,7 @@ impl FabricStream {
             getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?,
             socket.local_addr()?,
             socket.peer_addr()?,
-            Transport::Plain,
-            None,
+            Reach::Plain,
         );
         let (reader, writer) = plain::split(socket);
         Ok(Self {
@@ -152,6 +251,64 @@ impl FabricStream {
         })
     }
 }
+
+impl OwnedReadHalf {
+    /// Joins this half with the writing half from the same call of [`FabricStream::into_split`], and returns
+    /// the original stream.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> std::io::Result<()> {
+    /// # let listener = fabric_async::net::FabricListener::bind("127.0.0.1:0").await?;
+    /// # let client = fabric_async::net::FabricStream::connect(listener.local_addr()?).await?;
+    /// # let (server, _) = listener.accept().await?;
+    /// let (reader, writer) = client.into_split();
+    /// let client = reader.reunite(writer).expect("both halves come from one stream");
+    /// assert_eq!(client.link().id(), server.link().id());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns a [`ReuniteError`], which contains both halves, if they belong to different streams.
+    #[allow(
+        clippy::result_large_err,
+        reason = "the error is no larger than the stream"
+    )]
+    pub fn reunite(self, mut writer: OwnedWriteHalf) -> Result<FabricStream, ReuniteError> {
+        if !self.link.is(&writer.link) {
+            return Err(ReuniteError(self, writer));
+        }
+        writer.is_split = false;
+        Ok(FabricStream {
+            reader: self,
+            writer,
+        })
+    }
+}
+
+impl OwnedWriteHalf {
+    /// Joins this half with the reading half from the same call of [`FabricStream::into_split`], and returns
+    /// the original stream.
+    ///
+    /// # Errors
+    ///
+    /// Returns a [`ReuniteError`], which contains both halves, if they belong to different streams.
+    #[allow(
+        clippy::result_large_err,
+        reason = "the error is no larger than the stream"
+    )]
+    pub fn reunite(self, reader: OwnedReadHalf) -> Result<FabricStream, ReuniteError> {
+        reader.reunite(self)
+    }
+}
+
+impl fmt::Display for ReuniteError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the two halves belong to different streams")
+    }
+}
+
+impl std::error::Error for ReuniteError {}
 
 impl AsyncRead for FabricStream {
     #[inline]

@@ -65,6 +65,8 @@ pub(crate) struct Counter {
 pub(crate) struct Completions {
     pub(crate) queues: Slab<Queue>,
     pub(crate) counters: Slab<Counter>,
+    /// The records that have gone out in answer to peers' reads.
+    pub(crate) parts_served: u64,
 }
 
 impl Completion {

@@ -47,6 +47,12 @@ impl From<rustix::io::Errno> for Error {
     }
 }
 
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        Self::from_raw_os_error(error.0)
+    }
+}
+
 impl From<getrandom::Error> for Error {
     fn from(error: getrandom::Error) -> Self {
         Self(error.raw_os_error().unwrap_or(libc::EIO))

@@ -48,6 +48,8 @@ mod matching;
 
 mod link;
 
+mod relay;
+
 mod domain;
 
 mod ffi;
@@ -60,8 +62,10 @@ mod models;
 #[cfg(test)]
 mod tests;
 
-pub use ffi::{library, provider};
+pub use domain::Found;
+pub use ffi::{Direct, library, note_awake, parts_served, provider};
 pub use link::MAX_EAGER;
+pub use relay::Relay;
 
 /// The name of the provider, and of its one fabric and domain.
 pub const NAME: &str = "local";

@@ -203,6 +203,11 @@ impl Inbox {
         !self.unexpected[class(filter.tag)].is_empty()
     }
 
+    #[inline(always)]
+    pub(crate) fn has_untagged(&self) -> bool {
+        !self.unexpected[class(None)].is_empty()
+    }
+
     /// The first unexpected message that the filter accepts.
     pub(crate) fn peek(&self, filter: &Filter) -> Option<&Unexpected> {
         Some(&self.unexpected[class(filter.tag)][self.find(filter)?])

@@ -99,6 +99,6 @@ impl Words for Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and every span of it borrows `self`.
-        let _ = unsafe { mm::munmap(self.0.start().cast(), self.0.len()) };
+        let _ = unsafe { libc::munmap(self.0.start().cast(), self.0.len()) };
     }
 }

@@ -39,6 +39,13 @@ impl<'a> Span<'a> {
         unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
     }
 
+    /// A span that must only be copied from.
+    #[inline(always)]
+    pub(crate) fn of_source(bytes: &'a [u8]) -> Self {
+        // SAFETY: the bytes are borrowed for as long as the span lives.
+        unsafe { Self::new(bytes.as_ptr().cast_mut(), bytes.len()) }
+    }
+
     #[inline(always)]
     pub(crate) fn start(self) -> *mut u8 {
         self.start

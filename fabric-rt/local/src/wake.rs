@@ -63,12 +63,17 @@ impl<M: Words> Doorbell<M> {
         self.0.load(ASLEEP, Relaxed) != 0
     }
 
+    #[inline(always)]
+    pub(crate) fn is_rung(&self) -> bool {
+        self.0.load(RUNG, Relaxed) != 0
+    }
+
     /// The bits that were rung since the last call.
     #[inline(always)]
     pub(crate) fn take_rung(&self) -> u64 {
-        match self.0.load(RUNG, Relaxed) {
-            0 => 0,
-            _ => self.0.swap(RUNG, 0, Acquire),
+        match self.is_rung() {
+            false => 0,
+            true => self.0.swap(RUNG, 0, Acquire),
         }
     }
 

@@ -12,7 +12,11 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::mem::{Buffer, Pool};
 use crate::reactor::{AtomicForm, AtomicKind};
 
-/// A type that atomics work on: any integer of fixed width, `f32` or `f64`. The trait is sealed.
+/// A type that remote atomics can operate on: an integer of 8 to 128 bits, `f32` or `f64`.
+///
+/// Not every provider supports every type, and [`Peer::atomic_limit`] tells you which ones it does. The trait
+/// is sealed, so other crates cannot implement it.
+#[doc(alias = "fi_datatype")]
 pub trait Element: sealed::Element + Copy + PartialEq + Send + Sync + 'static {}
 
 mod sealed {
@@ -37,55 +41,59 @@ elements! {
     f32 => FI_FLOAT, f64 => FI_DOUBLE
 }
 
-/// How the target is combined with a value to give the new target.
+/// How [`RemoteAtomic::apply`] and [`RemoteAtomic::fetch`] compute the new value of the target, which is the
+/// element in the peer's memory, from its old value and the value that you pass.
+#[doc(alias = "fi_op")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum AtomicOp {
-    /// The smaller.
+    /// Stores the smaller of the two.
     Min,
-    /// The larger.
+    /// Stores the larger of the two.
     Max,
-    /// The sum.
+    /// Stores their sum.
     Sum,
-    /// The product.
+    /// Stores their product.
     Product,
-    /// 1 if either is not zero, else 0.
+    /// Stores 1 if either is non-zero, and 0 otherwise.
     LogicalOr,
-    /// 1 if neither is zero, else 0.
+    /// Stores 1 if both are non-zero, and 0 otherwise.
     LogicalAnd,
-    /// 1 if just one is zero, else 0.
+    /// Stores 1 if exactly one is non-zero, and 0 otherwise.
     LogicalXor,
-    /// `|`, on integers.
+    /// Stores `target | value`. It works only on integers.
     BitOr,
-    /// `&`, on integers.
+    /// Stores `target & value`. It works only on integers.
     BitAnd,
-    /// `^`, on integers.
+    /// Stores `target ^ value`. It works only on integers.
     BitXor,
-    /// The value itself.
+    /// Stores the value that you pass, whatever the target held.
     Write,
 }
 
-/// When a comparing atomic replaces the target. The operand is on the left, as in libfabric.
+/// The condition under which [`RemoteAtomic::compare`] replaces the target, which is the element in the
+/// peer's memory. The operand is on the left of each comparison, as it is in libfabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CompareOp {
-    /// If `operand == target`.
+    /// Replaces the target if `operand == target`.
     Equal,
-    /// If `operand != target`.
+    /// Replaces the target if `operand != target`.
     NotEqual,
-    /// If `operand <= target`.
+    /// Replaces the target if `operand <= target`.
     LessOrEqual,
-    /// If `operand < target`.
+    /// Replaces the target if `operand < target`.
     Less,
-    /// If `operand >= target`.
+    /// Replaces the target if `operand >= target`.
     GreaterOrEqual,
-    /// If `operand > target`.
+    /// Replaces the target if `operand > target`.
     Greater,
-    /// Always, but only in the bits that are set in the operand. On integers.
+    /// Always replaces those bits of the target that are set in the operand. It works only on integers.
     Mask,
 }
 
-/// A call of [`RemoteAtomic`], for asking [whether it is supported](crate::Peer::atomic_limit).
+/// Names an operation of [`RemoteAtomic`], so that you can ask [`Peer::atomic_limit`] whether the provider
+/// supports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum AtomicCall {
@@ -99,38 +107,46 @@ pub enum AtomicCall {
     Compare(CompareOp),
 }
 
-/// A `T` in a peer's memory, or the first of several; from [`Peer::atomic`](crate::Peer::atomic).
+/// A value of type `T` in a peer's memory, or an array of them, that you can update atomically.
 ///
-/// Each call completes once it has taken effect. On a slice, each element is updated atomically, but
-/// not all of them together. Atomics that come through one domain of the target exclude each other;
-/// libfabric promises no more than that.
+/// You get one from [`Peer::atomic`]. The provider needs the [`ATOMIC`](crate::Capabilities::ATOMIC)
+/// capability, which `local` and `tcp;ofi_rxm` have and plain `tcp` lacks. The element in the peer's memory
+/// is called the *target*.
+///
+/// Each call completes once it has taken effect. The methods for slices update each element atomically, but
+/// not all the elements together. Operations that arrive through the same domain of the peer are atomic with
+/// respect to each other. libfabric promises nothing about those that arrive through different domains, or
+/// about the peer's own processor.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
 /// use fabric_async::{Access, Endpoint};
 ///
-/// let rxm = Endpoint::builder().provider("tcp;ofi_rxm");
-/// let (a, b) = (rxm.bind("127.0.0.1:0").await?, rxm.bind("127.0.0.1:0").await?);
-/// let region = b.register(8, Access::READ_WRITE).await?;
+/// let local = Endpoint::builder().provider("local");
+/// let (client, server) = (local.open().await?, local.open().await?);
+/// let region = server.register(8, Access::READ_WRITE).await?;
 ///
-/// let total = a.insert(b.address())?.atomic::<u64>(region.remote());
+/// let total = client.insert(server.address())?.atomic::<u64>(region.remote());
 /// assert_eq!(total.fetch_add(5).await?, 0);
 /// assert_eq!(total.compare_exchange(5, 9).await?, Ok(5));
+/// assert_eq!(total.load().await?, 9);
 /// # Ok(()) }
 /// ```
 ///
 /// # Errors
 ///
-/// Before anything is posted, each call fails with [`Unsupported`](ErrorKind::Unsupported) if the
-/// provider lacks it for `T`, [`MessageTooLarge`](ErrorKind::MessageTooLarge) above the provider's
-/// number of elements, [`InvalidInput`](ErrorKind::InvalidInput) if the range is too short or not aligned
-/// to the size of `T`, and [`PermissionDenied`](ErrorKind::PermissionDenied) if a right is missing.
-/// Later it can fail as a write does.
+/// Each call is checked before anything is posted. It returns [`Unsupported`](ErrorKind::Unsupported) if the
+/// provider lacks the operation for `T`, and [`MessageTooLarge`](ErrorKind::MessageTooLarge) if there are
+/// more elements than the provider takes. It returns [`InvalidInput`](ErrorKind::InvalidInput) if the range
+/// is too short or is not aligned to the size of `T`, and [`PermissionDenied`](ErrorKind::PermissionDenied)
+/// if the range lacks a right that the call needs. Once started, it can fail with
+/// [`ConnectionLost`](ErrorKind::ConnectionLost), [`TimedOut`](ErrorKind::TimedOut) or
+/// [`Closed`](ErrorKind::Closed).
 ///
 /// # Cancel safety
 ///
-/// As for a [`Transfer`](crate::Transfer): a call that is dropped may still take effect, and the value
-/// that it fetched is then lost.
+/// A call that is dropped while it is still queued has no effect. A call that has been posted still takes
+/// effect, and the value that it fetches is lost.
 #[derive(Clone)]
 pub struct RemoteAtomic<T> {
     peer: Peer,
@@ -139,38 +155,182 @@ pub struct RemoteAtomic<T> {
 }
 
 impl<T: Element> RemoteAtomic<T> {
-    /// Reads the target.
+    /// Reads the target atomically.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// region.copy_from(0, &42u32.to_ne_bytes())?;
+    /// assert_eq!(peer.atomic::<u32>(remote).load().await?, 42);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider lacks this operation for `T`, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is too short or misaligned. It returns
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) unless the range allows reading. Once started, it
+    /// can fail with [`ConnectionLost`](ErrorKind::ConnectionLost), [`TimedOut`](ErrorKind::TimedOut) or
+    /// [`Closed`](ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    ///
+    /// This method is cancel safe, because it changes nothing.
     pub async fn load(&self) -> Result<T> {
         Ok(first_result(
             &self.run(AtomicCall::Load, 1, &[], &[]).await?,
         ))
     }
 
-    /// Reads `len` elements.
+    /// Reads the first `len` elements. Each is read atomically, but together they are not a snapshot.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider lacks this operation for `T`,
+    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) above its [limit on elements](Peer::atomic_limit), and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is too short or misaligned. It returns
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) unless the range allows reading. Once started, it
+    /// can fail with [`ConnectionLost`](ErrorKind::ConnectionLost), [`TimedOut`](ErrorKind::TimedOut) or
+    /// [`Closed`](ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    ///
+    /// This method is cancel safe, because it changes nothing.
     pub async fn load_slice(&self, len: usize) -> Result<Vec<T>> {
         Ok(results(&self.run(AtomicCall::Load, len, &[], &[]).await?))
     }
 
-    /// Combines the target with `value`.
+    /// Combines the target with `value` as `op` says, without fetching the previous value.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// use fabric_async::AtomicOp;
+    ///
+    /// let highest = peer.atomic::<u64>(remote);
+    /// highest.apply(AtomicOp::Max, 12).await?;
+    /// highest.apply(AtomicOp::Max, 7).await?;
+    /// assert_eq!(highest.load().await?, 12);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider lacks this operation for `T`, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is too short or misaligned. It returns
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) unless the range allows writing. Once started, it
+    /// can fail with [`ConnectionLost`](ErrorKind::ConnectionLost), [`TimedOut`](ErrorKind::TimedOut) or
+    /// [`Closed`](ErrorKind::Closed).
+    ///
+    /// On shm before libfabric 2.6, the range must also allow reading, or the call returns `Unsupported`.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped after its first poll, the update may still take effect.
+    #[doc(alias = "fi_atomic")]
+    #[doc(alias = "fi_atomicmsg")]
     pub async fn apply(&self, op: AtomicOp, value: T) -> Result<()> {
         self.apply_slice(op, &[value]).await
     }
 
-    /// Combines as many elements as there are `values`, each with its own.
+    /// Combines each of the first `values.len()` elements with the value at the same index, as `op` says.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// use fabric_async::AtomicOp;
+    ///
+    /// let histogram = peer.atomic::<u32>(remote);
+    /// histogram.apply_slice(AtomicOp::Sum, &[1, 2, 3]).await?;
+    /// histogram.apply_slice(AtomicOp::Sum, &[10, 10]).await?;
+    /// assert_eq!(histogram.load_slice(3).await?, [11, 12, 3]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider lacks this operation for `T`,
+    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) above its [limit on elements](Peer::atomic_limit), and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is too short or misaligned. It returns
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) unless the range allows writing. Once started, it
+    /// can fail with [`ConnectionLost`](ErrorKind::ConnectionLost), [`TimedOut`](ErrorKind::TimedOut) or
+    /// [`Closed`](ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped after its first poll, the update may still take effect.
     pub async fn apply_slice(&self, op: AtomicOp, values: &[T]) -> Result<()> {
         self.run(AtomicCall::Apply(op), values.len(), values, &[])
             .await
             .map(drop)
     }
 
-    /// Combines the target with `value`, and gives what it was before.
+    /// Combines the target with `value` as `op` says, and returns the target's previous value.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// use fabric_async::AtomicOp;
+    ///
+    /// let flags = peer.atomic::<u8>(remote);
+    /// assert_eq!(flags.fetch(AtomicOp::BitOr, 0b101).await?, 0);
+    /// // `Write` makes it a swap.
+    /// assert_eq!(flags.fetch(AtomicOp::Write, 0).await?, 0b101);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider lacks this operation for `T`, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is too short or misaligned. It returns
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) unless the range allows both reading and writing.
+    /// Once started, it can fail with [`ConnectionLost`](ErrorKind::ConnectionLost),
+    /// [`TimedOut`](ErrorKind::TimedOut) or [`Closed`](ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped after its first poll, the update may still take effect, and the previous
+    /// value is lost.
+    #[doc(alias = "fi_fetch_atomic")]
+    #[doc(alias = "fi_fetch_atomicmsg")]
     pub async fn fetch(&self, op: AtomicOp, value: T) -> Result<T> {
         Ok(first_result(
             &self.run(AtomicCall::Fetch(op), 1, &[value], &[]).await?,
         ))
     }
 
-    /// Like [`apply_slice`](Self::apply_slice), and gives what the elements were before.
+    /// Combines each of the first `values.len()` elements with the value at the same index, and returns the
+    /// previous values of those elements.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider lacks this operation for `T`,
+    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) above its [limit on elements](Peer::atomic_limit), and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is too short or misaligned. It returns
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) unless the range allows both reading and writing.
+    /// Once started, it can fail with [`ConnectionLost`](ErrorKind::ConnectionLost),
+    /// [`TimedOut`](ErrorKind::TimedOut) or [`Closed`](ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped after its first poll, the update may still take effect, and the previous
+    /// value is lost.
     pub async fn fetch_slice(&self, op: AtomicOp, values: &[T]) -> Result<Vec<T>> {
         Ok(results(
             &self
@@ -179,7 +339,41 @@ impl<T: Element> RemoteAtomic<T> {
         ))
     }
 
-    /// Replaces the target with `new` if `op` holds for `operand`, and gives what it was before.
+    /// Replaces the target with `new` if the comparison `op` between `operand` and the target is true. It
+    /// returns the target's previous value in either case.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// use fabric_async::CompareOp;
+    ///
+    /// let version = peer.atomic::<u64>(remote);
+    /// // 5 > 0, so the target becomes 5.
+    /// assert_eq!(version.compare(CompareOp::Greater, 5, 5).await?, 0);
+    /// // 3 > 5 is false, so it stays 5.
+    /// assert_eq!(version.compare(CompareOp::Greater, 3, 3).await?, 5);
+    /// assert_eq!(version.load().await?, 5);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider lacks this operation for `T`, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is too short or misaligned. It returns
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) unless the range allows both reading and writing.
+    /// Once started, it can fail with [`ConnectionLost`](ErrorKind::ConnectionLost),
+    /// [`TimedOut`](ErrorKind::TimedOut) or [`Closed`](ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped after its first poll, the update may still take effect, and the previous
+    /// value is lost.
+    #[doc(alias = "fi_compare_atomic")]
+    #[doc(alias = "fi_compare_atomicmsg")]
     pub async fn compare(&self, op: CompareOp, operand: T, new: T) -> Result<T> {
         Ok(first_result(
             &self
@@ -188,7 +382,23 @@ impl<T: Element> RemoteAtomic<T> {
         ))
     }
 
-    /// Like [`compare`](Self::compare) on each element. The two slices must be equally long.
+    /// Compares each element with the operand at the same index, and replaces it with the value in `new` if
+    /// `op` is true for that pair. It returns the previous values of all those elements.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider lacks this operation for `T`,
+    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) above its [limit on elements](Peer::atomic_limit), and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is too short or misaligned. It also returns
+    /// `InvalidInput` if the two slices differ in length. It returns
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) unless the range allows both reading and writing.
+    /// Once started, it can fail with [`ConnectionLost`](ErrorKind::ConnectionLost),
+    /// [`TimedOut`](ErrorKind::TimedOut) or [`Closed`](ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped after its first poll, the update may still take effect, and the previous
+    /// value is lost.
     pub async fn compare_slice(&self, op: CompareOp, operands: &[T], new: &[T]) -> Result<Vec<T>> {
         if operands.len() != new.len() {
             let cause = format!(
@@ -205,13 +415,68 @@ impl<T: Element> RemoteAtomic<T> {
         ))
     }
 
-    /// Adds `value` to the target, and gives what it was before.
+    /// Adds `value` to the target, and returns the target's previous value.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// let next_ticket = peer.atomic::<u64>(remote);
+    /// assert_eq!(next_ticket.fetch_add(1).await?, 0);
+    /// assert_eq!(next_ticket.fetch_add(1).await?, 1);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider lacks this operation for `T`, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is too short or misaligned. It returns
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) unless the range allows both reading and writing.
+    /// Once started, it can fail with [`ConnectionLost`](ErrorKind::ConnectionLost),
+    /// [`TimedOut`](ErrorKind::TimedOut) or [`Closed`](ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped after its first poll, the update may still take effect, and the previous
+    /// value is lost.
     pub async fn fetch_add(&self, value: T) -> Result<T> {
         self.fetch(AtomicOp::Sum, value).await
     }
 
-    /// Replaces the target with `new` if it is `current`. Like the standard library's, it gives what
-    /// the target was before, as `Ok` if it was replaced.
+    /// Replaces the target with `new` if it equals `current`.
+    ///
+    /// The inner result contains the target's previous value, like that of the standard library's atomics. It
+    /// is `Ok` if the target was replaced, and `Err` if it was not.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// let owner = peer.atomic::<u64>(remote);
+    /// assert_eq!(owner.compare_exchange(0, 7).await?, Ok(0));
+    /// assert_eq!(owner.compare_exchange(0, 8).await?, Err(7));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider lacks this operation for `T`, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is too short or misaligned. It returns
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) unless the range allows both reading and writing.
+    /// Once started, it can fail with [`ConnectionLost`](ErrorKind::ConnectionLost),
+    /// [`TimedOut`](ErrorKind::TimedOut) or [`Closed`](ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped after its first poll, the update may still take effect, and the previous
+    /// value is lost.
+    #[doc(alias = "FI_CSWAP")]
     pub async fn compare_exchange(&self, current: T, new: T) -> Result<std::result::Result<T, T>> {
         let before = self.compare(CompareOp::Equal, current, new).await?;
         Ok(if before == current {
@@ -242,7 +507,23 @@ impl<T: Element> RemoteAtomic<T> {
 }
 
 impl Peer {
-    /// Treats the start of `at` as an atomic `T`, or as several in a row.
+    /// Returns a handle that treats the start of `at` as an atomic `T`, or as an array of them.
+    ///
+    /// The range must be aligned to the size of `T`. This call sends and checks nothing; each operation of
+    /// the [`RemoteAtomic`] checks the range when it starts.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// // The second of the region's 64-bit words.
+    /// peer.atomic::<u64>(remote.slice(8..)?).fetch_add(3).await?;
+    /// assert_eq!(region.slice(8..16)?.to_vec(), 3u64.to_ne_bytes());
+    /// # Ok(()) }
+    /// ```
     #[inline]
     pub fn atomic<T: Element>(&self, at: RemoteRegion) -> RemoteAtomic<T> {
         RemoteAtomic {
@@ -252,7 +533,23 @@ impl Peer {
         }
     }
 
-    /// The most elements of type `T` that one such call can take, or `None` if the provider lacks it.
+    /// Returns the largest number of elements of type `T` that `call` can handle at once, or `None` if the
+    /// provider does not support that call for `T`.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// use fabric_async::{AtomicCall, AtomicOp};
+    ///
+    /// assert!(peer.atomic_limit::<u64>(AtomicCall::Fetch(AtomicOp::Sum)).is_some());
+    /// assert_eq!(peer.atomic_limit::<f64>(AtomicCall::Apply(AtomicOp::BitOr)), None);
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "fi_atomicvalid")]
+    #[doc(alias = "fi_fetch_atomicvalid")]
+    #[doc(alias = "fi_compare_atomicvalid")]
     pub fn atomic_limit<T: Element>(&self, call: AtomicCall) -> Option<usize> {
         let reactor = self.shared().lock();
         (crate::reactor::atomic_limit(&reactor.core, self.endpoint().id(), call.kind::<T>())).ok()

@@ -10,8 +10,11 @@ use crate::base::error::Result;
 use crate::mem::Message;
 use crate::runtime::Wait;
 
-/// Keeps a [handler](crate::Messages::dispatch) in place, and its endpoint open. A call that is under
-/// way when this is dropped runs to its end.
+/// A guard that keeps a message handler installed. [`Messages::dispatch`](crate::Messages::dispatch) returns
+/// it, and has an example.
+///
+/// It also keeps the connection or endpoint open. Dropping it removes the handler, and leaves later messages
+/// for other readers. A call to the handler that has already begun runs to its end.
 #[must_use = "dropping it removes the handler"]
 pub struct Dispatcher(Arc<Reader>);
 

@@ -13,7 +13,7 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::ids::EndpointId;
 use crate::mem::{Message, PeerId, Pool};
 use crate::provider::{Annotate, EndpointKind, Info, open_endpoint};
-use crate::reactor::{EndpointSetup, Handoff, Opening, Reactor, Receives};
+use crate::reactor::{EndpointSetup, Handoff, Opening, Reactor, ReceiveBuffers};
 use crate::runtime::{Pace, Shared};
 
 /// TCP probes at most once a second, and two probes must go unanswered.
@@ -31,7 +31,7 @@ struct Handle {
     domain: Domain,
     id: EndpointId,
     time_limit: Duration,
-    receives: Receives,
+    receives: ReceiveBuffers,
     max_send_size: usize,
     /// Where a parked reader of its pool may be handed a message.
     handoff: Option<Handoff<Message>>,
@@ -43,14 +43,14 @@ struct Handle {
 #[derive(Clone, Debug)]
 pub struct EndpointSettings {
     /// Where untagged messages go.
-    pub receives: Receives,
+    pub receives: ReceiveBuffers,
     /// The limit for transfers that have one, and for an orderly close.
     pub time_limit: Duration,
     /// The limit for a connection's handshake.
     pub handshake_limit: Duration,
     /// How long a connection's peer may be cut off.
     pub keep_alive: Duration,
-    /// The largest untagged message that peers take, if that does not follow from `receives`.
+    /// The largest untagged message that peers take, if that does not follow from `receive_buffers`.
     pub max_send_size: Option<usize>,
     /// Counters, with what each counts.
     pub counters: Vec<(Counter, CounterEvents)>,
@@ -59,7 +59,7 @@ pub struct EndpointSettings {
 impl Default for EndpointSettings {
     fn default() -> Self {
         Self {
-            receives: Receives::default(),
+            receives: ReceiveBuffers::default(),
             time_limit: Duration::from_secs(30),
             handshake_limit: Duration::from_secs(10),
             keep_alive: Duration::from_secs(15),
@@ -98,8 +98,7 @@ impl EndpointSettings {
             && provider.demands(fabric_sys::FI_MR_LOCAL)
             && !provider.registers_buffers_once()
         {
-            let cause =
-                "this provider ties local buffers to one endpoint; use Receives::caller_posted";
+            let cause = "this provider ties local buffers to one endpoint; use ReceiveBuffers::caller_posted";
             return Err(Error::new(ErrorKind::Unsupported, cause));
         }
         Ok(EndpointSetup {
@@ -116,8 +115,8 @@ impl EndpointSettings {
     /// Nothing on the wire tells what a peer takes. So it is assumed to take what this side does, and no
     /// less than the default.
     fn max_send_size(&self) -> usize {
-        let size = |receives: Receives| receives.message_size().unwrap_or(usize::MAX);
-        (self.max_send_size).unwrap_or(size(self.receives).max(size(Receives::default())))
+        let size = |receives: ReceiveBuffers| receives.message_size().unwrap_or(usize::MAX);
+        (self.max_send_size).unwrap_or(size(self.receives).max(size(ReceiveBuffers::default())))
     }
 }
 
@@ -210,7 +209,8 @@ impl EndpointHandle {
     }
 
     /// Where its untagged messages go.
-    pub fn receives(&self) -> Receives {
+    #[inline]
+    pub fn receive_buffers(&self) -> ReceiveBuffers {
         self.0.receives
     }
 
@@ -277,7 +277,8 @@ impl EndpointHandle {
         if len > most {
             let cause = format!(
                 "{len} bytes exceed the {most} that the peer is taken to receive; give both sides \
-                 larger `receives`, set `max_send_size`, or use a `net::Channel`"
+                 larger `receive_buffers`, or use a `net::Channel`; if the peer has larger ones \
+                 already, set `max_send_size`"
             );
             return Err(Error::new(ErrorKind::MessageTooLarge, cause));
         }

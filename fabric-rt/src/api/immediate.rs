@@ -11,13 +11,37 @@ use crate::provider::Annotate;
 use crate::reactor::{Holder, Reactor, Ticket};
 use crate::runtime::{Pace, Wait};
 
-/// The immediate data of peers' writes, in the order in which they landed; from [`Domain::arrivals`].
+/// Receives the immediate data that peers attach to their writes into this domain.
 ///
-/// Each arrival goes to one reader, and the bytes of its write are in place by then. About a million
-/// wait for a reader, whether or not there is one yet. As a [`Stream`] it ends with the domain.
+/// You get one from [`Domain::arrivals`]. An *arrival* is the [immediate value](crate::Transfer::immediate)
+/// of one write, and it is reported only after all the bytes of that write are in memory. Arrivals are
+/// reported in the order in which the writes completed here. A value that is reserved by an [`Immediate`] is
+/// not reported.
 ///
-/// Made from the domain of a stream's link or of a group, it fails when that stream ends or that group
-/// fails; see [`Domain::unscoped`]. As a [`Stream`] it ends after that error.
+/// Each arrival goes to exactly one reader. The domain keeps up to 2²⁰ unread arrivals, even if no reader
+/// exists yet, and loses any beyond that.
+///
+/// `Arrivals` is also a [`Stream`], which ends when the domain shuts down. If the domain handle came from a
+/// stream's link or from a group, reading fails once that stream has ended or that group has failed, and the
+/// `Stream` ends after that error. Use [`Domain::unscoped`] for a reader that outlasts them.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, target) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(target.address())?;
+/// use fabric_async::Access;
+///
+/// let region = target.register(5, Access::WRITE).await?;
+/// let arrivals = target.domain().arrivals();
+///
+/// peer.write("hello", region.remote()).immediate(42).await?;
+///
+/// assert_eq!(arrivals.recv().await?, 42);
+/// assert_eq!(region.to_vec(), b"hello");
+/// # Ok(()) }
+/// ```
+#[doc(alias = "FI_REMOTE_CQ_DATA")]
 #[derive(Debug)]
 pub struct Arrivals {
     domain: Domain,
@@ -25,8 +49,32 @@ pub struct Arrivals {
     has_ended: bool,
 }
 
-/// A reserved immediate value, whose arrivals are counted for its holder and for nobody else. It
-/// comes from [`Domain::assign_immediate`] or [`Domain::reserve_immediate`], until it is dropped.
+/// A reserved immediate value, with a count of the writes that have arrived with that value.
+///
+/// You get one from [`Domain::assign_immediate`] or [`Domain::reserve_immediate`]. Tell its
+/// [`value`](Self::value) to the writers, and [`wait`](Self::wait) for the number of writes that you expect.
+/// Those writes are not reported through [`Arrivals`]. Dropping the `Immediate` ends the reservation.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, target) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(target.address())?;
+/// use fabric_async::Access;
+///
+/// let region = target.register(6, Access::WRITE).await?;
+/// let done = target.domain().assign_immediate();
+///
+/// for (offset, part) in [(0, "ab"), (2, "cd"), (4, "ef")] {
+///     peer.write(part, region.remote().slice(offset..)?).immediate(done.value()).await?;
+/// }
+///
+/// // Writes are counted even if they arrive before the wait begins.
+/// done.wait(3).await?;
+/// assert_eq!(region.to_vec(), b"abcdef");
+/// assert_eq!(done.pending(), 0);
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct Immediate {
     domain: Domain,
@@ -43,17 +91,18 @@ impl Arrivals {
         }
     }
 
-    /// Takes the next arrival.
+    /// Waits for the next write with immediate data, and returns its value. The wait has no time limit.
     ///
     /// # Errors
     ///
-    /// [`Exhausted`](ErrorKind::Exhausted), once, if arrivals were lost for want of a reader, and
-    /// [`Closed`](ErrorKind::Closed) if the domain was shut down. Once all arrivals have been taken, also
-    /// the error of the stream or the group from which the domain's handle came.
+    /// Returns [`Exhausted`](ErrorKind::Exhausted) once if arrivals were lost because too many were unread;
+    /// the next call continues with those that were kept. When no arrival is left, it returns
+    /// [`Closed`](ErrorKind::Closed) if the domain has been shut down, or the error of the stream or group
+    /// from which the domain handle came.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses no arrival.
+    /// This method is cancel safe. Dropping the future loses no arrival.
     pub async fn recv(&self) -> Result<u64> {
         let check = |reactor: &mut Reactor, ticket| check_unreserved(&self.domain, reactor, ticket);
         let arrival = self.domain.shared().until(Pace::Eager, check).await;
@@ -123,36 +172,58 @@ impl Immediate {
         })
     }
 
-    /// The value that writers must attach.
+    /// Returns the value that writers must pass to [`Transfer::immediate`](crate::Transfer::immediate).
     pub fn value(&self) -> u64 {
         self.value
     }
 
-    /// The number of arrivals that have come and not been waited for.
+    /// Returns the number of writes that have arrived with this value and that no wait has consumed yet.
     pub fn pending(&self) -> u64 {
         self.domain.shared().lock().arrivals.count(self.id)
     }
 
-    /// Takes `count` arrivals if that can be done at once, which costs less than [`wait`](Self::wait).
+    /// Consumes `count` arrivals if they are available now, and returns whether it did so. This costs less
+    /// than [`wait`](Self::wait).
     ///
-    /// In steady traffic it reads the queues for some microseconds. After `false`, call `wait` rather than
-    /// this again, because `false` can also mean that the task is due to yield.
+    /// While traffic is steady, it polls the completion queues for a few microseconds before it gives up.
+    /// After `false`, call `wait` instead of looping, because `false` can also mean that the task must yield
+    /// to others.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// let done = target.domain().assign_immediate();
+    /// peer.write("hello", remote).immediate(done.value()).await?;
+    ///
+    /// if !done.try_wait(1) {
+    ///     done.wait(1).await?;
+    /// }
+    /// assert_eq!(region.slice(..5)?.to_vec(), b"hello");
+    /// # Ok(()) }
+    /// ```
     #[inline]
     #[must_use]
     pub fn try_wait(&self, count: u64) -> bool {
         (self.domain.shared()).try_fast_poll(|reactor| reactor.arrivals.take(self.id, count))
     }
 
-    /// Waits until `count` arrivals are [pending](Self::pending), and takes them.
+    /// Waits until at least `count` arrivals are [pending](Self::pending), and subtracts `count` from them.
+    /// The wait has no time limit.
     ///
     /// # Errors
     ///
-    /// [`Closed`](ErrorKind::Closed) if the domain was shut down. If the value was reserved through the
-    /// domain of a stream's link or of a group, and too few have come, also that stream's or group's error.
+    /// If too few writes have arrived, it returns [`Closed`](ErrorKind::Closed) once the domain has been shut
+    /// down. If the value was reserved through the domain handle of a stream's link or of a group, it also
+    /// returns the error that ends that stream or group.
     ///
     /// # Cancel safety
     ///
-    /// It takes all of them or none.
+    /// This method is cancel safe. It consumes all `count` arrivals when it completes, and none if it is
+    /// dropped before that.
     pub async fn wait(&self, count: u64) -> Result<()> {
         let waited = self.domain.shared().until(Pace::Eager, |reactor, ticket| {
             (reactor.arrivals)

@@ -28,12 +28,15 @@ pub use atomic::{AtomicCall, AtomicOp, CompareOp, Element, RemoteAtomic};
 pub use batch::Batch;
 pub use counter::{Counter, CounterEvents};
 pub use dispatch::Dispatcher;
-pub use domain::{Domain, DomainBuilder, RawDomain, candidates, default_domain, metrics};
+pub use domain::{
+    Domain, DomainBuilder, RawDomain, built_in_domain, candidates, check_domain_variables,
+    default_domain, metrics,
+};
 pub(crate) use endpoint::EndpointIdentity;
 pub use endpoint::{EndpointHandle, EndpointSettings};
 pub use immediate::{Arrivals, Immediate};
 pub use listener::{PassiveEndpoint, Request};
 pub use peer::{Peer, RawPeer};
-pub use receive::{Cancelled, Messages, Receive, Received};
+pub use receive::{Cancelled, Messages, PostedReceive, Received};
 pub use restriction::Restriction;
 pub use scope::CancelScope;

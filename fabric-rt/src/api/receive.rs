@@ -11,13 +11,41 @@ use crate::api::device::Landing;
 use crate::api::memory::{Staging, Target};
 use crate::api::{Dispatcher, EndpointHandle};
 use crate::base::error::{Error, ErrorKind, Result, TransferError};
-use crate::mem::{Body, Buffer, Direction, Envelope, Filter, Message, Place, Pool};
+use crate::mem::{
+    Body, Buffer, Direction, Envelope, Filter, INLINE_CAPACITY, Message, Place, Pool,
+};
 use crate::provider::Capabilities;
 use crate::reactor::{Delivery, Handoff, Match, Outcome, Reactor, Ticket};
-use crate::runtime::{Locked, Pace, Wait};
+use crate::runtime::{Locked, Pace, Wait, budget};
 
-/// The messages of a connection or an endpoint, as a [`Stream`]. It ends with them, or after the
-/// error that ended them.
+/// The untagged messages of a connection or an endpoint, as a [`Stream`].
+///
+/// You get one from `Connection::messages` or `Endpoint::messages`. The stream ends after the last message of
+/// a connection or endpoint that has closed. If it closed because of an error, that error is the last item.
+/// An oversized message produces a [`MessageTooLarge`](ErrorKind::MessageTooLarge) item, which does not
+/// itself end the stream.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, receiver) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(receiver.address())?;
+/// # use futures_core::Stream;
+/// use std::future::poll_fn;
+/// use std::pin::Pin;
+///
+/// let mut messages = receiver.messages();
+/// peer.send("hello").await?;
+///
+/// // With `StreamExt` from `futures` or `tokio-stream`, this is `messages.next().await`.
+/// let message = poll_fn(|cx| Pin::new(&mut messages).poll_next(cx)).await;
+/// assert_eq!(message.unwrap()?, "hello");
+/// # Ok(()) }
+/// ```
+///
+/// # Cancel safety
+///
+/// Dropping the stream, or a future that waits for its next item, loses no message.
 #[derive(Debug)]
 pub struct Messages {
     endpoint: EndpointHandle,
@@ -25,16 +53,48 @@ pub struct Messages {
     has_ended: bool,
 }
 
-/// A receive that has been posted, and owns its buffer. Awaiting it gives the message, or `None` once
-/// the connection or the endpoint has ended in good order.
+/// A receive that has been posted with one of your buffers. Await it to get the message.
+///
+/// The methods `recv_into` and `recv_matching` of a connection or an endpoint post the receive at once, so it
+/// can match a message before it is first polled. The handle owns the buffer until the receive completes.
+/// Awaiting it returns a [`Received`], or `None` if the connection or endpoint has been closed without an
+/// error.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, receiver) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(receiver.address())?;
+/// use fabric_async::Filter;
+///
+/// let receive = receiver.recv_matching(Vec::with_capacity(64), Filter::tag(7));
+/// peer.send("hello").tag(7).await?;
+/// assert_eq!(receive.await?.unwrap().buffer(), b"hello");
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// The [`TransferError`] contains the buffer, unless the provider may still be using it.
+///
+/// | Kind | Cause |
+/// |---|---|
+/// | `MessageTooLarge` | The message exceeded the buffer's capacity, and is lost |
+/// | `InvalidInput` | The filter's tag or peer is invalid, or the receive is untagged and the endpoint has its own pool |
+/// | `Unsupported` | The provider cannot apply the filter |
+/// | `Exhausted` | 1,024 messages that matched dropped receives have yet to be received |
+/// | `ConnectionLost`, `TimedOut`, `Closed` | The connection failed, or the domain was shut down |
 ///
 /// # Cancel safety
 ///
-/// Awaiting `&mut Receive` is cancel safe. Dropping the handle cancels the receive, and a message that
-/// had already matched it goes to the next receive that accepts it. Where the provider cannot cancel, a
-/// receive that was posted by then gets that message only once another has come.
+/// Awaiting `&mut PostedReceive` is cancel safe. Dropping the handle cancels the receive. If a message had
+/// already matched it, that message goes to the next receive that accepts it.
+///
+/// Some providers, such as verbs and udp, cannot cancel a receive. There a dropped receive stays posted and
+/// passes its message on. If the next receive has already been posted by then, it gets that message only when
+/// a further message arrives.
 #[must_use = "dropping a receive cancels it"]
-pub struct Receive<B: Target> {
+pub struct PostedReceive<B: Target> {
     // Declared before the buffer, so that its registration closes first.
     staging: Staging,
     buffer: Option<B>,
@@ -43,23 +103,40 @@ pub struct Receive<B: Target> {
     landing: Option<Box<Landing>>,
 }
 
-/// A message in the caller's buffer.
-#[derive(Debug)]
+/// The result of a [`PostedReceive`]: your buffer with a message in it, and the message's [`Envelope`].
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, receiver) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(receiver.address())?;
+/// use fabric_async::Filter;
+///
+/// let receive = receiver.recv_matching(Vec::with_capacity(64), Filter::tag(7));
+/// peer.send("hello").tag(7).await?;
+///
+/// let received = receive.await?.unwrap();
+/// assert_eq!(received.envelope().size(), 5);
+/// assert_eq!(received.envelope().tag(), Some(7));
+/// assert_eq!(received.into_buffer(), b"hello");
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Received<B> {
     buffer: B,
     envelope: Envelope,
 }
 
-/// What came of [`Receive::cancel`].
+/// The outcome of [`PostedReceive::cancel`].
 #[derive(Debug)]
 #[allow(
     clippy::exhaustive_enums,
     reason = "a receive either has a message or has none"
 )]
 pub enum Cancelled<B> {
-    /// No message had matched, and here is the buffer.
+    /// The receive ended without a message. This is its buffer.
     Unused(B),
-    /// A message got there first.
+    /// A message matched the receive before it could be cancelled. This is that message.
     TooLate(Received<B>),
 }
 
@@ -97,7 +174,7 @@ impl EndpointHandle {
 
     /// Posts a receive.
     #[inline]
-    pub fn recv_into<B: Target>(&self, mut buffer: B, filter: Filter) -> Receive<B> {
+    pub fn recv_into<B: Target>(&self, mut buffer: B, filter: Filter) -> PostedReceive<B> {
         let (mut staging, mut landing) = (Staging::default(), None);
         let mut post = || {
             self.check_filter(&filter)?;
@@ -118,7 +195,7 @@ impl EndpointHandle {
             }
         };
         let pending = Pending::new(self, post());
-        Receive {
+        PostedReceive {
             staging,
             buffer: Some(buffer),
             pending,
@@ -180,6 +257,14 @@ impl EndpointHandle {
         if let Some(message) = wait.take(self.handoff()) {
             return Poll::Ready(Ok(Some(message)));
         }
+        if !wait.is_pending()
+            && self.shared().provider.quirks.built_in
+            && let Some(permit) = budget::try_permit()
+            && let Some(message) = self.take_small_message()
+        {
+            permit.spend();
+            return Poll::Ready(Ok(Some(message)));
+        }
         let is_ready = |reactor: &mut Reactor, ticket| self.is_readable(reactor, ticket);
         let mut reactor = ready!(wait.poll_locked(self.shared(), cx, Pace::Eager, is_ready));
         if reactor.rx.is_progress_due(self.id()) {
@@ -188,6 +273,22 @@ impl EndpointHandle {
         let delivery = self.take_delivery(&mut reactor);
         *has_ended = delivery.is_none();
         Poll::Ready(self.unwrap_delivery(reactor, delivery))
+    }
+
+    #[inline(always)]
+    fn take_small_message(&self) -> Option<Message> {
+        let most = self.receive_buffers().message_size()?.min(INLINE_CAPACITY);
+        let mut bytes = [0; INLINE_CAPACITY];
+        let (size, source) = self.shared().take_direct(self.id(), true, |mut arrived| {
+            let size = Some(arrived.remaining()).filter(|&size| size <= most)?;
+            arrived.copy_to(&mut &mut bytes[..]);
+            Some((size as u32, arrived.source))
+        })?;
+        Some(Message(Body::Inline {
+            bytes,
+            size,
+            source,
+        }))
     }
 
     /// Whether a reader of the pool would get a message, an error or the end.
@@ -278,13 +379,33 @@ impl EndpointHandle {
 }
 
 impl Messages {
-    /// Calls `handler` with each item of this stream as it arrives, and with `None` at the end, until
-    /// the [`Dispatcher`] is dropped. This serves a protocol of your own with no task in between.
+    /// Calls `handler` with each item of this stream as it arrives, and with `None` when the stream ends.
     ///
-    /// The handler runs where a waker would: on the thread that found the message, which may be inside
-    /// this call, inside any poll of the domain's futures, or dropping an endpoint. So it must not block,
-    /// nor take a lock that is held around those. It may start transfers. Calls never overlap, and a
-    /// panic ends them.
+    /// The calls continue until you drop the returned [`Dispatcher`]. Use this to build a protocol of your
+    /// own without waking a task for each message.
+    ///
+    /// The handler runs on whichever thread finds the message, as a waker does. That can happen inside this
+    /// call, inside a poll of any of the domain's futures, or while an endpoint is being dropped. The handler
+    /// must therefore not block, and must not take a lock that your code holds at any of those points. It may
+    /// start transfers. Calls to the handler never overlap, and after it panics it is not called again.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// let (lengths, mut inbox) = tokio::sync::mpsc::unbounded_channel();
+    /// let dispatcher = receiver.messages().dispatch(move |item| {
+    ///     if let Some(Ok(message)) = item {
+    ///         let _ = lengths.send(message.len());
+    ///     }
+    /// });
+    ///
+    /// peer.send("hello").await?;
+    /// assert_eq!(inbox.recv().await, Some(5));
+    /// drop(dispatcher);
+    /// # Ok(()) }
+    /// ```
     pub fn dispatch(
         self,
         handler: impl Fn(Option<Result<Message>>) + Send + Sync + 'static,
@@ -398,17 +519,36 @@ impl Drop for Pending {
     }
 }
 
-impl<B: Target> Receive<B> {
-    /// Cancels the receive, and waits to learn whether a message got there first.
+impl<B: Target> PostedReceive<B> {
+    /// Cancels the receive, and returns either the unused buffer or the message that matched first.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// use fabric_async::{Cancelled, Filter};
+    ///
+    /// let receive = receiver.recv_matching(Vec::with_capacity(64), Filter::tag(9));
+    /// match receive.cancel().await? {
+    ///     Cancelled::Unused(buffer) => assert!(buffer.is_empty()),
+    ///     Cancelled::TooLate(message) => panic!("nobody sent {message:?}"),
+    /// }
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) if the provider cannot cancel; the receive then
-    /// stays posted, and its message goes to a later one. Also whatever awaiting it would give.
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider cannot cancel receives. The receive
+    /// then stays posted, and its message goes to a later receive. If the receive had already failed, this
+    /// returns that failure, such as [`MessageTooLarge`](ErrorKind::MessageTooLarge) or
+    /// [`ConnectionLost`](ErrorKind::ConnectionLost).
     ///
     /// # Cancel safety
     ///
-    /// Dropping this future is like dropping the handle.
+    /// Dropping this future still cancels the receive. You lose the buffer, but a message that had matched
+    /// goes to the next receive that accepts it.
+    #[doc(alias = "fi_cancel")]
     pub async fn cancel(mut self) -> std::result::Result<Cancelled<B>, TransferError<B>> {
         if let Ok(id) = self.pending.state {
             let withdrawn = (self.pending.endpoint.shared())
@@ -500,13 +640,19 @@ impl<B: Target> Receive<B> {
     }
 }
 
-impl Receive<Vec<u8>> {
-    /// Polls it without spinning, reading a queue or yielding, so that a waker or a
-    /// [handler](crate::Messages::dispatch) may call this. Whoever finds the completion wakes `waker`.
+impl PostedReceive<Vec<u8>> {
+    /// Returns the receive's result if it has completed, and otherwise registers `waker`.
+    ///
+    /// Unlike an ordinary poll, this does not read the completion queue, spin or yield, so a waker or a
+    /// [message handler](crate::Messages::dispatch) may call it. The thread that finds the completion wakes
+    /// `waker`.
     ///
     /// # Errors
     ///
-    /// Those of awaiting it.
+    /// The result is the same as that of awaiting the receive: [`InvalidInput`](ErrorKind::InvalidInput),
+    /// [`Unsupported`](ErrorKind::Unsupported) or [`Exhausted`](ErrorKind::Exhausted) if it could not be
+    /// posted, [`MessageTooLarge`](ErrorKind::MessageTooLarge) if the message exceeded the buffer, or the
+    /// error that ended the connection.
     pub fn poll_passive(&mut self, waker: &Waker) -> Poll<<Self as Future>::Output> {
         let Pending {
             endpoint,
@@ -536,7 +682,7 @@ impl<B> Cancelled<B> {
     }
 }
 
-impl<B: Target> Future for Receive<B> {
+impl<B: Target> Future for PostedReceive<B> {
     type Output = std::result::Result<Option<Received<B>>, TransferError<B>>;
 
     #[inline]
@@ -545,31 +691,32 @@ impl<B: Target> Future for Receive<B> {
     }
 }
 
-impl<B: Target> Drop for Receive<B> {
+impl<B: Target> Drop for PostedReceive<B> {
     #[inline]
     fn drop(&mut self) {
         self.abandon();
     }
 }
 
-impl<B: Target> fmt::Debug for Receive<B> {
+impl<B: Target> fmt::Debug for PostedReceive<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Receive").finish_non_exhaustive()
+        f.debug_struct("PostedReceive").finish_non_exhaustive()
     }
 }
 
 impl<B> Received<B> {
-    /// The size, source, tag and immediate data.
+    /// Returns the message's size, source, tag and immediate data.
     pub fn envelope(&self) -> Envelope {
         self.envelope
     }
 
-    /// The buffer. Its length is the message's, except that a region keeps its own.
+    /// Borrows the buffer. Its length is that of the message, unless it is a [`Region`](crate::Region). A
+    /// region keeps its own length, so take the message's size from the [`envelope`](Self::envelope).
     pub fn buffer(&self) -> &B {
         &self.buffer
     }
 
-    /// Takes the buffer back.
+    /// Returns the buffer with the message in it, for example to post it again.
     pub fn into_buffer(self) -> B {
         self.buffer
     }

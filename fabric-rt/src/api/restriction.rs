@@ -28,7 +28,7 @@ impl Restriction {
     pub(crate) fn check_filter(self, filter: &Filter) -> Result<()> {
         match self {
             Self::Group(limit) if filter.ignore & limit != 0 => Err(Error::invalid(
-                "the mask would accept the group's own tags; it must not ignore the bit Group::TAG_LIMIT",
+                "the mask would accept reserved tags; it must not ignore the bit of this handle's limit, which for a group is Group::TAG_LIMIT",
             )),
             _ => self.check_send(filter.tag.map(|tag| tag & !filter.ignore)),
         }
@@ -38,6 +38,6 @@ impl Restriction {
 #[cold]
 fn reserved(tag: u64) -> Error {
     Error::invalid(format!(
-        "the tag {tag:#x} is reserved; on a group's endpoint, tags must be below Group::TAG_LIMIT"
+        "the tag {tag:#x} is reserved; tags must be below this handle's limit, which for a group is Group::TAG_LIMIT"
     ))
 }

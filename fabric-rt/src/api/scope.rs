@@ -10,8 +10,26 @@ use crate::base::error::{Error, Result};
 use crate::reactor::{Reactor, Ticket, WaitQueue};
 use crate::runtime::Shared;
 
-/// The transfers, receives and waits for arrivals that were made through one handle from
-/// `Endpoint::restricted`, which can be failed together. It keeps nothing open.
+/// Fails all the operations of one restricted endpoint handle at once.
+///
+/// `Endpoint::restricted` returns a scope together with the handle. The scope covers the transfers, receives
+/// and waits for arrivals that are made through that handle and its peers. Other handles to the same endpoint
+/// are not affected. A scope does not keep the endpoint or the domain open.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let endpoint = local.open().await?;
+/// # let domain = endpoint.domain();
+/// use fabric_async::{Error, ErrorKind, Filter};
+///
+/// let (restricted, scope) = endpoint.restricted(1 << 16, |_address| false)?;
+/// let receive = restricted.recv_matching(Vec::with_capacity(64), Filter::tag(7));
+///
+/// scope.fail(Error::new(ErrorKind::Cancelled, "the job was stopped"));
+/// assert_eq!(receive.await.unwrap_err().kind(), ErrorKind::Cancelled);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct CancelScope(Arc<State>);
 
@@ -35,9 +53,11 @@ impl CancelScope {
         }))
     }
 
-    /// Fails what is pending and all that comes later. Only the first call counts.
+    /// Makes every pending and future operation in the scope return `error`. Only the first call has an
+    /// effect.
     ///
-    /// What has arrived can still be taken. The library keeps each buffer until the provider lets go of it.
+    /// Messages and arrivals that have already come can still be received. A transfer that has been posted
+    /// may still take effect, and the library keeps its buffer until the provider has finished with it.
     pub fn fail(&self, error: Error) {
         // Without the domain, no handle of the scope is left.
         let Some(shared) = self.0.shared.upgrade() else {

@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
@@ -124,4 +125,34 @@ fn single_rounds_of_progress_keep_the_time_limits() {
         assert!(start.elapsed() < DEADLINE);
         endpoint.shared().progress_once(&mut reactor);
     }
+}
+
+/// The holder takes the lock again at once after each long turn, as one that moves bulk data does.
+#[test]
+fn a_busy_holder_of_the_lock_starves_nobody() {
+    const TURN: Duration = Duration::from_millis(1);
+    let (endpoint, _) = loopback(Policy::Sleeping);
+    let (shared, turns) = (endpoint.shared(), AtomicUsize::new(0));
+    let mut waits = std::thread::scope(|threads| {
+        let waiter = threads.spawn(|| {
+            let wait = |_| {
+                let before = turns.load(Ordering::SeqCst);
+                while turns.load(Ordering::SeqCst) == before {
+                    std::thread::yield_now();
+                }
+                let start = turns.load(Ordering::SeqCst);
+                shared.with(|_| turns.load(Ordering::SeqCst)) - start
+            };
+            Vec::from_iter((0..41).map(wait))
+        });
+        let deadline = Instant::now() + DEADLINE;
+        while !waiter.is_finished() {
+            let (_locked, start) = (shared.lock(), Instant::now());
+            turns.fetch_add(1, Ordering::SeqCst);
+            while start.elapsed() < TURN && start < deadline {}
+        }
+        waiter.join().unwrap()
+    });
+    waits.sort_unstable();
+    assert!(waits[waits.len() / 2] <= 1, "turns waited: {waits:?}");
 }

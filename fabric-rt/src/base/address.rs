@@ -18,11 +18,13 @@ const SOCKET_PREFIXES: [&str; 2] = ["fi_sockaddr_in://", "fi_sockaddr_in6://"];
 /// Longer than any provider's address, and short enough for shm's fixed name buffers.
 pub(crate) const MAX_ADDRESS_LEN: usize = 200;
 
-/// Where a connectionless endpoint can be reached.
+/// The address at which a connectionless endpoint can be reached.
 ///
-/// It prints and parses as `127.0.0.1:7471` on IP providers, as `fi_shm://…` where addresses are
-/// names, and as `fi1:FORMAT:HEX` elsewhere. Both the text and [`to_bytes`](Self::to_bytes) are
-/// stable across releases and architectures.
+/// An address can be printed and parsed. Its text looks like `127.0.0.1:7471` on providers that use IP
+/// addresses, like `fi_shm://…` on providers that use names, and like `fi1:FORMAT:HEX` on all others. Both
+/// the text and the output of [`to_bytes`](Self::to_bytes) are stable across releases and architectures.
+///
+/// With the `serde` feature, an address can also be serialised.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -43,7 +45,17 @@ enum Form {
 }
 
 impl Address {
-    /// The IP address and port, on providers that have them.
+    /// Returns the IP address and the port, or `None` if this is another kind of address.
+    ///
+    /// ```
+    /// # fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Address;
+    ///
+    /// let address: Address = "127.0.0.1:7471".parse()?;
+    /// assert_eq!(address.socket_addr().unwrap().port(), 7471);
+    /// assert_eq!("fi_shm://7:0:0".parse::<Address>()?.socket_addr(), None);
+    /// # Ok(()) }
+    /// ```
     pub fn socket_addr(&self) -> Option<SocketAddr> {
         match self.0 {
             Form::Socket(address) => Some(address),
@@ -51,17 +63,18 @@ impl Address {
         }
     }
 
-    /// Serialises the address: a version byte, then its text.
+    /// Serialises the address as a version byte followed by the address's text.
+    /// [`from_bytes`](Self::from_bytes) reads it back.
     pub fn to_bytes(&self) -> Vec<u8> {
         [&[FORMAT_VERSION], self.to_string().as_bytes()].concat()
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    /// Reads an address that [`to_bytes`](Self::to_bytes) has serialised.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the bytes are malformed or of an unknown
-    /// version.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if the bytes are malformed, or have an
+    /// unknown version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         match bytes {
             [FORMAT_VERSION, text @ ..] => String::from_utf8_lossy(text).parse(),
@@ -71,12 +84,14 @@ impl Address {
         .map_err(|error| error.with_call("read an address".into()))
     }
 
-    /// Takes an address as `fi_getname` gives it to a C program; `format` is the `addr_format` of
-    /// that program's `fi_info`.
+    /// Converts an address from libfabric's own form, as `fi_getname` returns it to a C program.
+    ///
+    /// `format` is the `addr_format` field of that program's `fi_info`.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the bytes do not fit the format.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if the bytes are not a valid address in that
+    /// format.
     pub fn from_native(format: u32, bytes: &[u8]) -> Result<Self> {
         let form = match format {
             sys::FI_SOCKADDR | sys::FI_SOCKADDR_IN | sys::FI_SOCKADDR_IN6 => {
@@ -95,7 +110,20 @@ impl Address {
         form.map(Self).ok_or_else(|| Error::invalid(malformed()))
     }
 
-    /// The `addr_format` and the bytes that a C program passes to `fi_av_insert`.
+    /// Converts the address to libfabric's own form. Returns the `addr_format`, and the bytes that a C
+    /// program passes to `fi_av_insert`.
+    ///
+    /// ```
+    /// # fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Address;
+    /// use fabric_async::raw::sys::FI_SOCKADDR_IN;
+    ///
+    /// let address: Address = "127.0.0.1:7471".parse()?;
+    /// let (format, bytes) = address.to_native();
+    /// assert_eq!(format, FI_SOCKADDR_IN);
+    /// assert_eq!(Address::from_native(format, &bytes)?, address);
+    /// # Ok(()) }
+    /// ```
     pub fn to_native(&self) -> (u32, Vec<u8>) {
         match &self.0 {
             Form::Socket(address) => encode_sockaddr(*address),

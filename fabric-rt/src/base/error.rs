@@ -1,6 +1,7 @@
 //! Errors that name the call, the provider and the cause.
 
 use std::ffi::CStr;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -9,10 +10,13 @@ use fabric_sys as sys;
 /// The result of a call that can fail.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// The result of a call that takes a buffer and hands it back either way.
+/// The result of a call that takes ownership of a buffer. On success it holds the buffer, and on failure the
+/// [`TransferError`] usually does.
 pub type TransferResult<B> = std::result::Result<B, TransferError<B>>;
 
-/// A failure. It prints as `call on provider: cause`, and converts to [`io::Error`].
+/// The error type of this library. It prints as `call on provider: cause`.
+///
+/// Match on its [`kind`](Self::kind) to decide what to do:
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -24,6 +28,20 @@ pub type TransferResult<B> = std::result::Result<B, TransferError<B>>;
 /// assert!(error.to_string().contains("tcp"));
 /// # Ok(()) }
 /// ```
+///
+/// An `Error` converts to and from [`io::Error`], so `?` works in functions that return either. An error that
+/// is converted and then converted back keeps its kind and its text:
+///
+/// ```
+/// use std::io;
+///
+/// use fabric_async::{Error, ErrorKind};
+///
+/// let error = io::Error::from(Error::new(ErrorKind::ConnectionLost, "the peer has died"));
+/// assert_eq!(error.kind(), io::ErrorKind::ConnectionReset);
+/// assert_eq!(Error::from(error).kind(), ErrorKind::ConnectionLost);
+/// ```
+#[doc(alias("fi_strerror", "fi_cq_readerr"))]
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -35,56 +53,80 @@ struct Details {
     provider: Option<String>,
     code: Option<i32>,
     rejection_data: Option<Vec<u8>>,
+    /// The kind of the `io::Error` that this was converted from.
+    io_kind: Option<io::ErrorKind>,
+    /// That error itself, unless it only held one of ours. It is never changed.
+    original: Option<Arc<AssertUnwindSafe<io::Error>>>,
 }
 
-/// What kind of thing went wrong.
+/// The category of an [`Error`]. Later versions may add kinds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// libfabric is not installed, or is too old.
     NoLibrary,
-    /// No provider matches what was asked for.
+    /// No provider matches the settings. The error's text lists the providers that are available.
     NoProvider,
     /// There is no such GPU, or no driver for it.
     NoDevice,
-    /// The provider cannot do this, or is known to do it wrongly.
+    /// The provider does not support the operation, or is known to implement it incorrectly.
     Unsupported,
     /// An argument is malformed or out of range. Nothing was posted.
     InvalidInput,
-    /// The peer broke a protocol, or speaks another one or another version of it.
+    /// The peer violated a protocol, or speaks a different protocol or a different version of it.
     InvalidData,
-    /// The address is already bound.
+    /// The address is already bound, or the immediate value is already reserved.
     AddrInUse,
     /// The address is not one of this host's, or the host name is unknown.
     AddrNotAvailable,
-    /// Nobody listens there, or the listener rejected the request.
+    /// Nothing listens at the address, or the listener rejected the request.
     ConnectionRefused,
-    /// The peer closed the link, died, or became unreachable.
+    /// The peer closed the connection, died, or became unreachable.
     ConnectionLost,
     /// This side has shut the connection, endpoint or domain down.
     Closed,
     /// A time limit ran out.
     TimedOut,
-    /// A message is larger than the provider's limit or than the buffer that it met.
+    /// A message exceeds the provider's limit, or does not fit the buffer that was to receive it.
     MessageTooLarge,
-    /// A right is missing, or a key is wrong or revoked.
+    /// A region does not allow the access, or its key is wrong or has been revoked.
     PermissionDenied,
-    /// Memory, descriptors or a bounded queue ran out.
+    /// Memory, file descriptors or the room in a bounded queue ran out.
     Exhausted,
-    /// The call would have had to wait.
+    /// A call that never waits, such as `try_send`, could not proceed without waiting. Try again later.
+    #[doc(alias = "FI_EAGAIN")]
     WouldBlock,
-    /// Anything else; [`Error::code`] may say more.
+    /// One side cancelled a paged transfer, or its lease has ended.
+    Cancelled,
+    /// Any other failure. [`Error::code`] may tell you more.
     Other,
 }
 
-/// An [`Error`] together with the buffer that the failed call had taken.
+/// An [`Error`] together with the buffer that the failed call had taken, so that you can reuse the buffer.
+///
+/// The `?` operator converts it to an [`Error`] or an [`io::Error`], and drops the buffer.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::{Access, ErrorKind};
+///
+/// # let builder = fabric_async::Endpoint::builder().provider("local");
+/// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+/// let read_only = bob.register(64, Access::READ).await?;
+/// let to_bob = alice.insert(bob.address())?;
+///
+/// let error = to_bob.write(vec![1_u8, 2, 3], read_only.remote()).await.unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::PermissionDenied);
+/// assert_eq!(error.into_buffer(), Some(vec![1, 2, 3]));
+/// # Ok(()) }
+/// ```
 pub struct TransferError<B> {
     error: Error,
     buffer: Option<B>,
 }
 
 impl Error {
-    /// Makes an error of one's own, for protocols built on this library.
+    /// Creates an error with this kind and cause, for a protocol that is built on this library.
     pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
         Self(Arc::new(Details {
             kind,
@@ -93,20 +135,24 @@ impl Error {
             provider: None,
             code: None,
             rejection_data: None,
+            io_kind: None,
+            original: None,
         }))
     }
 
-    /// What kind of thing went wrong.
+    /// Returns the category of the error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// The positive `FI_E*` or `errno` code, if libfabric or the system gave one.
+    /// Returns the `FI_E*` or `errno` code as a positive number, if the error came from libfabric or the
+    /// operating system.
+    #[doc(alias = "errno")]
     pub fn code(&self) -> Option<i32> {
         self.0.code
     }
 
-    /// What the listener sent when it rejected the connection, if anything.
+    /// Returns the data that the listener sent when it rejected the connection, if it sent any.
     pub fn rejection_data(&self) -> Option<&[u8]> {
         self.0.rejection_data.as_deref()
     }
@@ -133,14 +179,21 @@ impl Error {
         }
     }
 
-    /// Adds to the cause, after a semicolon.
+    /// Appends `hint` to the error's text, after a semicolon.
+    ///
+    /// ```
+    /// use fabric_async::{Error, ErrorKind};
+    ///
+    /// let error = Error::new(ErrorKind::TimedOut, "no reply").with_hint("check the firewall");
+    /// assert_eq!(error.to_string(), "no reply; check the firewall");
+    /// ```
     #[must_use]
     pub fn with_hint(self, hint: &str) -> Self {
         self.edit(|details| details.cause = format!("{}; {hint}", details.cause))
     }
 
     pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
-        self.edit(|details| details.kind = kind)
+        self.edit(|details| (details.kind, details.io_kind) = (kind, None))
     }
 
     pub(crate) fn with_rejection_data(self, data: Vec<u8>) -> Self {
@@ -215,7 +268,36 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.original.as_ref()?.source()
+    }
+}
+
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::NoLibrary => "no libfabric",
+            Self::NoProvider => "no such provider",
+            Self::NoDevice => "no such device",
+            Self::Unsupported => "unsupported",
+            Self::InvalidInput => "invalid input",
+            Self::InvalidData => "invalid data",
+            Self::AddrInUse => "address in use",
+            Self::AddrNotAvailable => "address not available",
+            Self::ConnectionRefused => "connection refused",
+            Self::ConnectionLost => "connection lost",
+            Self::Closed => "closed",
+            Self::TimedOut => "timed out",
+            Self::MessageTooLarge => "message too large",
+            Self::PermissionDenied => "permission denied",
+            Self::Exhausted => "resources exhausted",
+            Self::WouldBlock => "operation would block",
+            Self::Cancelled => "cancelled",
+            Self::Other => "other error",
+        })
+    }
+}
 
 impl From<ErrorKind> for io::ErrorKind {
     fn from(kind: ErrorKind) -> Self {
@@ -233,34 +315,60 @@ impl From<ErrorKind> for io::ErrorKind {
             ErrorKind::PermissionDenied => Self::PermissionDenied,
             ErrorKind::Exhausted => Self::OutOfMemory,
             ErrorKind::WouldBlock => Self::WouldBlock,
-            ErrorKind::Other => Self::Other,
+            ErrorKind::Cancelled | ErrorKind::Other => Self::Other,
         }
     }
 }
 
+/// If the error was converted from an [`io::Error`], this returns that original. If the error has been cloned
+/// or annotated since then, this returns a new error with the original's kind and the current text.
 impl From<Error> for io::Error {
-    fn from(error: Error) -> Self {
-        Self::new(error.kind().into(), error)
+    fn from(mut error: Error) -> Self {
+        let text = error.0.original.is_some().then(|| error.to_string());
+        let is_whole = |original: &mut Arc<AssertUnwindSafe<Self>>| {
+            Arc::strong_count(original) == 1 && Some(original.to_string()) == text
+        };
+        let original =
+            Arc::get_mut(&mut error.0).and_then(|details| details.original.take_if(is_whole));
+        match original.and_then(Arc::into_inner) {
+            Some(original) => original.0,
+            None => Self::new(error.0.io_kind.unwrap_or(error.kind().into()), error),
+        }
     }
 }
 
-/// Lets `?` mix Tokio's calls with ours. An [`Error`] that was converted comes back whole.
+/// Lets `?` convert the errors of Tokio and the standard library. If the [`io::Error`] was converted from an
+/// [`Error`], this returns that original.
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
+        use io::ErrorKind as Io;
+        let io_kind = error.kind();
         let error = match error.downcast::<Self>() {
-            Ok(ours) => return ours,
+            Ok(ours) => return ours.edit(|details| details.io_kind = Some(io_kind)),
             Err(error) => error,
         };
         let code = error.raw_os_error();
-        let kind = match (code, error.kind()) {
-            (Some(code), _) => kind_of_code(code),
-            (None, io::ErrorKind::InvalidInput) => ErrorKind::InvalidInput,
-            (None, io::ErrorKind::InvalidData) => ErrorKind::InvalidData,
-            (None, io::ErrorKind::TimedOut) => ErrorKind::TimedOut,
-            (None, io::ErrorKind::UnexpectedEof) => ErrorKind::ConnectionLost,
-            (None, _) => ErrorKind::Other,
-        };
-        Self::new(kind, error.to_string()).edit(|details| details.code = code)
+        let kind = code.map(kind_of_code).unwrap_or(match io_kind {
+            Io::InvalidInput => ErrorKind::InvalidInput,
+            Io::InvalidData => ErrorKind::InvalidData,
+            Io::TimedOut => ErrorKind::TimedOut,
+            Io::UnexpectedEof | Io::BrokenPipe | Io::ConnectionReset | Io::ConnectionAborted => {
+                ErrorKind::ConnectionLost
+            }
+            Io::ConnectionRefused => ErrorKind::ConnectionRefused,
+            Io::NotConnected => ErrorKind::Closed,
+            Io::AddrInUse => ErrorKind::AddrInUse,
+            Io::AddrNotAvailable => ErrorKind::AddrNotAvailable,
+            Io::PermissionDenied => ErrorKind::PermissionDenied,
+            Io::Unsupported => ErrorKind::Unsupported,
+            Io::OutOfMemory => ErrorKind::Exhausted,
+            Io::WouldBlock => ErrorKind::WouldBlock,
+            _ => ErrorKind::Other,
+        });
+        Self::new(kind, error.to_string()).edit(|details| {
+            (details.code, details.io_kind) = (code, Some(io_kind));
+            details.original = Some(Arc::new(AssertUnwindSafe(error)));
+        })
     }
 }
 
@@ -269,18 +377,18 @@ impl<B> TransferError<B> {
         Self { error, buffer }
     }
 
-    /// What kind of thing went wrong.
+    /// Returns the category of the error.
     pub fn kind(&self) -> ErrorKind {
         self.error.kind()
     }
 
-    /// The error itself.
+    /// Returns the error without the buffer.
     pub fn error(&self) -> &Error {
         &self.error
     }
 
-    /// The buffer, unless the provider may still be using it, as after a time-out. The library then
-    /// keeps it for as long as needed.
+    /// Returns the buffer, or `None` if the provider may still be using it, as after a time-out. In that case
+    /// the library keeps the buffer for as long as the provider needs it.
     pub fn into_buffer(self) -> Option<B> {
         self.buffer
     }
@@ -315,4 +423,36 @@ impl<B> From<TransferError<B>> for io::Error {
 #[cold]
 pub(crate) fn domain_stopped() -> Error {
     Error::new(ErrorKind::Closed, "the domain was shut down")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_pass_between_the_two_results_without_loss() {
+        let there_and_back = |error| io::Error::from(Error::from(error));
+        let system = there_and_back(io::Error::from_raw_os_error(libc::ENOENT));
+        assert_eq!(system.raw_os_error(), Some(libc::ENOENT));
+        let custom = there_and_back(io::Error::new(io::ErrorKind::BrokenPipe, fmt::Error));
+        assert!(
+            custom.kind() == io::ErrorKind::BrokenPipe && custom.downcast::<fmt::Error>().is_ok()
+        );
+
+        let ours = Error::new(ErrorKind::ConnectionLost, "it has closed");
+        let wrapped = there_and_back(io::Error::new(io::ErrorKind::BrokenPipe, ours));
+        assert_eq!(wrapped.kind(), io::ErrorKind::BrokenPipe);
+        let back = Error::from(io::Error::from(Error::new(ErrorKind::Cancelled, "no")));
+        assert_eq!(
+            (back.kind().to_string(), back.to_string()),
+            ("cancelled".into(), "no".into())
+        );
+
+        let extended = Error::from(io::Error::from(io::ErrorKind::UnexpectedEof)).with_hint("more");
+        let extended = io::Error::from(extended);
+        assert!(
+            extended.kind() == io::ErrorKind::UnexpectedEof
+                && extended.to_string().ends_with("more")
+        );
+    }
 }

@@ -81,6 +81,17 @@ impl<T> Fid<T> {
     }
 }
 
+impl Fid<sys::fid_ep> {
+    /// `V` is the type that the option takes.
+    pub(crate) fn set_option<V: Copy>(&self, name: u32, value: V) -> Result<()> {
+        let (level, start) = (sys::FI_OPT_ENDPOINT as c_int, (&raw const value).cast());
+        // SAFETY: the lock; the value has that length.
+        check("fi_setopt", unsafe {
+            sys::fi_setopt(self.as_ptr(), level, name as c_int, start, size_of::<V>())
+        })
+    }
+}
+
 impl<T> Drop for Fid<T> {
     fn drop(&mut self) {
         self.close_in_place();

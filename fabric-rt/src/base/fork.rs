@@ -10,7 +10,15 @@ use crate::base::error::{Error, ErrorKind, Result};
 
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
 
-/// Whether this process was forked from one that had used the library.
+/// Returns whether this process was forked, without `exec`, from one that had already used the library.
+///
+/// Such a child has none of the library's threads, so the library's operations fail in it with
+/// [`Unsupported`](crate::ErrorKind::Unsupported). Fork before you first use the library, or start a new
+/// program with `exec`.
+///
+/// ```
+/// assert!(!fabric_async::process::is_forked_child());
+/// ```
 #[inline]
 pub fn is_forked_child() -> bool {
     IS_CHILD.load(Ordering::Relaxed)

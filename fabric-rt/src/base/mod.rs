@@ -2,6 +2,7 @@
 
 pub(crate) mod address;
 pub(crate) mod descriptors;
+pub(crate) mod environment;
 pub(crate) mod error;
 pub(crate) mod fid;
 mod for_ever;

@@ -8,19 +8,27 @@ use super::pool::{Piece, UNIT};
 use super::{INLINE_CAPACITY, Memory, Pool, Span};
 use crate::base::error::{Error, Result};
 
-/// Registered memory from [`Domain::buffer`](crate::Domain::buffer). Transfers on that domain use
-/// it without a copy on every provider, and dropping it returns it to the pool.
+/// A buffer of registered memory from a domain's pool.
 ///
-/// It dereferences to its bytes, like a `Vec<u8>` whose capacity is fixed. Bytes that were not yet
-/// written hold whatever an earlier user of the pool left there.
+/// You get one from [`Domain::buffer`](crate::Domain::buffer). Transfers on that domain use it without a
+/// copy, even if the provider needs registered memory. Dropping it returns it to the pool. Peers cannot
+/// access it; use a [`Region`](crate::Region) for that.
+///
+/// It dereferences to `[u8]`, and behaves like a `Vec<u8>` whose capacity is fixed. A new buffer is not
+/// zeroed: it holds whatever an earlier user of the pool left there.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
-/// # let domain = fabric_async::Domain::builder().address([127, 0, 0, 1]).build()?;
-/// let mut buffer = domain.buffer(4096).await?;
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, receiver) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(receiver.address())?;
+/// let mut buffer = peer.domain().buffer(4096).await?;
 /// buffer[..5].copy_from_slice(b"hello");
 /// buffer.truncate(5);
-/// assert_eq!(&buffer[..], b"hello");
+///
+/// let buffer = peer.send(buffer).await?;
+/// assert_eq!(receiver.recv().await?.unwrap(), "hello");
+/// assert_eq!((buffer.len(), buffer.capacity()), (5, 4096));
 /// # Ok(()) }
 /// ```
 pub struct Buffer {
@@ -43,16 +51,31 @@ impl Buffer {
         }
     }
 
-    /// The size that was asked for, which is how much a receive can put into it.
+    /// Returns the size that was requested from the pool, which is the most that a receive or a read can put
+    /// into the buffer.
     pub fn capacity(&self) -> usize {
         self.capacity
     }
 
-    /// Sets the length, leaving the bytes as they are.
+    /// Sets the length without changing any bytes. Use it to restore a buffer's full length after a receive
+    /// or [`truncate`](Self::truncate) has shortened it.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let endpoint = local.open().await?;
+    /// # let domain = endpoint.domain();
+    /// let mut buffer = domain.buffer(64).await?;
+    /// buffer.truncate(5);
+    /// buffer.set_len(buffer.capacity())?;
+    /// assert_eq!(buffer.len(), 64);
+    /// assert!(buffer.set_len(65).is_err());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `len` is above the capacity.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if `len` exceeds the capacity.
     pub fn set_len(&mut self, len: usize) -> Result<()> {
         if len > self.capacity {
             let cause = format!("{len} bytes exceed the capacity of {}", self.capacity);
@@ -62,7 +85,8 @@ impl Buffer {
         Ok(())
     }
 
-    /// Shortens the buffer to `len`, if it is longer.
+    /// Shortens the buffer to `len` bytes, or does nothing if it is not longer than that. The capacity does
+    /// not change.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
     }

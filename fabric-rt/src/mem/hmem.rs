@@ -7,9 +7,11 @@ use fabric_sys as sys;
 
 use crate::mem::Span;
 
-/// A kind of device that libfabric knows: an `FI_HMEM` interface, with the device's number.
+/// A kind of device that libfabric supports through `FI_HMEM`, together with the device's number.
 ///
-/// It is also a [`Device`](crate::device::Device) that cannot copy, which is enough for the direct path.
+/// An `Interface` is itself a minimal [`Device`](crate::device::Device). It cannot copy memory, so it works
+/// only on the direct path, and not for receiving messages.
+#[doc(alias = "fi_hmem_iface")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Interface {
@@ -17,7 +19,7 @@ pub enum Interface {
     Cuda(i32),
     /// AMD's ROCm.
     Rocm,
-    /// Intel's Level Zero, with the number that `fi_hmem_ze_device` gives.
+    /// Intel's Level Zero, with the number that `fi_hmem_ze_device` returns.
     LevelZero(i32),
 }
 

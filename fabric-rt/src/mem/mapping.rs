@@ -1,11 +1,13 @@
 //! Anonymous mappings, whose pages can be given back while their addresses stay reserved.
+//!
+//! Pages go back through the C library, because that is where the registration caches of providers watch.
 
 use std::fs;
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use crate::base::error::{Error, ErrorKind, Result};
@@ -59,7 +61,7 @@ impl Mapping {
     pub(crate) unsafe fn discard_pages(&self) {
         // SAFETY: the range is ours, and nobody relies on its contents. It fails only on locked
         // pages, which then stay as they are.
-        let _ = unsafe { mm::madvise(self.start().cast(), self.len, Advice::LinuxDontNeed) };
+        let _ = unsafe { libc::madvise(self.start().cast(), self.len, libc::MADV_DONTNEED) };
     }
 
     /// Takes over `other` if it adjoins this mapping, and otherwise hands it back.
@@ -78,7 +80,8 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and whoever lent it out kept this value alive (rules 1 and 2).
-        if let Err(error) = unsafe { mm::munmap(self.start().cast(), self.len) } {
+        if unsafe { libc::munmap(self.start().cast(), self.len) } != 0 {
+            let error = std::io::Error::last_os_error();
             tracing::warn!(%error, "munmap failed");
         }
     }
@@ -88,11 +91,11 @@ impl Drop for Mapping {
 pub(crate) fn fault_in(start: *mut u8, len: usize, writable: bool) {
     let skew = start.addr() % page_size();
     let advice = match writable {
-        true => Advice::LinuxPopulateWrite,
-        false => Advice::LinuxPopulateRead,
+        true => libc::MADV_POPULATE_WRITE,
+        false => libc::MADV_POPULATE_READ,
     };
     // SAFETY: populating changes no contents, and fails cleanly on a range that is not mapped.
-    let _ = unsafe { mm::madvise(start.wrapping_sub(skew).cast(), len + skew, advice) };
+    let _ = unsafe { libc::madvise(start.wrapping_sub(skew).cast(), len + skew, advice) };
 }
 
 /// Where the excess of an oversized message goes, on providers that mishandle truncation. It is
@@ -110,7 +113,7 @@ pub(crate) fn overflow_area() -> Option<&'static Mapping> {
         // SAFETY: the range is ours and unused.
         unsafe {
             mm::munlock(start, len).ok()?;
-            mm::madvise(start, len, Advice::LinuxDontDump).ok()?;
+            (libc::madvise(start, len, libc::MADV_DONTDUMP) == 0).then_some(())?;
             mm::mprotect(start, len, MprotectFlags::READ | MprotectFlags::WRITE).ok()?;
         }
         Some(area)
@@ -132,4 +135,28 @@ pub(crate) fn overflow_area() -> Option<&'static Mapping> {
 pub(crate) fn page_size() -> usize {
     // SAFETY: it only reads a constant.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::ffi::{c_int, c_void};
+
+    thread_local! {
+        static LAST_UNMAPPED: Cell<usize> = const { Cell::new(0) };
+    }
+
+    /// It stands where libfabric's memory monitor puts its hook.
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn munmap(start: *mut c_void, len: usize) -> c_int {
+        LAST_UNMAPPED.set(start.addr());
+        // SAFETY: passed on from the caller.
+        unsafe { libc::syscall(libc::SYS_munmap, start, len) as c_int }
+    }
+
+    #[test]
+    fn a_registration_cache_can_see_a_mapping_go() {
+        let start = super::Mapping::new(1).unwrap().start().addr();
+        assert_eq!(LAST_UNMAPPED.get(), start);
+    }
 }

@@ -11,8 +11,28 @@ use crate::mem::Buffer;
 /// a cache line, and a protocol's header.
 pub(crate) const INLINE_CAPACITY: usize = 96;
 
-/// A message from an endpoint's own pool of receives. It dereferences to its bytes, and can be sent
-/// on as it is.
+/// A message that was received through an endpoint's own pool of receive buffers.
+///
+/// The `recv` method of a connection or an endpoint returns it. It dereferences to `[u8]`, compares equal to
+/// anything with the same bytes, and converts into `Vec<u8>` or [`Bytes`]. It is also a
+/// [`Source`](crate::Source), so you can forward it as it is. Keeping a message does not stop the endpoint
+/// from receiving more.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, receiver) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(receiver.address())?;
+/// peer.send("hello, world").await?;
+///
+/// let message = receiver.recv().await?.unwrap();
+/// assert_eq!(message, "hello, world");
+/// assert!(message.starts_with(b"hello"));
+///
+/// let bytes: Vec<u8> = message.into();
+/// assert_eq!(bytes.len(), 12);
+/// # Ok(()) }
+/// ```
 pub struct Message(pub(crate) Body);
 
 pub(crate) enum Body {
@@ -26,7 +46,25 @@ pub(crate) enum Body {
     Heap(Vec<u8>, Envelope),
 }
 
-/// What is known about a message beside its bytes.
+/// The metadata of a received message: its size, source, tag and immediate data.
+///
+/// [`Message::envelope`] and [`Received::envelope`](crate::Received::envelope) return it, and so does `peek`
+/// on a connection or an endpoint.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, receiver) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(receiver.address())?;
+/// peer.send("hello").immediate(42).await?;
+///
+/// let envelope = receiver.recv().await?.unwrap().envelope();
+/// assert_eq!(envelope.size(), 5);
+/// assert_eq!(envelope.immediate(), Some(42));
+/// assert_eq!(envelope.tag(), None);
+/// # Ok(()) }
+/// ```
+#[doc(alias = "fi_cq_tagged_entry")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Envelope {
     pub(crate) size: usize,
@@ -35,14 +73,53 @@ pub struct Envelope {
     pub(crate) immediate: Option<u64>,
 }
 
-/// Names a peer of a connectionless endpoint. Once the peer is removed, no other takes its id.
+/// Identifies one peer of a connectionless endpoint.
+///
+/// [`Peer::id`](crate::Peer::id) and [`Message::source`] return it, and `Endpoint::peer` turns it into a
+/// [`Peer`](crate::Peer). An id is valid only on its own endpoint. It is never reused, even after the peer
+/// has been removed.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, receiver) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(receiver.address())?;
+/// receiver.insert(sender.address())?;
+/// peer.send("ping").await?;
+///
+/// // Reply to whoever sent the message.
+/// let id = receiver.recv().await?.unwrap().source().unwrap();
+/// receiver.peer(id)?.send("pong").await?;
+/// assert_eq!(sender.recv().await?.unwrap(), "pong");
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PeerId {
     pub(crate) index: usize,
     pub(crate) serial: std::num::NonZeroU64,
 }
 
-/// Which messages a receive accepts.
+/// Selects the messages that a receive accepts, by their tag and optionally by their sender.
+///
+/// Pass it to `recv_matching` or `peek` on a connection or an endpoint. A filter accepts either tagged or
+/// untagged messages, never both. A message goes to the oldest posted receive that accepts it.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, receiver) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(receiver.address())?;
+/// use fabric_async::Filter;
+///
+/// let receive = receiver.recv_matching(Vec::with_capacity(64), Filter::tag(7));
+/// peer.send("untagged").await?;
+/// peer.send("tagged").tag(7).await?;
+///
+/// assert_eq!(receive.await?.unwrap().buffer(), b"tagged");
+/// assert_eq!(receiver.recv().await?.unwrap(), "untagged");
+/// # Ok(()) }
+/// ```
+#[doc(alias = "fi_trecv")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Filter {
     pub(crate) tag: Option<u64>,
@@ -51,7 +128,7 @@ pub struct Filter {
 }
 
 impl Message {
-    /// The size, source and immediate data.
+    /// Returns the message's size, source and immediate data. A `Message` never has a tag.
     #[inline]
     pub fn envelope(&self) -> Envelope {
         match self.0 {
@@ -64,7 +141,10 @@ impl Message {
         }
     }
 
-    /// Who sent it; see [`Envelope::source`].
+    /// Returns the peer that sent the message.
+    ///
+    /// The sender is known only on a connectionless endpoint whose provider has the
+    /// [`SOURCE`](crate::Capabilities::SOURCE) capability, and only if that peer has been inserted.
     pub fn source(&self) -> Option<PeerId> {
         self.envelope().source
     }
@@ -84,43 +164,74 @@ impl Message {
     }
 }
 
+/// A clone is a copy on the heap, so it holds no buffer of the domain's pool.
+impl Clone for Message {
+    fn clone(&self) -> Self {
+        Self::copied_from(self, self.envelope())
+    }
+}
+
 impl Envelope {
-    /// The number of bytes in the message.
+    /// Returns the length of the message in bytes.
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// Who sent it, on a connectionless endpoint whose provider has
-    /// [`SOURCE`](crate::Capabilities::SOURCE), if that peer had been inserted. If it had not, shm
-    /// before libfabric 2 may name another.
+    /// Returns the peer that sent the message.
+    ///
+    /// The sender is known only on a connectionless endpoint whose provider has the
+    /// [`SOURCE`](crate::Capabilities::SOURCE) capability, and only if that peer has been inserted. If the
+    /// sender has not been inserted, the result is `None`, except that shm before libfabric 2 may report a
+    /// different peer.
     pub fn source(&self) -> Option<PeerId> {
         self.source
     }
 
-    /// The tag, if the message has one.
+    /// Returns the message's tag, or `None` if it was sent without one.
     pub fn tag(&self) -> Option<u64> {
         self.tag
     }
 
-    /// The immediate data, if the sender attached any.
+    /// Returns the [immediate data](crate::Transfer::immediate), or `None` if the sender attached none.
     pub fn immediate(&self) -> Option<u64> {
         self.immediate
     }
 }
 
 impl Filter {
-    /// Accepts messages without a tag. This is the default.
+    /// Returns a filter that accepts only messages without a tag. This is the default filter.
+    ///
+    /// An untagged receive works only on an endpoint that was opened with
+    /// [`ReceiveBuffers::caller_posted`](crate::ReceiveBuffers::caller_posted).
     pub fn untagged() -> Self {
         Self::default()
     }
 
-    /// Accepts messages with this tag.
+    /// Returns a filter that accepts only messages with exactly this tag. The provider needs the
+    /// [`TAGGED`](crate::Capabilities::TAGGED) capability.
     pub fn tag(tag: u64) -> Self {
         Self::masked(tag, 0)
     }
 
-    /// Accepts messages whose tag equals `tag` in every bit that `ignore` leaves clear. shm
-    /// refuses a mask before libfabric 1.19.
+    /// Returns a filter that compares a message's tag with `tag`, but ignores the bits that are set in
+    /// `ignore`.
+    ///
+    /// On shm before libfabric 1.19, a receive with a mask fails with
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// use fabric_async::Filter;
+    ///
+    /// // This accepts any tag from 0x100 to 0x1ff.
+    /// let receive = receiver.recv_matching(Vec::with_capacity(64), Filter::masked(0x100, 0xff));
+    /// peer.send("hello").tag(0x142).await?;
+    /// assert_eq!(receive.await?.unwrap().envelope().tag(), Some(0x142));
+    /// # Ok(()) }
+    /// ```
     pub fn masked(tag: u64, ignore: u64) -> Self {
         Self {
             tag: Some(tag),
@@ -129,8 +240,26 @@ impl Filter {
         }
     }
 
-    /// Accepts them from this peer only. It needs
-    /// [`DIRECTED_RECV`](crate::Capabilities::DIRECTED_RECV), and on `tcp` a tag.
+    /// Restricts the filter to messages from one peer.
+    ///
+    /// The receive fails with [`Unsupported`](crate::ErrorKind::Unsupported) if the provider lacks the
+    /// [`DIRECTED_RECV`](crate::Capabilities::DIRECTED_RECV) capability. On `tcp`, the filter must also have
+    /// a tag.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// use fabric_async::Filter;
+    ///
+    /// let id = receiver.insert(sender.address())?.id();
+    /// let receive = receiver.recv_matching(Vec::with_capacity(64), Filter::tag(7).from_peer(id));
+    /// peer.send("hello").tag(7).await?;
+    /// assert_eq!(receive.await?.unwrap().envelope().source(), Some(id));
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "FI_DIRECTED_RECV")]
     #[must_use]
     pub fn from_peer(mut self, peer: PeerId) -> Self {
         self.source = Some(peer);

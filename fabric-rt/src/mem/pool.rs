@@ -114,7 +114,12 @@ impl Pool {
     /// Takes a buffer within the limit, or fails.
     pub(crate) fn try_take(domain: &impl Registrar, len: usize) -> Result<Buffer> {
         let units = domain.pool().units(len)?;
-        let at_limit = |_| Error::new(ErrorKind::WouldBlock, "the pool is at its limit");
+        let at_limit = |error| match error {
+            tokio::sync::TryAcquireError::Closed => crate::base::error::domain_stopped(),
+            tokio::sync::TryAcquireError::NoPermits => {
+                Error::new(ErrorKind::WouldBlock, "the pool is at its limit")
+            }
+        };
         let permit = domain
             .pool()
             .allowance

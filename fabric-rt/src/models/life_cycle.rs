@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::world::{Timers, World};
 use super::{Event, Fixture, MESSAGE, Setup, Task, race, spawn, spawn_sender};
-use crate::{Domain, ErrorKind, Filter, Receives};
+use crate::{Domain, ErrorKind, Filter, ReceiveBuffers};
 
 /// A buffer that is too large to inject, and checks the moment of its release.
 pub(super) struct CheckedBuffer {
@@ -77,7 +77,7 @@ fn a_completion_wakes_the_latest_waker() {
 #[test]
 fn a_dropped_receives_message_goes_to_the_next() {
     let setup = Setup {
-        receives: Receives::caller_posted(),
+        receives: ReceiveBuffers::caller_posted(),
         ..Setup::sleeping()
     };
     setup.check(|fixture| {

@@ -23,7 +23,7 @@ use loom::thread::JoinHandle;
 use self::world::{Timers, World};
 use crate::api::{EndpointHandle, EndpointSettings, Peer};
 use crate::provider::{Offer, Quirks, Selection};
-use crate::{Capabilities, Domain, EndpointKind, Policy, Receives};
+use crate::{Capabilities, Domain, EndpointKind, Policy, ReceiveBuffers};
 
 /// `LOOM_MAX_PREEMPTIONS` replaces it.
 const PREEMPTIONS: usize = 2;
@@ -37,7 +37,7 @@ const MESSAGE: u8 = 7;
 struct Setup {
     policy: Policy,
     spin_window: Duration,
-    receives: Receives,
+    receives: ReceiveBuffers,
 }
 
 /// A domain whose thread is fast asleep, and its endpoint.
@@ -66,7 +66,7 @@ impl Setup {
         Self {
             policy: Policy::Adaptive,
             spin_window: world::LOOK,
-            receives: Receives::pooled(1, 1),
+            receives: ReceiveBuffers::pooled(1, 1),
         }
     }
 

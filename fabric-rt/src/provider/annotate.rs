@@ -5,8 +5,10 @@ use std::fmt;
 use super::Provider;
 use crate::base::error::{Error, Result};
 
-/// Adds the call and the provider to an [`Error`], or to the error in a [`Result`], as the library does
-/// for its own. It is for protocols built on this library. The trait is sealed.
+/// Adds the name of the failed call and of the provider to an [`Error`], or to the error in a [`Result`].
+///
+/// A protocol that is built on this library can use it to make its errors read like the library's own. This
+/// trait is sealed, so you cannot implement it.
 ///
 /// ```
 /// use fabric_async::{Annotate, Error, ErrorKind};
@@ -15,11 +17,22 @@ use crate::base::error::{Error, Result};
 /// assert_eq!(error.to_string(), "fetch page 7: the checksum is wrong");
 /// ```
 pub trait Annotate: sealed::Sealed {
-    /// Names the call, replacing the name of any inner one. `call` is formatted only for an error.
+    /// Sets the name of the call that failed, replacing any earlier name. `call` is formatted only if there
+    /// is an error.
     #[must_use]
     fn during(self, call: impl fmt::Display) -> Self;
 
-    /// Names the provider, replacing any other.
+    /// Sets the provider on which the call failed, replacing any earlier one.
+    ///
+    /// ```
+    /// # fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Annotate, Error, ErrorKind};
+    ///
+    /// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+    /// let error = Error::new(ErrorKind::TimedOut, "no reply").during("ping").on(domain.provider());
+    /// assert_eq!(error.to_string(), "ping on local: no reply");
+    /// # Ok(()) }
+    /// ```
     #[must_use]
     fn on(self, provider: &Provider) -> Self;
 }

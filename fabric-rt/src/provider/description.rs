@@ -1,6 +1,7 @@
 //! What a provider offers on one domain.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 
 use fabric_sys as sys;
@@ -11,21 +12,37 @@ use crate::base::error::{Error, ErrorKind, Result};
 
 /// The most buffers in one operation. Few providers take more.
 pub(crate) const MAX_PARTS: usize = 4;
+/// psm3 says that its queues have no limit.
+const MAX_DEPTH: usize = 1 << 20;
 
-/// The kind of endpoint that a domain serves. A domain serves one kind only.
+/// The kind of endpoint that a domain serves. Each domain serves only one kind.
+#[doc(alias = "fi_ep_type")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum EndpointKind {
-    /// Listeners and connections: `FI_EP_MSG`.
+    /// Listeners and connections, which libfabric calls `FI_EP_MSG`.
+    #[doc(alias = "FI_EP_MSG")]
     Connected,
-    /// Reliable and connectionless: `FI_EP_RDM`.
+    /// Reliable connectionless endpoints, which libfabric calls `FI_EP_RDM`.
+    #[doc(alias = "FI_EP_RDM")]
     Reliable,
-    /// Unreliable and connectionless: `FI_EP_DGRAM`.
+    /// Unreliable connectionless endpoints, which libfabric calls `FI_EP_DGRAM`.
+    #[doc(alias = "FI_EP_DGRAM")]
     Datagram,
 }
 
 bitflags::bitflags! {
-    /// What a provider can do. The names and values are libfabric's.
+    /// The features that a provider supports. The names and values are libfabric's, without the prefix `FI_`.
+    ///
+    /// ```
+    /// # fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Capabilities;
+    ///
+    /// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+    /// let capabilities = domain.provider().capabilities();
+    /// assert!(capabilities.contains(Capabilities::RMA | Capabilities::ATOMIC));
+    /// # Ok(()) }
+    /// ```
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct Capabilities: u64 {
         /// Messages without a tag.
@@ -36,36 +53,41 @@ bitflags::bitflags! {
         const TAGGED = sys::FI_TAGGED;
         /// Atomic operations on a peer's memory.
         const ATOMIC = sys::FI_ATOMIC;
-        /// One receive buffer takes many messages.
+        /// One receive buffer can hold many messages.
         const MULTI_RECV = sys::FI_MULTI_RECV;
-        /// A transfer can be made to wait for the earlier ones to its peer.
+        /// A transfer can be made to wait until the earlier transfers to the same peer have completed.
         const FENCE = sys::FI_FENCE;
-        /// Counters count what peers read and write.
+        /// Counters can count the reads and writes that peers make to local memory.
         const RMA_EVENT = sys::FI_RMA_EVENT;
-        /// A received message tells who sent it.
+        /// A received message identifies its sender.
         const SOURCE = sys::FI_SOURCE;
-        /// A receive can ask for one sender.
+        /// A receive can be limited to one sender.
         const DIRECTED_RECV = sys::FI_DIRECTED_RECV;
-        /// It may be able to reach a device's memory. A domain has it only if it is named, or the domain
-        /// is built [for a device](crate::DomainBuilder::for_device).
+        /// The provider may be able to access a device's memory. A domain has this capability only if you ask
+        /// for it explicitly, or build the domain [for a device](crate::DomainBuilder::for_device).
         const HMEM = sys::FI_HMEM;
     }
 
-    /// Which transfers to one peer take effect in the order in which they were started.
+    /// The guarantees that transfers to one peer take effect in the order in which they were started.
+    ///
+    /// Each flag covers one pair of operations. [`Provider::ordering`] returns the flags that a domain has.
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct Ordering: u64 {
-        /// A send after a send.
+        /// A send does not overtake an earlier send (`FI_ORDER_SAS`).
         const SEND_AFTER_SEND = sys::FI_ORDER_SAS;
-        /// A write after a write.
+        /// A write does not overtake an earlier write (`FI_ORDER_WAW`).
         const WRITE_AFTER_WRITE = sys::FI_ORDER_WAW;
-        /// A send after a write.
+        /// A send does not overtake an earlier write (`FI_ORDER_SAW`).
         const SEND_AFTER_WRITE = sys::FI_ORDER_SAW;
-        /// A read after a write.
+        /// A read does not overtake an earlier write (`FI_ORDER_RAW`).
         const READ_AFTER_WRITE = sys::FI_ORDER_RAW;
     }
 }
 
-/// How the network should treat a domain's traffic. Providers without classes ignore it.
+/// How the network should treat a domain's traffic. Providers without traffic classes ignore it.
+///
+/// Set it with [`DomainBuilder::traffic_class`](crate::DomainBuilder::traffic_class).
+#[doc(alias = "tclass")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum TrafficClass {
@@ -77,7 +99,7 @@ pub enum TrafficClass {
     DedicatedAccess,
     /// Large transfers. On tcp this turns Nagle's algorithm on.
     BulkData,
-    /// Whatever bandwidth is left over.
+    /// Background traffic, which uses whatever bandwidth is left over.
     Scavenger,
     /// Management of the network itself.
     NetworkControl,
@@ -85,18 +107,35 @@ pub enum TrafficClass {
     Dscp(u8),
 }
 
-/// One provider on one domain, for one kind of endpoint, with its capabilities and limits.
+/// Describes what one provider offers on one device or interface, for one kind of endpoint.
+///
+/// [`providers`](crate::providers) lists what is available, and [`Domain::provider`](crate::Domain::provider)
+/// describes a domain that is open.
+///
+/// ```
+/// # fn main() -> fabric_async::Result<()> {
+/// use fabric_async::{Domain, EndpointKind};
+///
+/// let domain = Domain::builder().provider("tcp").address([127, 0, 0, 1]).build()?;
+/// let provider = domain.provider();
+/// assert_eq!(provider.name(), "tcp");
+/// assert_eq!(provider.endpoint_kind(), EndpointKind::Connected);
+/// assert!(!provider.is_hardware());
+/// assert!(provider.inject_size() <= provider.max_message_size());
+/// # Ok(()) }
+/// ```
+#[doc(alias = "fi_info")]
 #[derive(Clone)]
 pub struct Provider {
     pub(super) name: String,
     pub(super) fabric: String,
-    domain: String,
-    kind: EndpointKind,
-    address: Option<IpAddr>,
+    pub(super) domain: String,
+    pub(super) kind: EndpointKind,
+    pub(super) address: Option<IpAddr>,
     library_version: u32,
     capabilities: Capabilities,
     ordering: Ordering,
-    max_message_size: usize,
+    pub(super) max_message_size: usize,
     inject_size: usize,
     immediate_size: usize,
     /// The bits of a tag that the provider carries.
@@ -104,6 +143,8 @@ pub struct Provider {
     transmit_depth: usize,
     receive_depth: usize,
     pub(crate) transmit_parts: usize,
+    /// The most remote ranges in one read or write.
+    pub(crate) remote_parts: usize,
     pub(crate) receive_parts: usize,
     pub(crate) ordered_write_size: usize,
     pub(crate) prefix_size: usize,
@@ -130,6 +171,7 @@ impl Provider {
         } else {
             0
         };
+        let is_bare = fabric == super::quirks::BARE_FABRIC;
         let source = info.source().and_then(|source| source.socket_addr());
         Self {
             name,
@@ -140,12 +182,20 @@ impl Provider {
             library_version,
             capabilities: Capabilities::from_bits_truncate(general.caps) - quirks.broken,
             ordering: Ordering::from_bits_truncate(transmit.msg_order & receive.msg_order),
-            max_message_size: endpoint.max_msg_size.saturating_sub(prefix_size).max(1),
-            inject_size: transmit.inject_size,
+            max_message_size: endpoint
+                .max_msg_size
+                .saturating_sub(prefix_size)
+                .clamp(1, quirks.largest_operation),
+            // It injects no writes, though it names one limit for all.
+            inject_size: if is_bare { 0 } else { transmit.inject_size },
             immediate_size: domain.cq_data_size.min(8),
-            transmit_depth: transmit.size.max(2),
-            receive_depth: receive.size.max(1),
+            transmit_depth: transmit.size.clamp(2, MAX_DEPTH),
+            receive_depth: receive.size.clamp(1, MAX_DEPTH),
             transmit_parts: transmit.iov_limit.clamp(1, MAX_PARTS),
+            remote_parts: transmit
+                .rma_iov_limit
+                .min(transmit.iov_limit)
+                .clamp(1, MAX_PARTS),
             tag_bits: match endpoint.mem_tag_format {
                 0 => u64::MAX,
                 format => u64::MAX >> format.leading_zeros(),
@@ -162,114 +212,133 @@ impl Provider {
         }
     }
 
-    /// The provider's name, such as `tcp` or `verbs;ofi_rxm`.
+    /// Returns the provider's name, such as `tcp` or `verbs;ofi_rxm`.
+    #[doc(alias = "prov_name")]
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The name of the network.
+    /// Returns the name that the provider gives to the network, such as a subnet on tcp.
     pub fn fabric_name(&self) -> &str {
         &self.fabric
     }
 
-    /// The name of the interface or device.
+    /// Returns the name of the interface or device, such as `eth0` or `mlx5_0`.
     pub fn domain_name(&self) -> &str {
         &self.domain
     }
 
-    /// The kind of endpoint that it serves.
+    /// Returns the kind of endpoint that a domain on this provider serves.
     pub fn endpoint_kind(&self) -> EndpointKind {
         self.kind
     }
 
-    /// The local IP address, on providers that have one.
+    /// Returns the local IP address, or `None` if the provider does not use IP addresses.
     pub fn address(&self) -> Option<IpAddr> {
         self.address
     }
 
-    /// Whether it is known to drive RDMA hardware.
+    /// Returns whether the provider is known to drive RDMA hardware.
     pub fn is_hardware(&self) -> bool {
         self.quirks.hardware
     }
 
-    /// Whether it reaches only processes on this host, as shm does. Its endpoints have no IP address.
+    /// Returns whether the provider reaches only processes on this host, as local and shm do. The endpoints
+    /// of such a provider have no IP address.
     pub fn is_host_local(&self) -> bool {
         self.quirks.local_only
     }
 
-    /// The most peers that one endpoint takes, if the provider has such a limit. A peer that was removed
-    /// still counts, so open a new endpoint to go beyond it.
+    /// Returns the maximum number of peers of one endpoint, if the provider has such a limit.
+    ///
+    /// A peer that has been removed still counts, so you must open a new endpoint to go beyond the limit.
     pub fn max_peers(&self) -> Option<usize> {
         self.quirks.max_peers
     }
 
-    /// Whether a message above the [inject size](Self::inject_size) keeps the endpoint's later transfers
-    /// from completing until it has met its receive, as on shm before libfabric 2.
+    /// Returns whether a message for which no receive is posted delays the sender's other transfers.
+    ///
+    /// If so, a message above the [inject size](Self::inject_size) keeps the endpoint's later transfers from
+    /// completing until the peer posts a matching receive. This is the case on shm before libfabric 2.
     pub fn unexpected_sends_block(&self) -> bool {
         self.quirks.unexpected_sends_block
     }
 
-    /// Whether traffic wakes a sleeping domain. Otherwise its thread looks at growing intervals, of
-    /// up to 10 ms.
+    /// Returns whether incoming traffic wakes the domain's thread when it is asleep.
+    ///
+    /// If it does not, the thread polls the provider at intervals that grow while the domain is idle, up to
+    /// 10 ms.
     pub fn wakes_sleepers(&self) -> bool {
         self.quirks.wait_fd
     }
 
-    /// The major and minor version of the libfabric that is loaded. For `local`, it is that of
-    /// the interface which the provider implements.
+    /// Returns the major and minor version of the libfabric that is loaded. For the provider `local`, it
+    /// returns the version of libfabric's interface that the provider implements.
+    #[doc(alias = "fi_version")]
     pub fn library_version(&self) -> (u32, u32) {
         (self.library_version >> 16, self.library_version & 0xffff)
     }
 
-    /// What it granted, less what it is known to do wrongly.
+    /// Returns the capabilities that the provider granted, without those that it is known to implement
+    /// incorrectly.
+    #[doc(alias = "caps")]
     pub fn capabilities(&self) -> Capabilities {
         self.capabilities
     }
 
-    /// The ordering that it granted.
+    /// Returns the ordering guarantees that the provider granted.
+    #[doc(alias = "msg_order")]
     pub fn ordering(&self) -> Ordering {
         self.ordering
     }
 
-    /// The size of the largest write that [`WRITE_AFTER_WRITE`](Ordering::WRITE_AFTER_WRITE) holds for.
+    /// Returns the size in bytes of the largest write for which
+    /// [`WRITE_AFTER_WRITE`](Ordering::WRITE_AFTER_WRITE) holds.
+    #[doc(alias = "max_order_waw_size")]
     pub fn ordered_write_size(&self) -> usize {
         self.ordered_write_size
     }
 
-    /// The size of the largest message. Larger reads and writes are split.
+    /// Returns the size in bytes of the largest message. Reads and writes may be larger, because the library
+    /// splits them.
+    #[doc(alias = "max_msg_size")]
     pub fn max_message_size(&self) -> usize {
         self.max_message_size
     }
 
-    /// The size up to which the provider copies a transfer at once, so that it needs no completion.
+    /// Returns the size in bytes of the largest transfer that can be injected. The provider copies such a
+    /// transfer immediately, so there is no completion to wait for.
     pub fn inject_size(&self) -> usize {
         self.inject_size
     }
 
-    /// The number of bytes of immediate data that a transfer can carry.
+    /// Returns how many bytes of immediate data a transfer can carry, from 0 to 8.
+    #[doc(alias = "cq_data_size")]
     pub fn immediate_size(&self) -> usize {
         self.immediate_size
     }
 
-    /// The number of transfers that an endpoint can have in flight.
+    /// Returns how many transfers an endpoint can have in flight.
     pub fn transmit_depth(&self) -> usize {
         self.transmit_depth
     }
 
-    /// The number of receives that an endpoint can have posted.
+    /// Returns how many receives an endpoint can have posted.
     pub fn receive_depth(&self) -> usize {
         self.receive_depth
     }
 
-    /// Whether both describe the same provider on the same domain, whatever each was granted.
-    pub(crate) fn is_same_place(&self, other: &Self) -> bool {
-        (&self.name, self.kind, self.address) == (&other.name, other.kind, other.address)
-            && (&self.fabric, &self.domain) == (&other.fabric, &other.domain)
+    fn place(&self) -> ([&str; 3], EndpointKind, Option<IpAddr>) {
+        (
+            [&self.name, &self.fabric, &self.domain],
+            self.kind,
+            self.address,
+        )
     }
 
     /// Whether `address`, which is no IP address, has the form that the provider gives its endpoints.
     pub(crate) fn could_have_named(&self, address: &Address) -> bool {
-        // shm's names are files in one directory, which it names `process:user:number`.
+        // shm's names are files in one directory, and consist of numbers and colons.
         let is_file_name = |name: &str| name.chars().all(|c| c.is_ascii_digit() || c == ':');
         if self.quirks.built_in {
             return fabric_local::is_address(&address.to_string());
@@ -334,7 +403,7 @@ impl Provider {
     pub(crate) fn check_immediate(&self, value: u64) -> Result<()> {
         let size = self.immediate_size;
         if size == 0 {
-            let cause = "the provider carries no immediate data; tcp, shm and verbs do";
+            let cause = "the provider carries no immediate data; local, tcp and verbs do";
             return Err(Error::new(ErrorKind::Unsupported, cause));
         }
         if size < 8 && value >> (8 * size) != 0 {
@@ -393,6 +462,22 @@ impl fmt::Display for Provider {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({}) on {}", self.name, self.kind, self.domain)?;
         self.address.map_or(Ok(()), |ip| write!(f, " at {ip}"))
+    }
+}
+
+/// Two providers are equal if they have the same name, fabric, domain, address and kind of endpoint. Their
+/// capabilities and limits are not compared.
+impl PartialEq for Provider {
+    fn eq(&self, other: &Self) -> bool {
+        self.place() == other.place()
+    }
+}
+
+impl Eq for Provider {}
+
+impl Hash for Provider {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.place().hash(state);
     }
 }
 

@@ -161,14 +161,33 @@ impl Info {
         }
     }
 
-    pub(super) fn ask_of_domain(&mut self, mr_mode: u32, progress: sys::fi_progress) {
+    pub(super) fn ask_of_domain(
+        &mut self,
+        mr_mode: u32,
+        progress: sys::fi_progress,
+        immediate_size: usize,
+    ) {
         let domain = self.general().domain_attr;
         // SAFETY: the structure is there, and 1.17 has these fields.
         unsafe {
             (*domain).threading = sys::FI_THREAD_DOMAIN;
             (*domain).mr_mode = mr_mode as i32;
             (*domain).data_progress = progress;
+            (*domain).cq_data_size = immediate_size;
         }
+    }
+
+    /// psm2 reads only the endpoint's key, and cxi chooses its service by the domain's.
+    pub(super) fn set_auth_key(&mut self, key: &[u8]) -> Result<()> {
+        let (domain, endpoint) = (self.general().domain_attr, self.general().ep_attr);
+        // SAFETY: both structures are there, 1.17 has these fields, and each key is null or from `malloc`.
+        unsafe {
+            replace_with_copy((&raw mut (*domain).auth_key).cast(), key)?;
+            (*domain).auth_key_size = key.len();
+            replace_with_copy((&raw mut (*endpoint).auth_key).cast(), key)?;
+            (*endpoint).auth_key_size = key.len();
+        }
+        Ok(())
     }
 
     pub(super) fn provider_name(&self) -> String {

@@ -90,6 +90,14 @@ struct Assigned {
 }
 
 impl LocalAddresses {
+    /// The names of the interfaces that have an address, each once.
+    pub fn interface_names() -> Vec<String> {
+        let all = if_addrs::get_if_addrs().unwrap_or_default();
+        Vec::from_iter(std::collections::BTreeSet::from_iter(
+            all.into_iter().map(|one| one.name),
+        ))
+    }
+
     /// Asks the kernel, and sends nothing. What cannot be read is left out. It blocks briefly.
     pub fn read() -> Self {
         let table = |name| fs::read_to_string(format!("/proc/thread-self/net/{name}"));

@@ -6,6 +6,7 @@ mod info;
 mod interfaces;
 pub(crate) mod library;
 mod pci;
+mod preference;
 mod quirks;
 mod selection;
 mod workarounds;
@@ -15,22 +16,35 @@ pub(crate) use description::MAX_PARTS;
 pub use description::{Capabilities, EndpointKind, Ordering, Provider, TrafficClass};
 pub(crate) use info::{Info, hold_off_discovery};
 pub use interfaces::{LocalAddress, LocalAddresses, Scope};
-pub use pci::PciAddress;
+pub use pci::{PciAddress, numa_nodes};
 pub(crate) use quirks::{Injects, Quirks, Truncation};
-pub(crate) use selection::{Offer, Selection};
+pub(crate) use selection::{AuthKey, Offer, Selection};
 pub(crate) use workarounds::{Liveness, Workarounds, explain_listen_error, is_lost, open_endpoint};
 
-/// Lists every provider that this library can use, once for each endpoint kind and address, best
-/// first. The list includes those that are used only when they are named, such as sockets.
-/// `FI_PROVIDER` narrows it; so does [`DomainBuilder::providers`].
+/// Lists every provider that this library can use, best first.
 ///
-/// The first call loads libfabric, which can block for some tenths of a second.
+/// A provider appears once for each kind of endpoint and each address. The list includes the providers that
+/// are used only when you name them, such as sockets. The environment variable `FI_PROVIDER` narrows the
+/// list. To filter it by other criteria, use [`DomainBuilder::providers`].
+///
+/// The first call loads libfabric, which can block for a few tenths of a second.
+///
+/// ```
+/// # fn main() -> fabric_async::Result<()> {
+/// let providers = fabric_async::providers()?;
+/// for provider in &providers {
+///     println!("{provider}: {}", provider.capabilities());
+/// }
+/// assert!(providers.iter().any(|provider| provider.name() == "tcp"));
+/// # Ok(()) }
+/// ```
 ///
 /// # Errors
 ///
-/// Fails if libfabric cannot be loaded.
+/// Returns [`NoLibrary`](crate::ErrorKind::NoLibrary) if libfabric cannot be loaded.
 ///
 /// [`DomainBuilder::providers`]: crate::DomainBuilder::providers
+#[doc(alias("fi_getinfo", "fi_info"))]
 pub fn providers() -> crate::base::error::Result<Vec<Provider>> {
     Selection::everything().providers()
 }

@@ -17,6 +17,8 @@ pub(crate) struct Quirks {
     pub(super) local_only: bool,
     /// Its completion queue's descriptor is quiet when idle, and fires for all that needs progress.
     pub(crate) wait_fd: bool,
+    /// That descriptor stays armed through an inject, and fires if the inject could not leave at once.
+    pub(crate) injects_leave_it_armed: bool,
     /// Left to itself it starts threads that spin, and that race with our reading of its queues.
     pub(super) ask_for_manual_progress: bool,
     /// Capabilities that it grants and then gets wrong.
@@ -78,6 +80,13 @@ pub(crate) struct Quirks {
     pub(crate) repeats_failures: bool,
     /// It refuses a post to a peer that it has no link to, and connects anew; see `reactor::tx::backoff`.
     pub(crate) connects_on_retry: bool,
+    /// Unless it was asked for sources, it crashes if a peer is inserted while a message waits for a receive.
+    pub(crate) needs_sources: bool,
+    /// A tagged receive can get the wrong message, and rxm on the same core is a safe substitute.
+    ///
+    /// tcp searches the unexpected messages of the whole domain, not those of the endpoint. It also keeps the offer
+    /// of a large message after its connection has ended, and answers it on the next connection.
+    pub(crate) yields_to_rxm: bool,
     /// It moves everything over TCP sockets, which `tcp` can follow.
     pub(super) uses_tcp: bool,
     /// It never closes the socket of a client that had yet to send its request when the listener closed.
@@ -90,6 +99,8 @@ pub(crate) struct Quirks {
     /// Once a region is closed, no peer touches it. Without this, the proof is what `tcp` sees on the
     /// sockets, or else the closing of every endpoint that was open at the time.
     pub(crate) region_close_lets_go: bool,
+    /// `fi_cancel` ends a read, even of a peer that is frozen.
+    pub(crate) cancels_reads: bool,
     /// A peer's transfer that is under way goes on reading the object of a region that has been closed.
     pub(super) follows_closed_regions: bool,
     /// Peers can reach a device's memory. On shm, one without `FI_HMEM` takes it for the host's.
@@ -126,6 +137,24 @@ pub(crate) struct Quirks {
     pub(super) unexpected_sends_block: bool,
     /// It serves a peer's read before that peer's next message, and serves none on a closed endpoint.
     pub(crate) serves_reads_in_order: bool,
+    /// It reads a dma-buf as one. Others would take the descriptor for an address.
+    pub(crate) takes_dma_buf: bool,
+    /// It can promise not to call CUDA, and if it will not, it calls CUDA in every transfer of device memory.
+    pub(crate) can_avoid_cuda: bool,
+    /// Its own size for a completion queue allows for events that we do not know of, and an overflow aborts.
+    pub(crate) sizes_own_queues: bool,
+    /// It aborts on an error that belongs to no operation, unless the endpoint has an event queue.
+    pub(crate) needs_event_queue: bool,
+    /// It has an option against reaching peers on the same host by shm's direct copy, which checks no key.
+    pub(super) can_avoid_shm: bool,
+    /// Ordered writes take slower packets.
+    pub(crate) orders_at_a_cost: bool,
+    /// It has immediate data only if it is asked for so many bytes.
+    pub(super) ask_for_immediate_size: usize,
+    /// It cuts a larger write into pieces, each of which delivers the immediate data.
+    pub(super) largest_operation: usize,
+    /// Zero if it ignores authorization keys.
+    pub(super) auth_key_size: usize,
 }
 
 /// How to learn that injected transfers, which have no completion, have left (rule 7).
@@ -150,16 +179,21 @@ pub(crate) enum Truncation {
     Mishandled,
 }
 
-/// Settings that providers take from the environment as soon as any provider is asked for.
-pub(super) const EARLY_VARIABLES: [&CStr; 2] = [
-    // efa would reach peers on the same host by shm's direct copy, which checks no key.
-    c"FI_EFA_ENABLE_SHM_TRANSFER=0",
+/// The settings that a provider takes only from the environment, and as soon as any provider is asked for.
+pub(super) fn early_variables(library: u32) -> impl Iterator<Item = &'static CStr> {
+    // See `can_avoid_shm`.
+    let efa = (library < version(1, 21)).then_some(c"FI_EFA_ENABLE_SHM_TRANSFER=0");
     // Without it, cxi has no writes with immediate data.
-    c"FI_CXI_ENABLE_WRITEDATA=1",
-];
+    let cxi = library >= version(2, 5) && std::path::Path::new("/sys/class/cxi").exists();
+    efa.into_iter()
+        .chain(cxi.then_some(c"FI_CXI_ENABLE_WRITEDATA=1"))
+}
 
 /// efa lists this fabric first. It has no tags, atomics or order, so it is chosen only by name.
 pub(super) const BARE_FABRIC: &str = "efa-direct";
+
+/// The workarounds for rxm depend on its structures, which are known only up to here.
+const NEWEST_KNOWN_RXM: u32 = version(2, 6);
 
 /// Keeps a region out of the registration cache, where its key would outlive its closing.
 const VERBS_NO_CACHE: u64 = 1 << 60;
@@ -171,6 +205,7 @@ impl Quirks {
         built_in: false,
         local_only: false,
         wait_fd: true,
+        injects_leave_it_armed: false,
         ask_for_manual_progress: false,
         broken: Capabilities::empty(),
         injects: Injects::NeedCompletions,
@@ -199,11 +234,14 @@ impl Quirks {
         follows_ended_links: false,
         repeats_failures: false,
         connects_on_retry: false,
+        needs_sources: false,
+        yields_to_rxm: false,
         uses_tcp: false,
         forgets_silent_clients: false,
         completes_in_order: false,
         probes_with_writes: false,
         region_close_lets_go: false,
+        cancels_reads: false,
         follows_closed_regions: false,
         exposes_devices: true,
         virtual_addresses: true,
@@ -221,6 +259,15 @@ impl Quirks {
         shares_transmit_queue: false,
         unexpected_sends_block: false,
         serves_reads_in_order: false,
+        takes_dma_buf: false,
+        can_avoid_cuda: false,
+        sizes_own_queues: false,
+        needs_event_queue: false,
+        can_avoid_shm: false,
+        orders_at_a_cost: false,
+        ask_for_immediate_size: 0,
+        largest_operation: usize::MAX,
+        auth_key_size: 0,
     };
 
     /// Those of the loom models' provider.
@@ -238,6 +285,7 @@ impl Quirks {
         match core {
             "tcp" | "net" => {
                 quirks.uses_tcp = true;
+                quirks.injects_leave_it_armed = core == "tcp" && connected;
                 quirks.forgets_silent_clients = core == "tcp";
                 quirks.injects = Injects::FlushedByEmptyWrite;
                 quirks.delivers_sends_early = layer == "ofi_rxm";
@@ -255,6 +303,7 @@ impl Quirks {
                     quirks.connects_on_retry = true;
                     quirks.completes_in_order = true;
                     quirks.directs_untagged = false;
+                    quirks.yields_to_rxm = library <= NEWEST_KNOWN_RXM;
                     quirks.poses_as_multi_receive = core == "tcp";
                 }
                 if core == "net" {
@@ -281,6 +330,7 @@ impl Quirks {
             }
             fabric_local::NAME => {
                 quirks.built_in = true;
+                quirks.cancels_reads = true;
                 quirks.local_only = true;
                 quirks.injects = Injects::LeaveAtOnce;
                 quirks.names_removed_peers = false;
@@ -292,7 +342,7 @@ impl Quirks {
                 quirks.local_only = true;
                 quirks.max_peers = Some(256);
                 quirks.shares_transmit_queue = core == "shm";
-                quirks.unexpected_sends_block = core == "shm" && before_2;
+                quirks.unexpected_sends_block = core == "shm" && library < version(2, 5);
                 quirks.serves_reads_in_order = core == "shm";
                 quirks.peeks = !before_2;
                 quirks.masks_tags = library >= version(1, 19);
@@ -314,6 +364,8 @@ impl Quirks {
             }
             "verbs" => {
                 quirks.hardware = true;
+                // rxm misreads it only for GDRCopy, and goes on without that.
+                quirks.takes_dma_buf = library >= version(1, 20);
                 quirks.cache_ignores_rights = true;
                 quirks.registration_flags = VERBS_NO_CACHE;
                 quirks.region_close_lets_go = true;
@@ -340,6 +392,11 @@ impl Quirks {
             "efa" => {
                 quirks.hardware = true;
                 quirks.wait_fd = false;
+                quirks.takes_dma_buf = library >= version(1, 20);
+                quirks.can_avoid_cuda = library >= version(1, 18);
+                quirks.can_avoid_shm = library >= version(1, 21) && kind == EndpointKind::Reliable;
+                quirks.needs_event_queue = kind == EndpointKind::Reliable;
+                quirks.largest_operation = 1 << 30;
                 // It can be told to reach peers on the same host through shm.
                 quirks.endpoint_close_lets_go = false;
                 quirks.removes_addresses = false;
@@ -347,13 +404,24 @@ impl Quirks {
             "cxi" => {
                 quirks.hardware = true;
                 quirks.needs_writedata = true;
+                quirks.can_avoid_cuda = !before_2;
+                quirks.sizes_own_queues = true;
+                quirks.orders_at_a_cost = true;
+                quirks.auth_key_size = 8;
                 // It binds such a counter to an endpoint, but counts only on a region.
                 quirks.broken = Capabilities::RMA_EVENT;
                 quirks.wait_fd = false;
             }
             "psm2" | "psm3" | "opx" => {
-                // psm3 also runs on plain sockets, and then names its fabric after them.
-                quirks.hardware = !fabric.starts_with("TCP") && !fabric.starts_with("UDP");
+                // psm3 also runs on sockets or on shared memory alone, and names its fabric after its first network.
+                let network = fabric
+                    .trim_start_matches("autoselect_one:")
+                    .trim_start_matches("autoselect:");
+                quirks.hardware = core != "psm3"
+                    || network.starts_with("RoCE-")
+                    || network.starts_with("IB/OPA-");
+                quirks.auth_key_size = if core == "opx" { 0 } else { 16 };
+                quirks.ask_for_immediate_size = if core == "opx" { 0 } else { 4 };
                 // At the end of a write it looks for the counter in the region, which may be closed.
                 quirks.broken.set(Capabilities::RMA_EVENT, core != "opx");
                 quirks.wait_fd = false;
@@ -375,8 +443,8 @@ impl Quirks {
             quirks.eager_limit = Some(16 << 10);
             quirks.repeats_failures = true;
             quirks.connects_on_retry = true;
-            // The remedy depends on its structures, which are known only up to here.
-            quirks.follows_ended_links = library <= version(2, 6);
+            quirks.needs_sources = (version(2, 1)..version(2, 5)).contains(&library);
+            quirks.follows_ended_links = library <= NEWEST_KNOWN_RXM;
         }
         if layer == "ofi_rxd" {
             quirks.wait_fd = false;
@@ -389,10 +457,10 @@ impl Quirks {
 /// Providers on which `capability` works, for the error that refuses it elsewhere.
 pub(super) fn known_to_have(capability: Capabilities) -> &'static str {
     match capability {
-        Capabilities::FENCE => "sockets",
-        Capabilities::RMA_EVENT => "shm and sockets",
-        Capabilities::MULTI_RECV => "sockets, and tcp from libfabric 2",
-        Capabilities::RMA => "tcp, shm and verbs",
-        _ => "the reliable endpoints of tcp;ofi_rxm, verbs;ofi_rxm and shm",
+        Capabilities::FENCE => "local and sockets",
+        Capabilities::RMA_EVENT => "local, shm and sockets",
+        Capabilities::MULTI_RECV => "local, sockets, and tcp from libfabric 2",
+        Capabilities::RMA => "local, tcp and verbs",
+        _ => "the reliable endpoints of local, tcp;ofi_rxm, verbs;ofi_rxm and shm",
     }
 }

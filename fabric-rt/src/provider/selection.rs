@@ -1,10 +1,13 @@
 //! Chooses among the providers, and asks the chosen one for as much as it will grant.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::net::IpAddr;
 
 use fabric_sys as sys;
 
+use super::pci::Topology;
+use super::preference::Preference;
 use super::quirks::BARE_FABRIC;
 use super::{
     Capabilities, EndpointKind, Info, Injects, LocalAddresses, Ordering, PciAddress, Provider,
@@ -38,10 +41,19 @@ pub(crate) struct Selection {
     pub(crate) traffic_class: Option<TrafficClass>,
     /// Of providers that are otherwise alike, the one whose card is nearest to this comes first.
     pub(crate) near: Option<PciAddress>,
+    pub(crate) card_index: Option<usize>,
     pub(crate) wants_hmem: bool,
+    /// The most ordering to ask for.
+    pub(crate) ordering: Option<Ordering>,
+    pub(crate) auth_key: Option<AuthKey>,
     /// Providers that must be named match without that. It is for lists, and never for choosing.
     pub(crate) takes_unnamed: bool,
+    /// `FI_PROVIDER` does not rule the built-in provider out.
+    pub(crate) ignores_environment: bool,
 }
+
+#[derive(Clone)]
+pub(crate) struct AuthKey(pub(crate) Vec<u8>);
 
 /// One entry of the library's list.
 pub(crate) struct Offer {
@@ -99,12 +111,20 @@ impl Selection {
                 }
             }
         }
-        offers.retain(|offer| !offer.provider.quirks.built_in || allows_built_in(&listed));
+        let takes_built_in = self.ignores_environment || allows_built_in(&listed);
+        offers.retain(|offer| !offer.provider.quirks.built_in || takes_built_in);
         offers.retain(|offer| self.accepts(&offer.provider, &interface_addresses));
         if !self.takes_unnamed {
             offers.retain(|offer| may_be_chosen(&offer.provider, name.as_deref(), &listed));
         }
-        self.sort(&mut offers, name.as_deref(), local);
+        let preference = Preference {
+            name: name.as_deref(),
+            near: self.near,
+            card_index: self.card_index,
+            topology: &Topology::of_process(),
+            addresses: local,
+        };
+        preference.sort(&mut offers, |offer| &offer.provider);
         let mut seen = BTreeSet::new();
         offers.retain(|offer| seen.insert(offer.provider.to_string()));
         Ok(offers)
@@ -131,7 +151,7 @@ impl Selection {
             let hints = self.hints(Some(provider.name()), request, Some(provider))?;
             let infos = hints.query()?.into_iter();
             let mut offers = infos.map(|info| Offer::new(info, request.kind));
-            Ok(offers.find(|offer| offer.provider.is_same_place(provider)))
+            Ok(offers.find(|offer| offer.provider == *provider))
         };
         let mut request = self.request(provider.endpoint_kind());
         let mut granted = ask(request)?.ok_or_else(|| self.nothing_matches())?;
@@ -144,6 +164,9 @@ impl Selection {
         optional.set(Capabilities::HMEM, self.wants_hmem);
         if provider.quirks.injects == Injects::FlushedByEmptyWrite {
             optional |= Capabilities::RMA;
+        }
+        if provider.quirks.needs_sources {
+            optional |= Capabilities::SOURCE;
         }
         // Remote counters are the only sign of a peer's RMA where there is no descriptor.
         if !provider.quirks.wait_fd {
@@ -161,13 +184,40 @@ impl Selection {
                     .skip(1)
                     .map(|order| (no_capability, order)),
             );
-        for (capability, order) in wishes {
+        let wanted = self.ordering.unwrap_or(Ordering::all());
+        for (capability, order) in wishes.filter(|&(_, order)| wanted.contains(order)) {
             let mut larger = request;
             larger.capabilities |= capability;
             larger.ordering |= order;
             if let Some(offer) = ask(larger)? {
                 (request, granted) = (larger, offer);
             }
+        }
+        if provider.quirks.orders_at_a_cost {
+            // It answers with all that it has, and goes by that answer.
+            let unwanted = (Ordering::all() - wanted).bits();
+            granted.info.transmit_mut().msg_order &= !unwanted;
+            granted.info.receive_mut().msg_order &= !unwanted;
+            granted = Offer::new(granted.info, request.kind);
+        }
+        // With RMA, it gives the limit of that alone, and messages have a lower one.
+        if provider.fabric_name() == BARE_FABRIC
+            && let Some(plain) = ask(Request {
+                capabilities: Capabilities::MSG,
+                ..request
+            })?
+        {
+            granted.provider.max_message_size = plain.provider.max_message_size;
+        }
+        if let Some(AuthKey(key)) = &self.auth_key {
+            let (given, size) = (key.len(), provider.quirks.auth_key_size);
+            if given != size {
+                let name = provider.name();
+                return Err(Error::invalid(format!(
+                    "an authorization key of {name} has {size} bytes, not {given}"
+                )));
+            }
+            granted.info.set_auth_key(key)?;
         }
         // Most providers leave the hint out of their answer, yet read it when an endpoint opens.
         if let Some(class) = self.traffic_class {
@@ -187,6 +237,8 @@ impl Selection {
             quoted("domain", &self.domain),
             quoted("interface", &self.interface),
             self.address.map(|address| format!("address {address}")),
+            (self.auth_key.as_ref())
+                .map(|_| "an authorization key, which cxi, psm2 and psm3 take".into()),
             quoted("FI_PROVIDER", &std::env::var("FI_PROVIDER").ok()),
         ];
         let wanted: Vec<_> = wanted.into_iter().flatten().collect();
@@ -209,29 +261,11 @@ impl Selection {
         let names = BTreeSet::from_iter(offers.iter().map(|offer| offer.provider.name()));
         (!names.is_empty()).then(|| {
             format!(
-                ", except {}, which is untested or can hang, and so must be named with the \
+                ", except {}, which is untested or can hang or crash, and so must be named with the \
                  builder's `provider` or with FI_PROVIDER",
                 Vec::from_iter(names).join(" or ")
             )
         })
-    }
-
-    /// Puts the best provider first, and of each provider the address that peers are likeliest to reach.
-    fn sort(&self, offers: &mut [Offer], name: Option<&str>, local: &LocalAddresses) {
-        let identity = |provider: &Provider| (provider.name().to_owned(), provider.endpoint_kind());
-        let listed = Vec::from_iter(offers.iter().map(|offer| identity(&offer.provider)));
-        offers.sort_by_cached_key(|Offer { provider, .. }| {
-            let distance = self.near.map(|device| device.distance_to(provider));
-            let own = identity(provider);
-            let position = listed.iter().position(|other| *other == own);
-            let address = provider.address().map(|ip| local.order_of(ip));
-            // An RDMA device is no better for having the default route.
-            let address = address.map(|(scope, preference)| {
-                (scope, (!provider.is_hardware()).then_some(preference))
-            });
-            // verbs also offers each device under an InfiniBand address, which sorts last.
-            (rank(provider, name), distance, position, address.ok_or(()))
-        });
     }
 
     fn request(&self, kind: EndpointKind) -> Request {
@@ -274,7 +308,8 @@ impl Selection {
         if known.is_some_and(|provider| provider.quirks.ask_for_manual_progress) {
             progress = sys::FI_PROGRESS_MANUAL;
         }
-        hints.ask_of_domain(mr_modes, progress);
+        let immediate_size = known.map_or(0, |provider| provider.quirks.ask_for_immediate_size);
+        hints.ask_of_domain(mr_modes, progress, immediate_size);
         Ok(hints)
     }
 
@@ -297,6 +332,7 @@ impl Selection {
         let on_interface = is_named(&self.interface, provider.domain_name())
             || interface_addresses.iter().any(has_address);
         on_interface
+            && (self.auth_key.is_none() || provider.quirks.auth_key_size > 0)
             && is_named(&self.fabric, provider.fabric_name())
             && (self.fabric.is_some() || provider.fabric_name() != BARE_FABRIC)
             && is_named(&self.domain, provider.domain_name())
@@ -304,6 +340,12 @@ impl Selection {
             && self
                 .capabilities
                 .is_none_or(|all| !all.intersects(provider.quirks.broken))
+    }
+}
+
+impl fmt::Debug for AuthKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a key of {} bytes", self.0.len())
     }
 }
 
@@ -336,8 +378,9 @@ fn is_named(wanted: &Option<String>, name: &str) -> bool {
 /// Whether `provider` is one of the defaults, or the user named it: as `name`, which is canonical and
 /// has already narrowed the offers, or in `listed`, which is the value of `FI_PROVIDER`.
 ///
-/// The other software providers are untested, or known to hang or crash.
-fn may_be_chosen(provider: &Provider, name: Option<&str>, listed: &str) -> bool {
+/// The other software providers are untested, or known to hang or crash. psm2 and psm3 abort the process
+/// when they cannot reach a peer.
+pub(super) fn may_be_chosen(provider: &Provider, name: Option<&str>, listed: &str) -> bool {
     let own = provider.name().to_lowercase();
     let (core, layer) = own.split_once(';').unwrap_or((&own, ""));
     // A list that starts with a caret says what to leave out.
@@ -351,11 +394,11 @@ fn may_be_chosen(provider: &Provider, name: Option<&str>, listed: &str) -> bool 
         // udp has no other reliable endpoints, so whoever names it means these.
         (_, "ofi_rxd") => is_named(layer) || !provider.is_hardware() && is_named(core),
         ("tcp" | "shm" | "udp" | fabric_local::NAME, _) => true,
+        ("psm2" | "psm3", _) => name.is_some() || is_named(core),
         _ => provider.is_hardware() || name.is_some() || is_named(core),
     }
 }
 
-/// Lower is better: the very name, then reliable before unreliable, then hardware, tcp and the rest.
 /// Applies `FI_PROVIDER` as libfabric would. Whoever leaves shm out means shared memory of any kind.
 fn allows_built_in(listed: &str) -> bool {
     let listed = listed.trim().to_lowercase();
@@ -364,20 +407,6 @@ fn allows_built_in(listed: &str) -> bool {
         Some(excluded) => !has(excluded, fabric_local::NAME) && !has(excluded, "shm"),
         None => listed.is_empty() || has(&listed, fabric_local::NAME),
     }
-}
-
-fn rank(provider: &Provider, name: Option<&str>) -> impl Ord + use<> {
-    let (core, layer) = provider
-        .name()
-        .split_once(';')
-        .unwrap_or((provider.name(), ""));
-    (
-        name.is_some_and(|name| !name.eq_ignore_ascii_case(provider.name())),
-        provider.endpoint_kind() == EndpointKind::Datagram,
-        !provider.is_hardware(),
-        core != "tcp",
-        layer == "ofi_rxd",
-    )
 }
 
 /// One line for each provider and endpoint kind, with its capabilities and domains.
@@ -467,9 +496,13 @@ mod tests {
     }
 
     #[test]
-    fn discovery_sets_what_providers_read_as_they_load() {
-        any_provider();
-        assert!(std::env::var_os("FI_EFA_ENABLE_SHM_TRANSFER").is_some());
-        assert!(std::env::var_os("FI_CXI_ENABLE_WRITEDATA").is_some());
+    fn discovery_leaves_alone_the_variables_that_it_can() {
+        let has_option = any_provider().library_version() >= (1, 21);
+        assert_eq!(
+            std::env::var_os("FI_EFA_ENABLE_SHM_TRANSFER").is_none(),
+            has_option
+        );
+        let has_card = std::path::Path::new("/sys/class/cxi").exists();
+        assert!(has_card || std::env::var_os("FI_CXI_ENABLE_WRITEDATA").is_none());
     }
 }

@@ -11,7 +11,7 @@ use super::cq::{Completion, Operation};
 use super::rx::DRAIN_GRACE;
 use super::waiters::{Timeout, Timer};
 use super::{Reactor, Ticket};
-use crate::base::error::domain_stopped;
+use crate::base::error::{Error, domain_stopped};
 use crate::base::ids::{EndpointId, PeerKey};
 use crate::base::keep_for_ever;
 
@@ -42,6 +42,11 @@ impl Reactor {
             }
         }
         self.rx.keep_receiving(id);
+    }
+
+    /// Closes the endpoint without delivering what is left.
+    pub(crate) fn abort(&mut self, id: EndpointId, error: Error) {
+        self.core.end_link(id, Some(error));
     }
 
     /// The endpoint's last handle is gone.

@@ -66,7 +66,7 @@ impl Counters {
         };
         Ok(self.all.insert(Counter {
             fid: Some(
-                fid.map_err(|error| error.with_hint("tcp, shm and verbs;ofi_rxm have counters"))?,
+                fid.map_err(|error| error.with_hint("local, tcp and verbs;ofi_rxm have counters"))?,
             ),
             users: 1,
             counts_peers: false,

@@ -85,9 +85,10 @@ impl Reactor {
     }
 
     #[inline(always)]
-    fn dispatch(&mut self, context: *mut c_void, completion: &Completion) {
+    pub(super) fn dispatch(&mut self, context: *mut c_void, completion: &Completion) {
         let core = &mut self.core;
-        if completion.has(sys::FI_REMOTE_WRITE) {
+        // Before 2.5, shm can report a peer's write by the second flag alone, and with that peer's context.
+        if completion.has(sys::FI_REMOTE_WRITE) || completion.flags == sys::FI_REMOTE_CQ_DATA {
             if completion.code == 0 && completion.has(sys::FI_REMOTE_CQ_DATA) {
                 self.arrivals.record(completion.data, &mut core.waiters);
             }

@@ -28,6 +28,7 @@ mod words;
 
 // These are the reactor itself.
 mod close;
+mod direct;
 mod dispatch;
 mod maintenance;
 mod open;
@@ -42,13 +43,15 @@ use std::time::Instant;
 pub(crate) use self::arrivals::{Holder, refuse_own_immediate};
 pub(crate) use self::cm::Opening;
 pub(crate) use self::core::Core;
+pub use self::direct::Arrived;
 pub(crate) use self::open::EndpointSetup;
 pub(crate) use self::park::ParkPlan;
-pub use self::rx::Receives;
+pub use self::rx::ReceiveBuffers;
 pub(crate) use self::rx::{Delivery, Match};
 pub use self::stats::{Metric, Metrics};
 pub(crate) use self::tx::{
-    AtomicForm, AtomicKind, Destination, GateId, Plan, PostGate, Step, Verb, atomic_limit,
+    AtomicForm, AtomicKind, BULK_STEP, Destination, GateId, Plan, PostGate, Step, Verb,
+    atomic_limit,
 };
 pub(crate) use self::waiters::{Deferred, Handoff, Parked, Ticket, WaitQueue};
 pub(crate) use self::wire::Outcome;

@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use fabric_sys as sys;
 
-use super::{Destination, Opening, Reactor, Receives};
+use super::{Destination, Opening, Reactor, ReceiveBuffers};
 use crate::base::address::Address;
 use crate::base::error::{Result, domain_stopped};
 use crate::base::fid::Fid;
 use crate::base::ids::EndpointId;
 use crate::mem::{Buffer, PeerId};
-use crate::provider::Info;
+use crate::provider::{Info, Workarounds};
 
 pub(crate) struct EndpointSetup {
-    pub(crate) receives: Receives,
+    pub(crate) receives: ReceiveBuffers,
     /// The pool's buffers. They are taken only on success, so that none is dropped under the lock.
     pub(crate) buffers: Vec<Buffer>,
     /// Counters, each with the `fi_ep_bind` flags of what it counts.
@@ -43,6 +43,12 @@ impl Reactor {
     ) -> Result<EndpointId> {
         let fid = self.core.roots()?.create_endpoint(info)?;
         self.start_endpoint(fid, setup, opening)
+    }
+
+    /// Fails if the provider must call CUDA to move a GPU's memory.
+    pub(crate) fn check_avoids_cuda(&self, info: &Info) -> Result<()> {
+        let endpoint = self.core.roots()?.create_endpoint(info)?;
+        endpoint.set_option(sys::FI_OPT_CUDA_API_PERMITTED, false)
     }
 
     pub(crate) fn accept(
@@ -96,6 +102,7 @@ impl Reactor {
         let bind = |fid: &Fid<sys::fid_ep>| {
             fid.bind(core.cq.fid(queue), sys::FI_TRANSMIT | sys::FI_RECV)?;
             counters = (self.counters).bind(domain, &core.provider, fid, &setup.counters)?;
+            Workarounds::configure(&core.provider, fid)?;
             setup.receives.configure(fid, &core.provider)
         };
         let settings = (opening, setup.linger, setup.keep_alive);

@@ -22,20 +22,67 @@ pub(crate) struct ParkPlan {
 
 impl Reactor {
     pub(crate) fn plan_park(&mut self, plan: &mut ParkPlan) {
+        self.plan(plan, true);
+    }
+
+    /// The same for a watcher, which must not be left with a transfer. Event queues stay armed until they fire.
+    pub(crate) fn plan_watch(&mut self, plan: &mut ParkPlan, has_events: bool) {
+        self.rx.repost_all(&mut self.core);
+        self.plan(plan, has_events);
+        plan.must_poll |= self.tx.unfinished() > 0;
+    }
+
+    pub(crate) fn next_deadline(&mut self) -> Option<Instant> {
         self.start_timers();
-        let core = &mut self.core;
+        self.core.waiters.timers.next_deadline()
+    }
+
+    pub(crate) fn can_wake_a_sleeper(&self) -> bool {
+        self.core.provider.quirks.wait_fd && !self.core.is_stopping
+    }
+
+    /// Whether a descriptor can still be readable, with work behind it, when it has just been armed.
+    pub(crate) fn may_be_readable(&self) -> bool {
+        !self.core.provider.quirks.built_in
+    }
+
+    /// Whoever waited for the descriptors has woken, so the provider need not signal them.
+    pub(crate) fn note_awake(&mut self) {
+        if let Some(roots) = &self.core.roots {
+            // SAFETY: the lock.
+            unsafe { fabric_local::note_awake(roots.domain.as_ptr()) };
+        }
+    }
+
+    /// A number that changes while peers use our memory, as far as the provider shows that.
+    pub(crate) fn peer_activity(&mut self) -> u64 {
+        // SAFETY: the lock.
+        let served = (self.core.roots.as_ref()).map_or(0, |roots| unsafe {
+            fabric_local::parts_served(roots.domain.as_ptr())
+        });
+        served.wrapping_add(self.counters.peer_activity(&mut self.core))
+    }
+
+    /// Whether there is work that no descriptor and no completion announces.
+    #[inline]
+    pub(super) fn needs_polling(&self) -> bool {
+        // While stopping, the thread has its own reason to look again.
+        self.core.is_stopping
+            || self.tx.has_blocked()
+            || self.rx.needs_repost()
+            || !self.core.cm.due().is_empty()
+            || self.counters.are_watched()
+            || self.words.are_watched()
+    }
+
+    fn plan(&mut self, plan: &mut ParkPlan, arms_events: bool) {
+        plan.until = self.next_deadline();
         plan.fds.clear();
         plan.completion_fds = 0;
         // Progress looks at only a few words at a time.
-        plan.is_refused = self.words.check_all(&mut core.waiters) > 0;
-        plan.until = core.waiters.timers.next_deadline();
-        // While stopping, the thread has its own reason to look again.
-        plan.must_poll = core.is_stopping
-            || self.tx.has_blocked()
-            || self.rx.needs_repost()
-            || !core.cm.due().is_empty()
-            || self.counters.are_watched()
-            || self.words.are_watched();
+        plan.is_refused = self.words.check_all(&mut self.core.waiters) > 0;
+        plan.must_poll = self.needs_polling();
+        let core = &mut self.core;
         let Some(roots) = core.roots.as_ref().filter(|_| !core.cm.is_quiet()) else {
             return;
         };
@@ -55,7 +102,9 @@ impl Reactor {
         };
         core.cq.wait_objects().for_each(|queue| arm(plan, queue));
         plan.completion_fds = plan.fds.len();
-        core.cm.wait_objects().for_each(|queue| arm(plan, queue));
+        if arms_events {
+            core.cm.wait_objects().for_each(|queue| arm(plan, queue));
+        }
     }
 
     /// Whether a message could be stuck for want of a receive, which keeps a socket's descriptor firing.

@@ -26,6 +26,8 @@ pub(crate) struct Registrations {
     secret: RandomState,
     count: u64,
     any_bound: bool,
+    /// The number of them that peers may use.
+    exposed: usize,
     timer: Timer,
 }
 
@@ -53,6 +55,16 @@ impl Registrations {
 
     pub(super) fn close_all(&mut self) {
         self.open.iter_mut().for_each(|(_, entry)| *entry = None);
+    }
+
+    pub(crate) fn has_exposed(&self) -> bool {
+        self.exposed > 0
+    }
+
+    /// Counts a registration that peers may use, or its end.
+    pub(crate) fn count_exposed(&mut self, core: &mut Core, change: isize) {
+        self.exposed = self.exposed.saturating_add_signed(change);
+        core.waiters.activity.dismiss_watcher();
     }
 
     pub(super) fn bytes(&self) -> usize {

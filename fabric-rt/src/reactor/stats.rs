@@ -4,11 +4,26 @@ use std::sync::Arc;
 
 use crate::provider::Provider;
 
-/// What one domain has done since it was opened, and what it holds. From [`metrics`](crate::metrics) or
-/// [`Domain::metrics`](crate::Domain::metrics).
+/// A snapshot of what one domain has done since it was opened, and of the resources that it holds.
 ///
-/// Operations are libfabric's, counted when the provider takes them. So a write that is split counts
-/// several times, and the frames of streams and collectives count too.
+/// [`Domain::metrics`](crate::Domain::metrics) returns the snapshot of one domain, and
+/// [`metrics`](crate::metrics) returns one for every domain. With the `serde` feature, a snapshot can be
+/// serialised.
+///
+/// The counters count libfabric operations, at the moment when the provider accepts them. A write that is
+/// split therefore counts several times, and the frames that streams and collectives send count too.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let builder = fabric_async::Endpoint::builder().provider("local");
+/// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+/// alice.insert(bob.address())?.send("hello").await?;
+/// bob.recv().await?;
+///
+/// let metrics = alice.domain().metrics();
+/// assert_eq!((metrics.messages_sent(), metrics.bytes_sent()), (1, 5));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Metrics {
     domain_id: u64,
@@ -16,7 +31,17 @@ pub struct Metrics {
     stats: Stats,
 }
 
-/// One figure of [`Metrics`], with what an exporter needs to know of it.
+/// One value from a [`Metrics`] snapshot, with the name, description and type that an exporter needs.
+///
+/// ```
+/// # fn main() -> fabric_async::Result<()> {
+/// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+/// let metric = domain.metrics().iter().find(|metric| metric.name() == "bytes_sent").unwrap();
+/// assert!(metric.is_counter());
+/// assert_eq!(metric.value(), 0);
+/// println!("# HELP {} {}", metric.name(), metric.description());
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Metric {
     name: &'static str,
@@ -41,7 +66,8 @@ macro_rules! stats {
                 }
             )*)*
 
-            /// Every figure, under the name of its method. Later versions may add some.
+            /// Returns every metric, each named after the method that returns it. Later versions may add
+            /// metrics.
             pub fn iter(&self) -> impl Iterator<Item = Metric> + use<> {
                 [$($(Metric {
                     name: stringify!($name),
@@ -95,12 +121,13 @@ stats! {
 }
 
 impl Metrics {
-    /// A number that no other domain of this process has had. The log calls it `id`.
+    /// Returns a number that identifies the domain within this process, and is never reused. Log messages
+    /// show it in the field `id`.
     pub fn domain_id(&self) -> u64 {
         self.domain_id
     }
 
-    /// The domain's provider.
+    /// Returns the domain's provider.
     pub fn provider(&self) -> &Provider {
         &self.provider
     }
@@ -115,28 +142,34 @@ impl Metrics {
 }
 
 impl Metric {
-    /// Its name, such as `bytes_sent`.
+    /// Returns the metric's name, such as `bytes_sent`.
     pub fn name(&self) -> &'static str {
         self.name
     }
 
-    /// What it measures, in a sentence.
+    /// Returns one line that describes what the metric measures.
     pub fn description(&self) -> &'static str {
         self.description
     }
 
-    /// Whether it only ever rises. Otherwise it is a gauge.
+    /// Returns `true` for a counter, which only ever rises, and `false` for a gauge, which can also fall.
     pub fn is_counter(&self) -> bool {
         self.is_counter
     }
 
-    /// Its value when the snapshot was taken.
+    /// Returns the value that the metric had when the snapshot was taken.
     pub fn value(&self) -> u64 {
         self.value
     }
 }
 
 impl Stats {
+    #[inline(always)]
+    pub(crate) fn count_sent(&mut self, len: usize) {
+        self.messages_sent += 1;
+        self.bytes_sent = self.bytes_sent.wrapping_add(len as u64);
+    }
+
     #[inline(always)]
     pub(crate) fn count_received(&mut self, len: usize) {
         self.messages_received += 1;

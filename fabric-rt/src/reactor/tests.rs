@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::cq::Read;
+use super::cq::{Completion, Read};
 use super::*;
 use crate::base::error::ErrorKind;
 use crate::base::ids::EndpointId;
@@ -34,7 +34,7 @@ impl Loopback {
         let Offer { provider, info } = selection.choose().unwrap();
         let mut reactor = Reactor::open(Arc::new(provider), &info, 0).unwrap();
         let mut setup = EndpointSetup {
-            receives: Receives::caller_posted(),
+            receives: ReceiveBuffers::caller_posted(),
             buffers: Vec::new(),
             counters: Vec::new(),
             linger: DEADLINE,
@@ -46,7 +46,11 @@ impl Loopback {
         let peer = reactor.insert_peer(endpoint, &address).unwrap();
         Self {
             reactor,
-            to: Destination { endpoint, peer },
+            to: Destination {
+                is_bulk: false,
+                endpoint,
+                peer,
+            },
             buffers: Box::default(),
         }
     }
@@ -133,7 +137,7 @@ fn cq_gives_a_connectionless_endpoint_a_queue_of_its_own() {
 #[test]
 fn cm_never_takes_a_removed_peer_for_its_successor() {
     let mut loopback = Loopback::open();
-    let (core, Destination { endpoint, peer }) = (&mut loopback.reactor.core, loopback.to);
+    let (core, Destination { endpoint, peer, .. }) = (&mut loopback.reactor.core, loopback.to);
     let address = core.cm[endpoint].address().unwrap();
     let again = (core.cm).insert_peer(endpoint, &address, &mut core.workarounds);
     assert_eq!(again.unwrap(), (peer, false));
@@ -206,4 +210,18 @@ fn rx_passes_a_message_on_through_two_dropped_receives() {
     }
     loopback.finish_receive(third);
     assert_eq!(loopback.buffers[2], 7);
+}
+
+#[test]
+fn immediate_data_arrives_though_its_entry_names_no_operation() {
+    let reactor = &mut Loopback::open().reactor;
+    let counted = reactor.arrivals.reserve(42).unwrap();
+    let entry = Completion {
+        flags: fabric_sys::FI_REMOTE_CQ_DATA,
+        data: 42,
+        code: 0,
+        ..Completion::VANISHED
+    };
+    reactor.dispatch(std::ptr::dangling_mut(), &entry);
+    assert_eq!(reactor.arrivals.count(counted), 1);
 }

@@ -11,6 +11,7 @@ use crate::base::platform;
 const OWN_BUDGET: u16 = 256;
 
 platform::thread_local! {
+    /// It is changed with `replace`, since `set` is not inlined.
     static LEFT: Cell<u16> = const { Cell::new(OWN_BUDGET) };
 }
 
@@ -25,7 +26,7 @@ pub(crate) fn poll_permit(cx: &mut Context<'_>) -> Poll<Permit> {
         return Poll::Pending;
     }
     let permit = Permit(ready!(coop::poll_proceed(cx)));
-    LEFT.set(left);
+    LEFT.replace(left);
     Poll::Ready(permit)
 }
 
@@ -45,12 +46,12 @@ impl Permit {
     #[inline]
     pub(crate) fn spend(self) {
         self.0.made_progress();
-        LEFT.set(LEFT.get().saturating_sub(1));
+        LEFT.replace(LEFT.get().saturating_sub(1));
     }
 
     #[inline]
     pub(crate) fn yielding(self) {
-        LEFT.set(OWN_BUDGET);
+        LEFT.replace(OWN_BUDGET);
     }
 }
 

@@ -13,8 +13,34 @@ thread_local! {
     static POSTPONED: RefCell<Vec<Deferred>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Keeps this thread's calls from running wakers and destructors until the outermost guard is dropped. Hold
-/// it around a lock that a waker may take, and never across an await.
+/// Returns a guard that stops this thread's calls into the library from running wakers and destructors. They
+/// run when the outermost guard is dropped.
+///
+/// A call into the library may find completions, and wake their tasks before it returns. If you make such a
+/// call while you hold a lock that a waker or a message handler also takes, the thread deadlocks. To prevent
+/// that, create this guard before you take the lock, and drop it after you release the lock. Never hold the
+/// guard across an `await`.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use std::sync::Mutex;
+///
+/// use fabric_async::process::postpone_wakes;
+///
+/// # let builder = fabric_async::Endpoint::builder().provider("local");
+/// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+/// # let to_bob = alice.insert(bob.address())?;
+/// let sequence = Mutex::new(0_u8);
+/// let send = {
+///     let _guard = postpone_wakes();
+///     let mut sequence = sequence.lock().unwrap();
+///     *sequence += 1;
+///     to_bob.send(vec![*sequence]).start()
+/// };
+/// send.await?;
+/// assert_eq!(bob.recv().await?.unwrap().to_vec(), [1]);
+/// # Ok(()) }
+/// ```
 #[inline]
 #[must_use]
 pub fn postpone_wakes() -> impl Drop {
@@ -23,14 +49,14 @@ pub fn postpone_wakes() -> impl Drop {
     impl Drop for Guard {
         #[inline]
         fn drop(&mut self) {
-            GUARDS.set(GUARDS.get() - 1);
+            GUARDS.replace(GUARDS.get() - 1);
             if GUARDS.get() == 0 && IS_ANY_POSTPONED.replace(false) {
                 run(POSTPONED.take());
             }
         }
     }
 
-    GUARDS.set(GUARDS.get() + 1);
+    GUARDS.replace(GUARDS.get() + 1);
     Guard(PhantomData)
 }
 

@@ -20,8 +20,18 @@ const WAIT_LIMIT: Duration = Duration::from_secs(1);
 
 static HOOKS: Mutex<Vec<fn(Instant)>> = Mutex::new(Vec::new());
 
-/// Has `hook` run when the process exits, while the domains and the library's runtime still work. It is
-/// given the moment when the exit began. Each call adds one more run, and a forked child has none.
+/// Registers `hook` to run when the process exits, while the domains and the library's runtime still work.
+///
+/// A protocol can use this to send its last messages. The hook's argument is the moment at which the exit
+/// began, so that several hooks can share one deadline. A hook runs once for each time that it was
+/// registered. Hooks do not run in a forked child.
+///
+/// ```
+/// fabric_async::process::before_exit(|began| {
+///     eprintln!("the exit began {:?} ago", began.elapsed());
+/// });
+/// ```
+#[doc(alias = "atexit")]
 pub fn before_exit(hook: fn(Instant)) {
     static REGISTER: Once = Once::new();
     if fork::check().is_ok() {

@@ -4,6 +4,7 @@
 //! each completion. The domain's *progress thread* does it whenever nobody else does.
 
 pub(crate) mod budget;
+mod contention;
 mod deferred;
 mod executor;
 mod exit;
@@ -13,9 +14,10 @@ pub(crate) mod registry;
 mod shared;
 mod spin;
 mod wait;
+mod watcher;
 
 pub use deferred::postpone_wakes;
-pub use executor::{JoinError, JoinHandle, own_runtime, spawn_local};
+pub use executor::{JoinError, JoinHandle, default_parallelism, own_runtime, spawn_local};
 pub(crate) use executor::{Tasks, ThreadSettings, start_thread};
 pub use exit::before_exit;
 pub(crate) use policy::Pace;
@@ -23,3 +25,4 @@ pub use policy::Policy;
 pub(crate) use registration::Registration;
 pub(crate) use shared::{Locked, Shared};
 pub(crate) use wait::Wait;
+pub use watcher::{Supervision, is_readable, may_have_io_driver, register};

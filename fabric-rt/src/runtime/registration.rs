@@ -15,6 +15,7 @@ pub(crate) struct Registration {
     binding: Binding,
     /// A peer's transfer may be under way when it is closed.
     pub(crate) is_at_risk: bool,
+    is_exposed: bool,
 }
 
 impl Registration {
@@ -41,11 +42,16 @@ impl Registration {
         let registered = unsafe {
             (reactor.registrations).register(&reactor.core, (span, hmem), access, endpoint)?
         };
+        let is_exposed = access & !Self::AS_EITHER != 0;
+        if is_exposed {
+            reactor.registrations.count_exposed(&mut reactor.core, 1);
+        }
         Ok(Self {
             shared: Arc::downgrade(shared),
             id: registered.id,
             key: registered.key,
-            is_at_risk: access & !Self::AS_EITHER != 0,
+            is_at_risk: is_exposed,
+            is_exposed,
             binding: Binding {
                 domain: shared.id,
                 descriptor: registered.descriptor,
@@ -89,6 +95,9 @@ impl Drop for Registration {
         if let Some(shared) = self.shared.upgrade() {
             let reactor = &mut *shared.lock();
             (reactor.registrations).deregister(&mut reactor.core, self.id, self.is_at_risk);
+            if self.is_exposed {
+                reactor.registrations.count_exposed(&mut reactor.core, -1);
+            }
         }
     }
 }

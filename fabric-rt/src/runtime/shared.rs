@@ -5,14 +5,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
+use super::contention::Contention;
 use super::policy::SpinPolicy;
+use super::watcher::Watch;
 use super::{Policy, Tasks, deferred};
 use crate::base::error::Result;
 use crate::base::fork::is_forked_child;
-use crate::base::platform::{AtomicBool, AtomicUsize, Mutex, MutexGuard};
+use crate::base::platform::{AtomicBool, Mutex, MutexGuard};
 use crate::mem::Pool;
 use crate::provider::{Info, Provider, Workarounds};
-use crate::reactor::{Metrics, Reactor, WaitQueue};
+use crate::reactor::{Deferred, Metrics, Reactor, WaitQueue};
 
 pub(crate) struct Shared {
     /// Unique within the process.
@@ -26,7 +28,9 @@ pub(crate) struct Shared {
     pub(crate) pool: Arc<Pool>,
     pub(crate) tasks: Arc<Tasks>,
     state: Mutex<State>,
-    signals: Signals,
+    contention: Contention,
+    /// A waiter has made progress since the progress thread last looked. It guards no memory.
+    is_token_renewed: AtomicBool,
 }
 
 /// What the lock guards.
@@ -35,18 +39,10 @@ pub(super) struct State {
     pub(super) policy: SpinPolicy,
     /// Waiters that would have spun. The newest takes the poll token over when its holder is done.
     pub(super) standby: WaitQueue,
+    pub(super) watch: Watch,
 }
 
 type Guard<'a> = MutexGuard<'a, State>;
-
-/// Hints that are read without the lock. None of them guards memory.
-#[derive(Default)]
-struct Signals {
-    /// Threads that are waiting for the lock, to which a spinner must give way.
-    contenders: AtomicUsize,
-    /// A waiter has made progress since the progress thread last looked.
-    is_token_renewed: AtomicBool,
-}
 
 /// The locked reactor. Releasing it runs the wakers and destructors that have gathered.
 pub(crate) struct Locked<'a> {
@@ -77,8 +73,10 @@ impl Shared {
                 reactor,
                 policy: SpinPolicy::new(policy, spin_window),
                 standby: WaitQueue::default(),
+                watch: Watch::default(),
             }),
-            signals: Signals::default(),
+            contention: Contention::new(),
+            is_token_renewed: AtomicBool::new(false),
         });
         super::registry::enter(&shared);
         super::exit::stop_domains_at_exit();
@@ -87,6 +85,7 @@ impl Shared {
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> Locked<'_> {
+        self.contention.give_way_to_starving();
         // Unlike a `Locked`, a bare guard comes back from the cold path in registers.
         let guard = self
             .state
@@ -110,25 +109,22 @@ impl Shared {
         if let TryLockError::Poisoned(poisoned) = error {
             return poisoned.into_inner();
         }
-        self.signals.contenders.fetch_add(1, Ordering::Relaxed);
-        let guard = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        self.signals.contenders.fetch_sub(1, Ordering::Relaxed);
-        guard
+        (self.contention).wait(|| self.state.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// For a fork and for the end of the process, when the lock's holder may never run again.
     pub(super) fn lock_within(&self, limit: Duration) -> Option<Locked<'_>> {
         let start = Instant::now();
-        self.signals.contenders.fetch_add(1, Ordering::Relaxed);
-        let guard = loop {
-            match self.state.try_lock() {
-                Ok(guard) => break Some(guard),
-                Err(TryLockError::Poisoned(poisoned)) => break Some(poisoned.into_inner()),
-                Err(_) if start.elapsed() >= limit => break None,
-                Err(_) => std::thread::yield_now(),
+        let guard = self.contention.wait(|| {
+            loop {
+                match self.state.try_lock() {
+                    Ok(guard) => break Some(guard),
+                    Err(TryLockError::Poisoned(poisoned)) => break Some(poisoned.into_inner()),
+                    Err(_) if start.elapsed() >= limit => break None,
+                    Err(_) => std::thread::yield_now(),
+                }
             }
-        };
-        self.signals.contenders.fetch_sub(1, Ordering::Relaxed);
+        });
         guard.map(|guard| Locked::new(self, guard))
     }
 
@@ -138,20 +134,24 @@ impl Shared {
 
     #[inline]
     pub(crate) fn is_contended(&self) -> bool {
-        self.signals.contenders.load(Ordering::Relaxed) > 0
+        self.contention.has_waiters()
     }
 
     /// Keeps the progress thread away until it next looks.
     #[inline]
     pub(crate) fn renew_token(&self) {
-        self.signals.is_token_renewed.store(true, Ordering::Relaxed);
+        self.is_token_renewed.store(true, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn is_token_renewed(&self) -> bool {
+        self.is_token_renewed.load(Ordering::Relaxed)
     }
 
     /// Says whether the poll token has been renewed since the last call.
     #[inline]
     pub(crate) fn take_token_renewal(&self) -> bool {
-        let is_renewed = &self.signals.is_token_renewed;
-        is_renewed.load(Ordering::Relaxed) && is_renewed.swap(false, Ordering::Relaxed)
+        self.is_token_renewed() && self.is_token_renewed.swap(false, Ordering::Relaxed)
     }
 }
 
@@ -174,10 +174,11 @@ impl<'a> Locked<'a> {
     #[inline(never)]
     fn unlock_and_follow_up(shared: &Shared, mut guard: Guard<'_>) {
         let waiters = &mut guard.reactor.core.waiters;
-        let must_unpark = std::mem::take(&mut waiters.activity.must_unpark);
+        let wake_ups = waiters.activity.take_wake_ups().unwrap_or_default();
+        (waiters.deferred).extend(wake_ups.watcher.map(Deferred::Wake));
         let deferred = std::mem::replace(&mut waiters.deferred, deferred::spare());
         drop(guard);
-        if must_unpark {
+        if wake_ups.thread {
             shared.tasks.unparker.unpark();
         }
         deferred::run(deferred);
@@ -189,7 +190,7 @@ impl Drop for Locked<'_> {
     fn drop(&mut self) {
         Workarounds::unlocking();
         if let Some(mut guard) = self.guard.take()
-            && (guard.reactor.has_woken() || guard.reactor.core.waiters.activity.must_unpark)
+            && (guard.reactor.has_woken() || guard.reactor.core.waiters.activity.has_wake_ups())
         {
             Self::unlock_and_follow_up(self.shared, guard);
         }

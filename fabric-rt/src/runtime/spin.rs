@@ -2,15 +2,19 @@
 
 use std::time::{Duration, Instant};
 
+use tokio::runtime::Id;
+
 use super::policy::{Burst, BurstEnd, Next, Pace, Policy, Spin};
 use super::shared::State;
 use super::{Shared, budget};
+use crate::base::ids::EndpointId;
 use crate::base::platform::{self, POLLS_PER_LOOK};
-use crate::reactor::Reactor;
+use crate::reactor::{Arrived, Reactor};
 
 /// The rounds of a fast poll, which come to some microseconds.
 const FAST_ROUNDS: usize = 16;
 const CHEAP_FAST_ROUNDS: usize = 128;
+const DIRECT_LOOKS: usize = 512;
 
 /// When a burst ends at the latest.
 #[derive(Clone, Copy)]
@@ -74,6 +78,7 @@ impl Shared {
         if reactor.is_maintenance_due(now) {
             reactor.maintain(now);
         }
+        reactor.core.waiters.activity.dismiss_watcher();
         reactor.core.waiters.activity.disarm();
     }
 
@@ -89,6 +94,40 @@ impl Shared {
             permit.spend();
         }
         is_found
+    }
+
+    /// A fast poll that looks straight into the built-in provider's rings; see [`Reactor::take_direct`].
+    #[inline(always)]
+    pub(crate) fn take_direct<T>(
+        &self,
+        id: EndpointId,
+        may_spin: bool,
+        accept: impl FnMut(Arrived<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let is_home = self.tasks.is_current();
+        // Each time that the progress thread has looked, one wait takes the usual way, and does the maintenance.
+        let is_left_to_us = match is_home {
+            true => !self.tasks.has_work(),
+            false => self.is_token_renewed(),
+        };
+        if !self.provider.quirks.built_in || !is_left_to_us {
+            return None;
+        }
+        let mut locked = self.lock();
+        let State {
+            reactor, policy, ..
+        } = locked.state();
+        if !policy.allows_fast_poll(is_home) {
+            return None;
+        }
+        reactor.core.waiters.activity.disarm();
+        let looks = if may_spin { DIRECT_LOOKS } else { 1 };
+        let (taken, last_find) = reactor.take_direct(id, looks, accept);
+        let end = taken
+            .as_ref()
+            .map_or(BurstEnd::Interrupted, |_| BurstEnd::Ready);
+        policy.end_fast_poll(Burst { end, last_find }, true);
+        taken
     }
 
     /// The start of a spin, without the clock and the waker, which cost as much as a message on one host.
@@ -116,22 +155,24 @@ impl Shared {
         };
         let limit = Limit { rounds, time: None };
         let burst = self.spin(reactor, (is_home, limit), |reactor, _| is_ready(reactor));
-        policy.end_fast_poll(burst);
+        policy.end_fast_poll(burst, false);
         burst.end == BurstEnd::Ready
     }
 
-    /// One poll of a waiter that is not ready, which does as the policy says.
+    /// One poll of a waiter that is not ready, which does as the policy says. `runtime` is the waiter's, if a
+    /// watcher may serve it.
     #[inline]
     pub(super) fn spin_in_poll(
         &self,
         state: &mut State,
-        (spin, pace): (&mut Spin, Pace),
+        (spin, pace, runtime): (&mut Spin, Pace, Option<Id>),
         mut is_ready: impl FnMut(&mut Reactor) -> bool,
     ) -> Next {
         let State {
             reactor,
             policy,
             standby,
+            ..
         } = state;
         let (is_home, activity) = (self.tasks.is_current(), &reactor.core.waiters.activity);
         let may_spin = policy.may_spin(*spin, pace);
@@ -162,12 +203,27 @@ impl Shared {
             Next::Park if !is_home => {}
             _ => return next,
         }
-        if policy.is_token_held() {
-            waiters.activity.touch();
-        } else {
-            waiters.activity.hand_over();
-            self.take_token_renewal();
-        }
+        self.hand_over(state, runtime);
         Next::Park
+    }
+
+    /// Sees to it that somebody makes progress for a waiter that makes none itself.
+    #[inline]
+    pub(super) fn hand_over(&self, state: &mut State, runtime: Option<Id>) {
+        let is_watched = state.is_watched_by(runtime);
+        let activity = &mut state.reactor.core.waiters.activity;
+        if state.policy.is_token_held() {
+            return activity.touch();
+        }
+        match is_watched {
+            true => activity.hand_over_to_watcher(),
+            false => activity.hand_over(),
+        }
+        self.take_token_renewal();
+    }
+
+    /// Has the progress thread take over, unless somebody is spinning.
+    pub(crate) fn leave_to_thread(&self) {
+        self.hand_over(self.lock().state(), None);
     }
 }

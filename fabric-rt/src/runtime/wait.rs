@@ -2,11 +2,14 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+
+use tokio::runtime::{Handle, Id};
 
 use super::policy::{Next, Pace, Spin};
 use super::shared::State;
-use super::{Locked, Shared, budget};
+use super::{Locked, Shared, budget, watcher};
 use crate::reactor::{Handoff, Reactor, Ticket};
 
 /// A future's state as a waiter. Its owner must [`cancel`](Self::cancel) it when dropped.
@@ -50,7 +53,7 @@ impl Wait {
                     && shared.fast_poll(locked.state(), |reactor| is_ready(reactor, None)));
         let next = match is_found {
             true => Next::Ready,
-            false => self.resume(shared, locked.state(), cx, pace, &mut is_ready),
+            false => self.resume(shared, locked.state(), cx, (pace, None), &mut is_ready),
         };
         if next == Next::Ready {
             permit.spend();
@@ -96,13 +99,14 @@ impl Wait {
         value.map_or(Poll::Pending, Poll::Ready)
     }
 
-    /// Spins for what the reactor knows nothing of, but a waker that it runs may bring about.
+    /// Spins for what the reactor knows nothing of, but a waker that it runs may bring about. With
+    /// `takes_watcher`, the caller's Tokio runtime may get a [`watcher`].
     #[inline]
     pub(crate) fn poll_unlocked(
         &mut self,
-        shared: &Shared,
+        shared: &Arc<Shared>,
         cx: &mut Context<'_>,
-        pace: Pace,
+        (pace, takes_watcher): (Pace, bool),
         is_done: impl Fn() -> bool,
     ) -> Poll<()> {
         if !self.is_pending
@@ -112,7 +116,14 @@ impl Wait {
         {
             return Poll::Ready(());
         }
-        let next = self.resume(shared, shared.lock().state(), cx, pace, &mut |_, _| false);
+        let takes_watcher = takes_watcher && !shared.tasks.is_current();
+        let tokio = takes_watcher.then(Handle::try_current).and_then(Result::ok);
+        let (how, mut locked) = ((pace, tokio.as_ref().map(Handle::id)), shared.lock());
+        let next = self.resume(shared, locked.state(), cx, how, &mut |_, _| false);
+        let tokio =
+            tokio.filter(|tokio| next == Next::Park && locked.state().wants_watcher(tokio.id()));
+        drop(locked);
+        tokio.inspect(|tokio| watcher::start(shared, tokio));
         if is_done() {
             self.cancel(shared);
             return Poll::Ready(());
@@ -164,20 +175,23 @@ impl Wait {
         shared: &Shared,
         state: &mut State,
         cx: &Context<'_>,
-        pace: Pace,
+        (pace, runtime): (Pace, Option<Id>),
         is_ready: &mut dyn FnMut(&mut Reactor, Option<Ticket>) -> bool,
     ) -> Next {
         self.unpark(&mut state.reactor);
         let was_pending = std::mem::replace(&mut self.is_pending, true);
         let mut next = match was_pending && is_ready(&mut state.reactor, None) {
             true => Next::Ready,
-            false => shared.spin_in_poll(state, (&mut self.spin, pace), |reactor| {
+            false => shared.spin_in_poll(state, (&mut self.spin, pace, runtime), |reactor| {
                 is_ready(reactor, None)
             }),
         };
         if next == Next::Park {
             let waiters = &mut state.reactor.core.waiters;
-            self.ticket = Some(waiters.park(cx.waker(), true));
+            let ticket = *self.ticket.insert(waiters.park(cx.waker(), true));
+            if pace != Pace::Never {
+                waiters.locate(ticket, runtime);
+            }
             if let Spin::Standby = self.spin {
                 state.standby.enlist::<()>(self.ticket, waiters);
             }

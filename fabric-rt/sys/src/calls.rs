@@ -70,6 +70,7 @@ dispatch! {
     ops.cancel => fi_cancel(ep: fid_ep as fid, context: Context) -> isize;
     ops.getopt => fi_getopt(ep: fid_ep as fid, level: c_int, name: c_int, value: *mut c_void, len: *mut usize) -> c_int;
     ops.setopt => fi_setopt(ep: fid_ep as fid, level: c_int, name: c_int, value: *const c_void, len: usize) -> c_int;
+    cm.setname => fi_setname(ep: fid_ep as fid, addr: *mut c_void, len: usize) -> c_int;
     cm.getname => fi_getname(ep: fid_ep as fid, addr: *mut c_void, len: *mut usize) -> c_int;
     cm.getpeer => fi_getpeer(ep: fid_ep, addr: *mut c_void, len: *mut usize) -> c_int;
     cm.connect => fi_connect(ep: fid_ep, addr: *const c_void, data: *const c_void, len: usize) -> c_int;

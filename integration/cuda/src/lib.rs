@@ -34,6 +34,8 @@ const INVALID_CONTEXT: Status = 201;
 const NOT_READY: Status = 600;
 const NOT_SUPPORTED: Status = 801;
 const MEMORY_POOLS_SUPPORTED: c_int = 115;
+/// The host can flush, and must, since the attribute for ordering is 0.
+const FLUSH_WRITES_OPTIONS: c_int = 117;
 const CONTEXT: usize = 0xc0de;
 
 thread_local! {
@@ -73,7 +75,7 @@ queries! {
     cuDeviceGetCount(out: *mut c_int) { out = 1 }
     cuDeviceGet(out: *mut c_int, ordinal: c_int) { out = ordinal }
     cuDeviceGetAttribute(out: *mut c_int, attribute: c_int, _: c_int) {
-        out = c_int::from(attribute == MEMORY_POOLS_SUPPORTED)
+        out = c_int::from([MEMORY_POOLS_SUPPORTED, FLUSH_WRITES_OPTIONS].contains(&attribute))
     }
     cuDevicePrimaryCtxRetain(out: *mut usize, _: c_int) { out = CONTEXT }
     cuCtxGetCurrent(out: *mut usize) { out = CURRENT.get() }

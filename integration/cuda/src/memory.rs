@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint, c_void};
-use std::sync::RwLock;
+use std::sync::{Mutex, RwLock};
 use std::{ptr, slice};
 
-use crate::streams::enqueue;
+use crate::streams::{enqueue, synchronize_all};
 use crate::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Status, breach};
 
 /// Following a device's address faults. The layer over libfabric knows this bit too.
@@ -14,6 +14,10 @@ const CAPACITY: usize = 1 << 30;
 
 /// By address, the length of each allocation and pinned range, and an allocation's bytes.
 static LIVE: RwLock<BTreeMap<u64, (usize, Vec<u8>)>> = RwLock::new(BTreeMap::new());
+
+/// As in the real driver, a free waits for every stream, and no copy can be started meanwhile.
+static DRIVER: RwLock<()> = RwLock::new(());
+static SYNCHRONOUS: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
 /// Runs `work` on the host's addresses of ranges of `len` bytes, which nobody can free meanwhile.
 pub(crate) fn with_live<T, const N: usize>(
@@ -53,7 +57,17 @@ fn allocate(len: usize) -> Result<u64, Status> {
     Ok(address)
 }
 
+/// For the tests: whether the allocation at `address` has been made fit for a card.
+#[unsafe(no_mangle)]
+extern "C" fn imitated_has_sync_memops(address: u64) -> bool {
+    SYNCHRONOUS.lock().unwrap().contains(&address)
+}
+
 fn release(address: u64) -> Result<(), Status> {
+    SYNCHRONOUS
+        .lock()
+        .unwrap()
+        .retain(|&other| other != address);
     LIVE.write()
         .unwrap()
         .remove(&address)
@@ -62,6 +76,7 @@ fn release(address: u64) -> Result<(), Status> {
 }
 
 fn copy(to: u64, from: u64, len: usize, stream: usize) -> Result<(), Status> {
+    let _no_free = DRIVER.read().unwrap();
     // SAFETY: both ranges are live.
     let copy = move |[from, to]: [*mut u8; 2]| unsafe { ptr::copy(from, to, len) };
     enqueue(stream, move || with_live([from, to], len, copy));
@@ -77,7 +92,14 @@ calls! {
         allocate(len).map(|address| out.write(address))
     }
 
+    fn cuPointerSetAttribute(_: *const c_void, attribute: c_int, address: u64) {
+        const SYNC_MEMOPS: c_int = 6;
+        (attribute == SYNC_MEMOPS).then(|| SYNCHRONOUS.lock().unwrap().push(address)).ok_or(INVALID_VALUE)
+    }
+
     fn cuMemFree_v2(address: u64) {
+        let _no_copies = DRIVER.write().unwrap();
+        synchronize_all();
         release(address)
     }
 
@@ -119,6 +141,12 @@ calls! {
         // Pageable memory is read before the call returns.
         let bytes = slice::from_raw_parts(on_host(from), len).to_vec();
         enqueue(stream, move || with_live([to], len, |[to]| ptr::copy(bytes.as_ptr(), to, len)));
+        Ok(())
+    }
+
+    fn cuMemcpyDtoH_v2(to: u64, from: u64, len: usize) {
+        const DEFAULT_STREAM: usize = 0;
+        enqueue(DEFAULT_STREAM, move || with_live([from], len, |[from]| ptr::copy(from, on_host(to), len))).wait();
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! Streams, and events in them.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{c_uint, c_void};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
@@ -19,6 +20,10 @@ type Callback = unsafe extern "C" fn(usize, Status, *mut c_void);
 type Stream = (Option<mpsc::Sender<Job>>, Option<Mark>);
 
 static STREAMS: Mutex<BTreeMap<usize, Stream>> = Mutex::new(BTreeMap::new());
+
+thread_local! {
+    static FLUSHES: Cell<usize> = const { Cell::new(0) };
+}
 
 /// Gives the mark that follows the job.
 pub(crate) fn enqueue(stream: usize, job: impl FnOnce() + Send + 'static) -> Mark {
@@ -40,6 +45,23 @@ pub(crate) fn enqueue(stream: usize, job: impl FnOnce() + Send + 'static) -> Mar
     };
     queue.send(Box::new(job)).expect("its thread lives");
     mark
+}
+
+pub(crate) fn synchronize_all() {
+    let marks = Vec::from_iter(
+        STREAMS
+            .lock()
+            .unwrap()
+            .values()
+            .filter_map(|(_, last)| last.clone()),
+    );
+    marks.iter().for_each(|mark| *mark.wait());
+}
+
+/// For the tests: how often this thread has flushed a card's writes.
+#[unsafe(no_mangle)]
+extern "C" fn imitated_flushes() -> usize {
+    FLUSHES.get()
 }
 
 fn last_mark(stream: usize) -> Option<Mark> {
@@ -82,8 +104,7 @@ calls! {
     }
 
     fn cuCtxSynchronize() {
-        let marks: Vec<_> = STREAMS.lock().unwrap().values().filter_map(|(_, last)| last.clone()).collect();
-        marks.iter().for_each(|mark| *mark.wait());
+        synchronize_all();
         Ok(())
     }
 
@@ -114,6 +135,15 @@ calls! {
 
     fn cuEventDestroy_v2(event: *mut Event) {
         drop(Box::from_raw(event));
+        Ok(())
+    }
+
+    fn cuEventQuery(event: *const Event) {
+        query((*event).lock().unwrap().clone())
+    }
+
+    fn cuFlushGPUDirectRDMAWrites(_: c_uint, _: c_uint) {
+        FLUSHES.set(FLUSHES.get() + 1);
         Ok(())
     }
 

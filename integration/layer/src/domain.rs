@@ -52,6 +52,9 @@ pub(crate) unsafe fn open(
             "fi_domain with an fi_info that {} did not offer",
             profile.name
         );
+        if !info.is_authorized() {
+            return error(FI_EINVAL);
+        }
         let has_hmem = info.parts().info.caps & FI_HMEM != 0;
         info.reveal(profile);
         let mut real = ptr::null_mut();

@@ -20,6 +20,9 @@ pub(crate) struct Endpoint {
     pub(crate) tx: Side,
     pub(crate) rx: Side,
     pub(crate) enabled: bool,
+    has_event_queue: bool,
+    may_call_cuda: bool,
+    may_use_shm: bool,
     /// How many posts were accepted.
     pub(crate) posts: u64,
     /// The peers whose latest post the real provider accepted.
@@ -78,6 +81,10 @@ pub(crate) unsafe extern "C" fn open(
         tx: side(std::mem::take(&mut parts.tx.op_flags), parts.tx.iov_limit),
         rx: side(std::mem::take(&mut parts.rx.op_flags), parts.rx.iov_limit),
         enabled: false,
+        has_event_queue: false,
+        may_call_cuda: true,
+        may_use_shm: std::env::var_os("FI_EFA_ENABLE_SHM_TRANSFER")
+            .is_none_or(|value| value != "0"),
         posts: 0,
         reached: HashSet::new(),
         atomics: HashMap::new(),
@@ -123,7 +130,11 @@ unsafe extern "C" fn bind(this: *mut fid, other: *mut fid, flags: u64) -> c_int 
             FI_CLASS_AV => Object::<fid_av>::of(other).real.cast(),
             FI_CLASS_CQ => Object::<fid_cq>::of(other).real.cast(),
             FI_CLASS_CNTR => Object::<fid_cntr>::of(other).real.cast(),
-            FI_CLASS_EQ => other,
+            // The real provider would tell it of connections, which efa does not have.
+            FI_CLASS_EQ => {
+                endpoint.has_event_queue = true;
+                return 0;
+            }
             _ => return error(FI_EINVAL),
         };
         // We need every completion, and drop those that the application did not select.
@@ -152,6 +163,19 @@ unsafe extern "C" fn control(this: *mut fid, command: c_int, _: *mut c_void) -> 
     unsafe {
         let this = Object::<fid_ep>::of(this);
         let mut domain = this.lock();
+        let (endpoint, is_efa) = (&domain.endpoints[&this.id], domain.profile.is_efa_rdm);
+        demand!(
+            !is_efa || endpoint.has_event_queue,
+            "with no event queue, efa aborts when a peer does not answer"
+        );
+        demand!(
+            !is_efa || !endpoint.may_use_shm,
+            "through shm, efa checks no key"
+        );
+        demand!(
+            !domain.has_hmem || !endpoint.may_call_cuda || domain.api_version < version(1, 18),
+            "a provider that may call CUDA can deadlock"
+        );
         let status = fi_enable(this.real.cast());
         domain
             .endpoints
@@ -214,7 +238,35 @@ unsafe extern "C" fn getopt(
     }
 }
 
+unsafe extern "C" fn setopt(
+    this: *mut fid,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: rules 1 to 3, and the length is checked before the value is read.
+    unsafe {
+        let this = Object::<fid_ep>::of(this);
+        let mut domain = this.lock();
+        let endpoint = domain.endpoints.get_mut(&this.id).expect("it is open");
+        let permission = match name as u32 {
+            FI_OPT_CUDA_API_PERMITTED if std::env::var_os("FABRIC_LAYER_NEEDS_CUDA").is_some() => {
+                return error(FI_EOPNOTSUPP);
+            }
+            FI_OPT_CUDA_API_PERMITTED => &mut endpoint.may_call_cuda,
+            FI_OPT_SHARED_MEMORY_PERMITTED => &mut endpoint.may_use_shm,
+            _ => return fi_setopt(this.real, level, name, value, len),
+        };
+        demand!(
+            len == 1 && !endpoint.enabled,
+            "a permission is a bool, and precedes fi_enable"
+        );
+        *permission = *value.cast::<u8>() != 0;
+        0
+    }
+}
+
 forward! { fid_ep:
-    setopt(fid, level: c_int, name: c_int, value: *const c_void, len: usize) -> c_int = fi_setopt;
     getname(fid, name: *mut c_void, len: *mut usize) -> c_int = fi_getname;
 }

@@ -12,7 +12,7 @@ use crate::error;
 use crate::object::Id;
 use crate::queue::Completion;
 use crate::request::{Kind, Request};
-use crate::schedule::fate;
+use crate::schedule::{fate, has_fault};
 
 /// Bounds the copies that held writes take; further writes go straight through.
 const MAX_HELD: usize = 64;
@@ -104,21 +104,31 @@ impl Domain {
         let hold =
             fate.hold > 0 && endpoint.reached.contains(&peer) && self.flights.held.len() < MAX_HELD;
         let early = hold && (fate.early || request.silent);
+        let len: usize = request.buffers.iter().map(|buffer| buffer.len).sum();
+        let corrupts =
+            has_fault("corrupt") && len > 4096 && matches!(kind, Kind::Send | Kind::Write);
+        demand!(
+            !has_fault("crash") || flags & FI_REMOTE_CQ_DATA == 0,
+            "it was told to crash"
+        );
 
         // SAFETY: the caller's contract, and `check` has seen room for the prefix.
-        let payload = unsafe {
+        let mut payload = unsafe {
             self.translate_targets(&mut request, endpoint.addresses);
             request.consume_prefix(profile.prefix_size);
             if reports && profile.mode & FI_CONTEXT2 != 0 {
                 self.contexts.take(context, id);
             }
-            let copy = early || (request.has(FI_INJECT) && !kind.is_atomic());
+            let copy = early || corrupts || (request.has(FI_INJECT) && !kind.is_atomic());
             if copy {
                 request.copy_payload()
             } else {
                 Vec::new()
             }
         };
+        if corrupts {
+            payload[4096] ^= 1;
+        }
         let room = request.add_overflow(side.iov_limit);
         let endpoint = self.endpoints.get_mut(&id).expect("it is open");
         let mut flight = Flight {
@@ -128,7 +138,7 @@ impl Domain {
             flags,
             context,
             real_context: Box::default(),
-            reports_success: reports,
+            reports_success: reports && !(kind == Kind::Read && has_fault("lose-reads")),
             delay: fate.delay,
             room,
             stage: Stage::Open,

@@ -131,6 +131,20 @@ impl Info {
         }
     }
 
+    /// Whether it has no authorization key, or one of cxi's with the only service that there is.
+    pub(crate) fn is_authorized(&mut self) -> bool {
+        const SERVICE: u32 = 1;
+        let domain = self.parts().domain;
+        // SAFETY: we own the attributes, every version has these fields, and the key has its size.
+        unsafe {
+            match (*domain).auth_key_size {
+                0 => true,
+                8 => (*domain).auth_key.cast::<u32>().read_unaligned() == SERVICE,
+                _ => false,
+            }
+        }
+    }
+
     /// Whether these hints ask nothing that the profile lacks, and allow all that it demands.
     pub(crate) fn accepts(&mut self, profile: &Profile) -> bool {
         let Parts {
@@ -194,6 +208,9 @@ impl Info {
         unsafe {
             // udp refuses any other limit.
             (*domain).mr_iov_limit = 0;
+            ((*domain).auth_key_size, ep.auth_key_size) = (0, 0);
+            libc::free(mem::take(&mut (*domain).auth_key).cast());
+            libc::free(mem::take(&mut ep.auth_key).cast());
             if let Some(name) = text(fabric.name) {
                 let real = name.strip_suffix(profile.fabric_suffix).unwrap_or(&name);
                 replace(&mut fabric.name, real);

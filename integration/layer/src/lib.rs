@@ -8,6 +8,8 @@
 //! |---|---|---|
 //! | `FABRIC_LAYER_REAL` | The real library's file | `libfabric.so.1` |
 //! | `FABRIC_LAYER_SEED` | Chooses which writes and completions are late | 0 |
+//! | `FABRIC_LAYER_FAULT` | `corrupt`, `lose-reads`, `keep-keys` or `crash`, for the tests of `fabric-bench check` | |
+//! | `FABRIC_LAYER_NEEDS_CUDA` | If set, `FI_OPT_CUDA_API_PERMITTED` is refused, as without GDRCopy | |
 //!
 //! Their reliable endpoints grant `FI_HMEM` if asked. They reach CUDA and Level Zero memory, refuse
 //! ROCm's, and take a device's address to be a host's with bit 55 set, so that nothing else can follow it.

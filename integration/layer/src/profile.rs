@@ -28,6 +28,11 @@ pub(crate) struct Profile {
     pub(crate) tag_bits: u64,
     /// Whether receives complete out of order, as transmits always do. They still match in order.
     pub(crate) late_receives: bool,
+    /// The least size of a completion queue that leaves room for the card's own events.
+    pub(crate) least_queue_size: usize,
+    pub(crate) takes_dma_buf: bool,
+    /// It needs an event queue, and reaches its own host through shm unless it is told not to.
+    pub(crate) is_efa_rdm: bool,
 }
 
 pub(crate) static PROFILES: [Profile; 3] = [EFA, EFA_DATAGRAM, CXI];
@@ -59,6 +64,9 @@ const EFA: Profile = Profile {
     writemsg_has_data: true,
     tag_bits: u64::MAX,
     late_receives: false,
+    least_queue_size: 0,
+    takes_dma_buf: true,
+    is_efa_rdm: true,
 };
 
 const EFA_DATAGRAM: Profile = Profile {
@@ -72,6 +80,7 @@ const EFA_DATAGRAM: Profile = Profile {
     cq_data_size: 0,
     max_msg_size: 1472,
     prefix_size: 40,
+    is_efa_rdm: false,
     takes_any_prefix: false,
     ..EFA
 };
@@ -91,6 +100,9 @@ const CXI: Profile = Profile {
     writemsg_has_data: false,
     tag_bits: (1 << 48) - 1,
     late_receives: true,
+    least_queue_size: 131_072,
+    takes_dma_buf: false,
+    is_efa_rdm: false,
     ..EFA
 };
 

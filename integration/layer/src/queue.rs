@@ -127,6 +127,11 @@ pub(crate) unsafe extern "C" fn open(
     unsafe {
         let parent = Object::<fid_domain>::of(domain);
         let mut domain = parent.lock();
+        demand!(
+            (*attr).size == 0 || (*attr).size >= domain.profile.least_queue_size,
+            "a completion queue of {} entries can overflow, which is fatal",
+            (*attr).size
+        );
         let entry_size = match (*attr).format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => size_of::<fi_cq_entry>(),
             FI_CQ_FORMAT_MSG => size_of::<fi_cq_msg_entry>(),

@@ -127,9 +127,9 @@ pub(crate) unsafe extern "C" fn regattr(
             parts == 1,
             "a region has {parts} parts, and mr_iov_limit is 1"
         );
-        let (has_hmem, api_version) = {
+        let (has_hmem, api_version, profile) = {
             let parent = Object::<fid_domain>::of(domain).lock();
-            (parent.has_hmem, parent.api_version)
+            (parent.has_hmem, parent.api_version, parent.profile)
         };
         demand!(
             has_hmem || iface == FI_HMEM_SYSTEM,
@@ -145,6 +145,11 @@ pub(crate) unsafe extern "C" fn regattr(
             demand!(
                 api_version >= version(1, 20),
                 "FI_MR_DMABUF needs API version 1.20"
+            );
+            demand!(
+                profile.takes_dma_buf,
+                "{} reads a dma-buf as an address",
+                profile.name
             );
             let exported = *(*attr).__bindgen_anon_1.dmabuf;
             demand!(
@@ -342,7 +347,7 @@ unsafe extern "C" fn close(this: *mut fid) -> c_int {
     unsafe {
         Object::<fid_mr>::close(this, |this, domain| {
             let real = domain.regions[&this.id].real;
-            let status = if real.is_null() {
+            let status = if real.is_null() || crate::schedule::has_fault("keep-keys") {
                 0
             } else {
                 fi_close(real.cast())

@@ -27,6 +27,13 @@ static SEED: LazyLock<u64> = LazyLock::new(|| {
     })
 });
 
+/// Whether this misbehaviour is asked for.
+pub(crate) fn has_fault(name: &str) -> bool {
+    static FAULT: LazyLock<String> =
+        LazyLock::new(|| env::var("FABRIC_LAYER_FAULT").unwrap_or_default());
+    *FAULT == name
+}
+
 /// Delays are short because an idle application reads only once in each back-off.
 pub(crate) fn fate(profile: &Profile, request: &Request, ordinal: u64) -> Fate {
     let mut state = mix(*SEED) ^ ordinal;

@@ -1,7 +1,8 @@
 //! The book's table of capabilities is true, in what it grants and in what it denies.
 
 use fabric_async::{
-    Access, AtomicOp, Capabilities, CounterEvents, Error, ErrorKind, Filter, Receives, RemoteRegion,
+    Access, AtomicOp, Capabilities, CounterEvents, Error, ErrorKind, Filter, ReceiveBuffers,
+    RemoteRegion,
 };
 
 use super::pattern;
@@ -46,7 +47,7 @@ async fn refuses_what_the_book_denies(row: Row) -> Outcome {
                 a.recv_matching(vec![0], filter).await.err().map(Into::into)
             }
             Capabilities::MULTI_RECV => {
-                link.receives = Receives::multi(64, 4096, 2);
+                link.receives = ReceiveBuffers::multi(64, 4096, 2);
                 row.join(&link, &link).await.err()
             }
             Capabilities::RMA_EVENT => match a.domain().counter() {

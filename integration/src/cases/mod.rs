@@ -6,11 +6,13 @@ mod cuda;
 mod devices;
 mod faults;
 mod groups;
+mod hardware;
 mod matrix;
 mod memory;
 mod messages;
 mod model;
 mod one_sided;
+mod pages;
 mod streams;
 
 use std::sync::LazyLock;
@@ -19,7 +21,10 @@ use crate::harness::{Case, Role, Row};
 
 /// The cases that apply to `row`.
 pub(crate) fn on(row: Row) -> impl Iterator<Item = &'static Case> {
-    let streams = streams::CASES.iter().chain(faults::STREAM_CASES);
+    let streams = streams::CASES
+        .iter()
+        .chain(faults::STREAM_CASES)
+        .chain(pages::CASES);
     let offered = on_fabrics()
         .filter(move |_| !row.is_socket())
         .chain(streams.copied().flatten());
@@ -41,6 +46,7 @@ fn on_fabrics() -> impl Iterator<Item = &'static Case> {
     ];
     matrix::CASES
         .iter()
+        .chain(hardware::CASES)
         .chain(subjects.into_iter().flatten().copied().flatten())
 }
 
@@ -54,7 +60,9 @@ pub(crate) fn roles() -> impl Iterator<Item = &'static Role> {
         streams::ROLES,
         groups::ROLES,
         one_sided::ROLES,
+        pages::ROLES,
         faults::ROLES,
+        &[hardware::ROLES],
     ];
     subjects.into_iter().flatten().copied().flatten()
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use fabric_async::{
     Access, Connection, Counter, CounterEvents, Domain, Endpoint, Envelope, Filter, Listener,
-    Message, Messages, Peer, Receive, Receives, Registrable, Result, Target,
+    Message, Messages, Peer, PostedReceive, ReceiveBuffers, Registrable, Result, Target,
 };
 
 use super::{Row, connected};
@@ -14,7 +14,7 @@ use super::{Row, connected};
 #[derive(Clone)]
 pub(crate) struct Link {
     pub(crate) domain: Domain,
-    pub(crate) receives: Receives,
+    pub(crate) receives: ReceiveBuffers,
     pub(crate) max_send_size: Option<usize>,
     pub(crate) timeout: Duration,
     pub(crate) counters: Vec<(CounterEvents, Counter)>,
@@ -37,7 +37,7 @@ macro_rules! configure {
     ($builder:expr, $link:expr) => {{
         let builder = $builder
             .domain(&$link.domain)
-            .receives($link.receives)
+            .receive_buffers($link.receives)
             .timeout($link.timeout);
         let builder = ($link.max_send_size.iter())
             .fold(builder, |builder, most| builder.max_send_size(*most));
@@ -61,7 +61,7 @@ impl Link {
     pub(crate) fn on(domain: Domain) -> Self {
         Self {
             domain,
-            receives: Receives::default(),
+            receives: ReceiveBuffers::default(),
             max_send_size: Some(usize::MAX),
             timeout: Duration::from_secs(30),
             counters: Vec::new(),
@@ -160,7 +160,7 @@ impl End {
         self.recv().await?.context("the stream ended")
     }
 
-    pub(crate) fn recv_matching<B: Target>(&self, buffer: B, filter: Filter) -> Receive<B> {
+    pub(crate) fn recv_matching<B: Target>(&self, buffer: B, filter: Filter) -> PostedReceive<B> {
         on_either!(self, |own| own.recv_matching(buffer, filter))
     }
 

@@ -24,12 +24,18 @@ pub(super) fn start() {
 
 /// Whether one warning had all of `parts`. Cases share the log, so let one part be an address.
 pub(crate) fn has_warned(parts: &[&dyn Display]) -> bool {
-    let has_all = |line: &String| parts.iter().all(|part| line.contains(&part.to_string()));
+    count_warnings(parts) > 0
+}
+
+/// The number of warnings that had all of `parts`.
+pub(crate) fn count_warnings(parts: &[&dyn Display]) -> usize {
+    let has_all = |line: &&String| parts.iter().all(|part| line.contains(&part.to_string()));
     WARNINGS
         .lock()
         .expect("no holder panics")
         .iter()
-        .any(has_all)
+        .filter(has_all)
+        .count()
 }
 
 impl io::Write for Keeper {

@@ -21,7 +21,7 @@ use libtest_mimic::{Arguments, Trial};
 pub(crate) use self::child::{Child, Role, roles};
 pub(crate) use self::group::{BRIEF_LIMIT, NEVER, join_all, on_each, short_limit};
 pub(crate) use self::link::{End, Link};
-pub(crate) use self::log::has_warned;
+pub(crate) use self::log::{count_warnings, has_warned};
 pub(crate) use self::port::KeptPort;
 pub(crate) use self::row::Row;
 

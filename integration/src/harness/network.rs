@@ -37,6 +37,15 @@ pub(crate) struct Host(pub(crate) Child);
 
 impl Host {
     pub(crate) async fn start(row: Row, role: &str) -> anyhow::Result<Self> {
+        Self::start_with(row, role, &[]).await
+    }
+
+    /// Each of `variables` is a `NAME=VALUE` for its environment.
+    pub(crate) async fn start_with(
+        row: Row,
+        role: &str,
+        variables: &[&str],
+    ) -> anyhow::Result<Self> {
         let script = r#"PATH="$PATH:/usr/sbin:/sbin"
             ip link set lo up
             mount -t sysfs sysfs /sys
@@ -49,7 +58,12 @@ impl Host {
             unset FI_TCP_IFACE
             echo ready
             exec "$0""#;
-        let launcher = ["unshare", "--net", "--mount", "sh", "-ec", script];
+        let launcher = [
+            &["env"],
+            variables,
+            &["unshare", "--net", "--mount", "sh", "-ec", script],
+        ]
+        .concat();
         let mut child = Child::launch(row, role, &launcher)?;
         ensure!(child.read_line().await? == "ready");
         Ok(Self(child))

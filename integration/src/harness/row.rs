@@ -68,7 +68,7 @@ impl Row {
     }
 
     /// What a table of the book says in this row's line. Its first three columns are the provider, the
-    /// kind, and `1.17`, `2.x` or `both`.
+    /// kind, and the versions of libfabric.
     pub(crate) fn cell(&self, table: &'static str, column: &str) -> &'static str {
         let header = cells(table.lines().next().unwrap_or_default());
         let position = header.iter().position(|name| *name == column);
@@ -155,13 +155,14 @@ fn cells(line: &'static str) -> Vec<&'static str> {
 /// The lines of a table that are about the loaded library.
 fn lines(table: &'static str) -> impl Iterator<Item = (Row, Vec<&'static str>)> {
     let library = sys::load().unwrap_or_else(|error| panic!("{error}"));
-    let version = if library.version() < sys::version(2, 0) {
-        "1.17"
-    } else {
-        "2.x"
+    // shm was rewritten for 2.5.
+    let versions: &[_] = match library.version() {
+        version if version < sys::version(2, 0) => &["both", "1.17"],
+        version if version < sys::version(2, 5) => &["both", "2.x", "2.0 to 2.4"],
+        _ => &["both", "2.x", "from 2.5"],
     };
     let all = table.lines().skip(2).map(cells);
-    all.filter(move |cells| [version, "both"].contains(&cells[2]))
+    all.filter(move |cells| versions.contains(&cells[2]))
         .map(|cells| {
             let provider = cells[0]
                 .split('`')

@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result, ensure};
 use fabric_async::job::{Group, Origin, PreparedPut, Protocol, Window};
-use fabric_async::{Access, Buffer, Endpoint, Filter, Peer, Receive, Region, Transfer};
+use fabric_async::{Access, Buffer, Endpoint, Filter, Peer, PostedReceive, Region, Transfer};
 
 use super::trigger::Triggered;
 use crate::one_sided::plan::payload;
@@ -29,8 +29,8 @@ enum Role {
     Target(Option<Window<u32>>),
     Origin(Origin<u32>, Region, Vec<PreparedPut>),
     Triggered(Triggered),
-    Receiver(Tagged, Vec<Receive<Buffer>>),
-    Sender(Tagged, Vec<Transfer<Buffer>>, Receive<Vec<u8>>),
+    Receiver(Tagged, Vec<PostedReceive<Buffer>>),
+    Sender(Tagged, Vec<Transfer<Buffer>>, PostedReceive<Vec<u8>>),
 }
 
 struct Tagged {
@@ -171,7 +171,7 @@ impl Player {
 impl Tagged {
     async fn receive(
         &mut self,
-        posted: &mut Vec<Receive<Buffer>>,
+        posted: &mut Vec<PostedReceive<Buffer>>,
         last_words: &[u32],
     ) -> Result<()> {
         posted.extend(self.buffers.drain(..).map(|mut buffer| {
@@ -197,7 +197,7 @@ impl Tagged {
     async fn send(
         &mut self,
         started: &mut Vec<Transfer<Buffer>>,
-        ready: &mut Receive<Vec<u8>>,
+        ready: &mut PostedReceive<Vec<u8>>,
     ) -> Result<()> {
         let signal = (&mut *ready).await?.context(ENDED)?.into_buffer();
         let sends = self.buffers.drain(..).map(|buffer| self.peer.send(buffer));

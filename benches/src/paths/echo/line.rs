@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use fabric_async::net::FabricStream;
-use fabric_async::{Address, Buffer, Connection, Domain, Endpoint, Listener, Peer, Receives};
+use fabric_async::{Address, Buffer, Connection, Domain, Endpoint, Listener, Peer, ReceiveBuffers};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -39,24 +39,26 @@ pub(super) struct Bytes<S> {
 }
 
 pub(super) async fn messages(domain: &Domain, case: &Case, side: &Side) -> Lines<Messages> {
-    let (depth, size) = case.receives(side.role);
-    let (receives, mut links) = (Receives::pooled(size, depth), Vec::new());
+    let (depth, size) = case.receive_buffers(side.role);
+    let (receives, mut links) = (ReceiveBuffers::pooled(size, depth), Vec::new());
     match (case.endpoint, side.role) {
         (EndpointKind::Rdm, _) => {
-            let builder = Endpoint::builder().domain(domain).receives(receives);
+            let builder = Endpoint::builder().domain(domain).receive_buffers(receives);
             let endpoint = builder.open().await?;
             let peer = endpoint.insert(&side.control.exchange::<Address>(endpoint.address())?)?;
             links.push(Link::Endpoint(endpoint, peer));
         }
         (EndpointKind::Msg, Role::Initiator) => {
-            let builder = Connection::builder().domain(domain).receives(receives);
+            let builder = Connection::builder()
+                .domain(domain)
+                .receive_buffers(receives);
             let address: SocketAddr = side.control.recv()?;
             for _ in 0..case.setting.links {
                 links.push(Link::Connection(builder.connect(address).await?));
             }
         }
         (EndpointKind::Msg, Role::Target) => {
-            let builder = Listener::builder().domain(domain).receives(receives);
+            let builder = Listener::builder().domain(domain).receive_buffers(receives);
             let listener = builder.bind((side.source, 0)).await?;
             side.control.send(&listener.local_addr())?;
             for _ in 0..case.setting.links {

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 use fabric_async::{
     Access, Address, Buffer, Capabilities, Connection, Domain, DomainBuilder, Endpoint, Filter,
-    Listener, Peer, Provider, Receive, Receives, Registrable, Transfer,
+    Listener, Peer, PostedReceive, Provider, ReceiveBuffers, Registrable, Transfer,
 };
 
 use crate::case::{BLANK, Case, EndpointKind, Op, Policy, Role, TAG};
@@ -16,11 +16,11 @@ pub(super) struct Link {
     pub(super) peer: Peer,
     own: Own,
     /// The tagged receives that are posted, oldest first; empty for other operations.
-    tagged: VecDeque<Receive<Buffer>>,
+    tagged: VecDeque<PostedReceive<Buffer>>,
     /// The buffer of the last tagged message, which is posted again once the answer has left.
     spent: Option<Buffer>,
     is_tagged: bool,
-    _unmatched: Vec<Receive<Buffer>>,
+    _unmatched: Vec<PostedReceive<Buffer>>,
 }
 
 enum Own {
@@ -85,27 +85,29 @@ pub(in crate::paths) fn describe(provider: &Provider) -> String {
 
 impl Link {
     pub(super) async fn open(domain: &Domain, case: &Case, side: &Side) -> Result<Self> {
-        let (depth, size) = case.receives(side.role);
+        let (depth, size) = case.receive_buffers(side.role);
         let is_tagged = case.op == Op::Tagged;
         let receives = if is_tagged {
-            Receives::caller_posted()
+            ReceiveBuffers::caller_posted()
         } else {
-            Receives::pooled(size, depth)
+            ReceiveBuffers::pooled(size, depth)
         };
         let own = match (case.endpoint, side.role) {
             (EndpointKind::Rdm, _) => Own::Endpoint(
                 Endpoint::builder()
                     .domain(domain)
-                    .receives(receives)
+                    .receive_buffers(receives)
                     .open()
                     .await?,
             ),
             (EndpointKind::Msg, Role::Initiator) => {
-                let builder = Connection::builder().domain(domain).receives(receives);
+                let builder = Connection::builder()
+                    .domain(domain)
+                    .receive_buffers(receives);
                 Own::Connection(builder.connect(side.control.recv::<SocketAddr>()?).await?)
             }
             (EndpointKind::Msg, Role::Target) => {
-                let builder = Listener::builder().domain(domain).receives(receives);
+                let builder = Listener::builder().domain(domain).receive_buffers(receives);
                 let listener = builder.bind((side.source, 0)).await?;
                 side.control.send(&listener.local_addr())?;
                 Own::Connection(listener.accept().await?.0)
@@ -189,7 +191,7 @@ impl Link {
 
 impl Own {
     #[inline]
-    fn post(&self, buffer: Buffer, tag: u64) -> Receive<Buffer> {
+    fn post(&self, buffer: Buffer, tag: u64) -> PostedReceive<Buffer> {
         match self {
             Self::Connection(connection) => connection.recv_matching(buffer, Filter::tag(tag)),
             Self::Endpoint(endpoint) => endpoint.recv_matching(buffer, Filter::tag(tag)),

@@ -58,7 +58,7 @@ impl Echo {
     fn new(mut endpoint: Endpoint, case: &Case, role: Role) -> Result<Self> {
         let links = iter::once(&endpoint.ep).chain(&endpoint.further);
         let links: Vec<_> = links.map(Object::ptr).collect();
-        let (depth, size) = case.receives(role);
+        let (depth, size) = case.receive_buffers(role);
         let receive_count = links.len() * depth;
         // An answer can come before its request's completion.
         let context_count = receive_count + 2 * case.setting.tasks;

@@ -34,7 +34,7 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn new(mut endpoint: Endpoint, case: &Case, role: Role) -> Result<Self> {
-        let (depth, size) = case.receives(role);
+        let (depth, size) = case.receive_buffers(role);
         let contexts = vec![fi_context2::default(); WINDOW + depth];
         let mut link = Self {
             tagged: case.op == Op::Tagged,

@@ -2,20 +2,20 @@
 
 mod kernels;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use cudarc::driver::{CudaModule, CudaSlice, LaunchConfig, PushKernelArg};
-use fabric_async::cuda::{CudaBuffer, Gpu};
-use fabric_async::device::DeviceRegion;
-use fabric_async::{Access, Domain, Endpoint};
+use fabric_async::Domain;
+use fabric_async::cuda::Gpu;
+use fabric_async::transfer::{Pages, Pool};
 use fabric_example_model::{CLASSES, Images, Shape};
 
-use crate::launch::Launch;
+use crate::launch::{Launch, Node};
 use crate::learner::Learner;
 use crate::messages::Plan;
 use crate::options::Options;
+use crate::shards::Shards;
 
 const THREADS_IN_BLOCK: usize = 256;
 
@@ -23,8 +23,6 @@ pub(crate) struct CudaLearner {
     gpu: Gpu,
     shape: Shape,
     kernels: Arc<CudaModule>,
-    weights: CudaBuffer<f32>,
-    gradient: CudaBuffer<f32>,
     // These have room for a whole batch, and never leave the process.
     pixels: CudaSlice<u8>,
     labels: CudaSlice<u8>,
@@ -34,27 +32,22 @@ pub(crate) struct CudaLearner {
     losses: CudaSlice<f32>,
 }
 
-/// Takes a GPU, and opens an endpoint near it.
+/// Takes a GPU, and opens a node near it.
 pub(crate) async fn open(
     launch: &Launch,
     options: &Options,
     plan: Plan,
-) -> Result<(Endpoint, CudaLearner)> {
+) -> Result<(Node, Pool, CudaLearner)> {
     let gpu = Gpu::open(launch.local_rank() % Gpu::count()?.max(1))?;
     let stream = Arc::clone(gpu.stream());
     let kernels = stream.context().load_module(kernels::compile()?);
     let kernels = kernels.context("the driver refuses the kernels; is it older than NVRTC?")?;
 
     let near_gpu = Domain::builder().for_device(gpu.clone());
-    let endpoint = launch.open_endpoint(options, Some(near_gpu)).await?;
+    let node = launch.open_node(options, Some(near_gpu)).await?;
     let (shape, batch) = (plan.shape, usize::from(plan.optimizer.batch));
-    let register = async || {
-        let memory = gpu.zeroed::<f32>(shape.parameters())?;
-        endpoint.register(memory, Access::empty()).await
-    };
+    let pool = Shards::pool(&plan).device(gpu.clone()).build().await?;
     let learner = CudaLearner {
-        weights: register().await?,
-        gradient: register().await?,
         pixels: stream.alloc_zeros(batch * shape.inputs)?,
         labels: stream.alloc_zeros(batch)?,
         activations: stream.alloc_zeros(batch * shape.hidden)?,
@@ -65,27 +58,21 @@ pub(crate) async fn open(
         shape,
         kernels,
     };
-    Ok((endpoint, learner))
+    Ok((node, pool, learner))
 }
 
 impl Learner for CudaLearner {
-    // Unlike a `CudaBuffer`, it does not keep kernels away during a transfer. The worker does, by turns.
-    type Buffer = DeviceRegion;
-
     fn describe(&self) -> String {
-        let (ordinal, path) = (self.gpu.stream().context().ordinal(), self.weights.path());
-        format!("device cuda:{ordinal}, path {path}")
+        format!("device cuda:{}", self.gpu.stream().context().ordinal())
     }
 
-    fn weights(&self, bytes: Range<usize>) -> Result<DeviceRegion> {
-        Ok(self.weights.region().slice(bytes)?)
-    }
-
-    fn gradient(&self, bytes: Range<usize>) -> Result<DeviceRegion> {
-        Ok(self.gradient.region().slice(bytes)?)
-    }
-
-    async fn learn(&mut self, images: &Images) -> Result<f32> {
+    async fn learn(
+        &mut self,
+        weights: &Pages,
+        images: &Images,
+        gradient: &mut Pages,
+    ) -> Result<f32> {
+        let (weights, gradient) = (weights.address(0, 0)?, gradient.address(0, 0)?);
         let (stream, count) = (self.gpu.stream(), images.count());
         assert!(count <= self.labels.len(), "a task is at most a batch");
         stream.memcpy_htod(&images.pixels, &mut self.pixels)?;
@@ -94,14 +81,13 @@ impl Learner for CudaLearner {
         let sizes = [count, self.shape.inputs, self.shape.hidden].map(|size| size as i32);
         for (name, threads) in kernels::passes(self.shape, count) {
             let kernel = self.kernels.load_function(name)?;
-            let (weights, mut gradient) = (self.weights.view(), self.gradient.view_mut());
             let mut launch = stream.launch_builder(&kernel);
             (launch.arg(&weights).arg(&self.pixels).arg(&self.labels))
                 .arg(&mut self.activations)
                 .arg(&mut self.scores)
                 .arg(&mut self.hidden_errors)
                 .arg(&mut self.losses)
-                .arg(&mut gradient);
+                .arg(&gradient);
             for size in &sizes {
                 launch.arg(size);
             }
@@ -122,9 +108,11 @@ impl Learner for CudaLearner {
         Ok(losses.iter().sum())
     }
 
-    async fn copy_weights(&self) -> Result<Vec<f32>> {
-        let weights = self.gpu.stream().clone_dtoh(&self.weights.view())?;
-        self.gpu.stream().synchronize()?;
+    async fn copy_weights(&self, pages: &Pages) -> Result<Vec<f32>> {
+        let mut weights = vec![0.0; pages.len() * pages.pool().page_size() / 4];
+        self.gpu.stream().context().bind_to_thread()?;
+        // SAFETY: the pages follow each other, have that many numbers, and are at rest.
+        unsafe { cudarc::driver::result::memcpy_dtoh_sync(&mut weights, pages.address(0, 0)?) }?;
         Ok(weights)
     }
 }

@@ -150,7 +150,7 @@ async fn nvrtc_and_an_imitated_driver_train_as_the_cpu_does() {
     let libraries = env::var("LD_LIBRARY_PATH").unwrap_or_default();
     program.env("LD_LIBRARY_PATH", format!("{}:{libraries}", here.display()));
     let output = Process::start(&mut program).succeeds().await;
-    let on_gpu = output.matches("device cuda:0, path staged").count();
+    let on_gpu = output.matches("device cuda:0").count();
     assert!(on_gpu == 2 && !output.contains("died"), "{output}");
     assert_close(&site.checkpoint("gpu").1, &site.checkpoint("cpu").1, 1e-4);
 }

@@ -5,22 +5,21 @@ mod subject;
 
 use self::subject::{Mode, Schedule, Task};
 
-const SERVERS: usize = 3;
 const BATCH: u64 = 5;
 
 /// Plays one run to its end, and gives the images of each update.
 fn play(mode: Mode, steps: u64, winds_down: bool, random: &mut fastrand::Rng) -> Vec<Vec<u64>> {
     let workers = random.usize(1..8);
-    let mut schedule = Schedule::new(mode, SERVERS, workers, BATCH, 10..10 + steps);
-    // Each worker's task, and the servers that have its gradient.
-    let mut tasks: Vec<Option<(Task, usize)>> = vec![None; workers];
+    let mut schedule = Schedule::new(mode, workers, BATCH, 10..10 + steps);
+    // Each worker's task, and whether its gradient has landed.
+    let mut tasks: Vec<Option<(Task, bool)>> = vec![None; workers];
     let mut updates = Vec::new();
     for _ in 0..100_000 {
         while let Some(update) = schedule.next_update() {
             let mut images = Vec::new();
             for &worker in &update.workers {
-                let (task, landings) = tasks[worker].take().unwrap();
-                assert_eq!(landings, SERVERS, "a gradient is used before it has landed");
+                let (task, has_landed) = tasks[worker].take().unwrap();
+                assert!(has_landed, "a gradient is used before it has landed");
                 images.extend(task.positions);
             }
             let is_read = |(task, _): &(Task, _)| task.weights.slot == update.result.slot;
@@ -43,7 +42,7 @@ fn play(mode: Mode, steps: u64, winds_down: bool, random: &mut fastrand::Rng) ->
         for (worker, task) in schedule.assign() {
             assert_eq!(task.weights.step, schedule.latest().step);
             assert!(!task.positions.is_empty());
-            assert!(tasks[worker].replace((task, 0)).is_none());
+            assert!(tasks[worker].replace((task, false)).is_none());
         }
 
         let worker = random.usize(..workers);
@@ -55,8 +54,8 @@ fn play(mode: Mode, steps: u64, winds_down: bool, random: &mut fastrand::Rng) ->
                 schedule.landed(worker);
             }
             (1, _) if winds_down => schedule.wind_down(),
-            (_, Some((_, landings))) if *landings < SERVERS => {
-                *landings += 1;
+            (_, Some((_, has_landed @ false))) => {
+                *has_landed = true;
                 schedule.landed(worker);
             }
             _ => {}

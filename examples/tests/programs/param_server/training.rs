@@ -40,17 +40,19 @@ async fn no_pull_is_torn_while_others_update() {
     let args = "--mode async --verify --hidden 4096 --batch 1 --rate 0.001 --steps 120";
     let site = Site::new();
     for (run, provider) in [
-        (site.run(&format!("{args} --workers 3")), "tcp;ofi_rxm"),
+        (
+            site.run(&format!("{args} --workers 3 --provider tcp")),
+            "tcp",
+        ),
         (site.mpiexec(&[(5, args)]), "local"),
     ] {
         let output = run.succeeds().await;
-        let heading = format!("training: asynchronous, on {provider}\n");
+        let heading = format!("training: asynchronous, on {provider}");
         assert!(output.contains(&heading), "{output}");
         assert!(!output.contains("died"), "{output}");
         let (_, rest) = output.split_once("matched their checksums: ").unwrap();
         let pulls: u32 = rest.lines().next().unwrap().parse().unwrap();
-        // A worker's last report may come after the end.
-        assert!((117..=120).contains(&pulls), "{output}");
+        assert_eq!(pulls, 120, "{output}");
     }
 }
 
@@ -59,7 +61,7 @@ async fn a_job_trains_over_tcp() {
     let site = Site::new();
     let job = site.mpiexec(&[(2, "--provider tcp --hidden 16 --steps 30")]);
     let output = job.succeeds().await;
-    assert!(output.contains("on tcp;ofi_rxm"), "{output}");
+    assert!(output.contains("on tcp"), "{output}");
     assert!(accuracy(&output) > 0.9, "{output}");
 }
 
@@ -83,7 +85,7 @@ async fn it_serves_its_status_and_saves_when_interrupted() {
     assert!(worker["pid"] == pid && worker["alive"] == true, "{status}");
     assert!(worker["gradients"].as_u64().unwrap() >= step, "{status}");
     let device = worker["device"].as_str().unwrap();
-    let fallback = "device cpu, path host memory (no GPU: ";
+    let fallback = "device cpu (no GPU: ";
     assert!(device.starts_with(fallback), "{status}");
 
     let taken = site.run(&format!("--alone --status {address}"));

@@ -1,5 +1,6 @@
 //! Makes a group out of any way for its ranks to gather a few bytes from each other.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use super::rank_info::{self, Contact, Introduction};
 use crate::job::collective::Collectives;
 use crate::job::group::failure_detector::{self, FailureDetector};
 use crate::job::group::health::{Health, NO_LIMIT};
+use crate::job::group::hosts::Hosts;
 use crate::job::group::{Member, Shared};
 use crate::job::{Group, GroupBuilder, wire};
 use crate::{Endpoint, Error, ErrorKind, Result, background};
@@ -66,8 +68,11 @@ async fn form(
     exchange: &mut impl Exchange,
 ) -> Result<Group> {
     check_place(rank, size)?;
-    let join_limit = builder.join_limit();
-    if builder.limit.min(join_limit) < Duration::from_millis(1) {
+    let (join_limit, collective_limit) = (
+        builder.join_limit()?,
+        builder.collective_limit()?.min(NO_LIMIT),
+    );
+    if builder.limit().min(join_limit).min(collective_limit) < Duration::from_millis(1) {
         let cause = "a time limit must be at least a millisecond";
         return Err(Error::new(ErrorKind::InvalidInput, cause));
     }
@@ -78,8 +83,11 @@ async fn form(
         rank,
         size,
         host: placement::host_id(),
+        nodes: wire::digest(bytemuck::cast_slice(
+            &unblock(crate::host::numa_nodes).await?,
+        )),
         nonce: getrandom::u64().map_err(no_randomness)?,
-        limit: builder.limit.min(NO_LIMIT),
+        limit: builder.limit().min(NO_LIMIT),
         network: unblock(move || Network::read(route)).await?,
     };
     let rank_infos = exchange.all_gather(own.encode(), join_limit).await?;
@@ -95,14 +103,25 @@ async fn form(
     let situation = Situation {
         size,
         local_rank,
+        card_index: (everybody[..rank].iter())
+            .filter(|one| (one.host, one.nodes) == (own.host, own.nodes))
+            .count(),
         is_one_host: local_size == size,
         reached_at: own.network.reachable_address(&networks),
     };
-    let opened = open(builder, situation, limit).await;
+    let mut first_ranks = HashMap::new();
+    let leaders = Vec::from_iter(
+        everybody
+            .iter()
+            .enumerate()
+            .map(|(rank, one)| *first_ranks.entry(one.host).or_insert(rank)),
+    );
+    let has_two_levels = (2..size).contains(&first_ranks.len());
+    let opened = open(builder, situation, limit, has_two_levels).await;
     let rank_info =
-        (opened.as_ref()).map_or_else(rank_info::failure, |(_, _, contact)| contact.encode());
+        (opened.as_ref()).map_or_else(rank_info::failure, |(.., contact)| contact.encode());
     let rank_infos = exchange.all_gather(rank_info, join_limit).await;
-    let (endpoint, listener, contact) = opened?;
+    let (endpoint, nearby, listener, contact) = opened?;
     let contacts = read_rank_infos(&rank_infos?, size, Contact::decode)?;
     check_contacts(&contacts, rank, &contact)?;
 
@@ -116,6 +135,22 @@ async fn form(
             .map(|contact| contact.failure_detector)
             .collect(),
     };
+    let hosts = nearby
+        .filter(|_| contacts.iter().all(|contact| contact.nearby.is_some()))
+        .map(|endpoint| Hosts {
+            own: (0..size)
+                .filter(|&other| leaders[other] == leaders[rank])
+                .collect(),
+            leaders: (0..size).filter(|&other| leaders[other] == other).collect(),
+            endpoint,
+        });
+    let member = |(contact, &leader): (Contact, &usize)| {
+        Member::new(
+            contact.endpoint,
+            leader,
+            contact.nearby.filter(|_| leader == leaders[rank]),
+        )
+    };
     let group = Group::new(Shared {
         rank,
         local_rank,
@@ -125,10 +160,12 @@ async fn form(
         sending: endpoint.restricted(1 << 63, |_| false)?,
         endpoint,
         secret: everybody.iter().fold(0, |all, one| all ^ one.nonce),
-        members: (contacts
-            .into_iter()
-            .map(|contact| Member::new(contact.endpoint)))
-        .collect(),
+        members: contacts.into_iter().zip(&leaders).map(member).collect(),
+        hosts,
+        builder: builder.clone(),
+        collective_limit,
+        has_shrunk: false.into(),
+        splits: Arc::default(),
         failure_detector: FailureDetector::start(listener, roster, Arc::clone(&health))?,
         health,
         rails: Default::default(),
@@ -142,21 +179,33 @@ async fn open(
     builder: &GroupBuilder,
     situation: Situation,
     limit: Duration,
-) -> Result<(Endpoint, tokio::net::TcpListener, Contact)> {
+    has_two_levels: bool,
+) -> Result<(Endpoint, Option<Endpoint>, tokio::net::TcpListener, Contact)> {
     let preferences = builder.preferences.clone();
     let (domain, ip) = unblock(move || preferences.place(situation)).await??;
     let endpoint = Endpoint::builder().domain(&domain).timeout(limit);
     let endpoint = endpoint.open().await?;
+    let (preferences, mut nearby) = (builder.preferences.clone(), None);
+    if has_two_levels && let Some(domain) = unblock(move || preferences.open_nearby()).await?? {
+        nearby = Some(
+            Endpoint::builder()
+                .domain(&domain)
+                .timeout(limit)
+                .open()
+                .await?,
+        );
+    }
     let listener = failure_detector::listen(ip)?;
     let contact = Contact {
         provider: domain.provider().name().to_owned(),
         endpoint: endpoint.address().clone(),
         failure_detector: listener.local_addr()?,
+        nearby: nearby.as_ref().map(|nearby| nearby.address().clone()),
     };
-    Ok((endpoint, listener, contact))
+    Ok((endpoint, nearby, listener, contact))
 }
 
-/// Collectives have no time limit, so this one shows that the fabric carries them at all.
+/// Collectives have a long time limit, so this one shows early whether the fabric carries them at all.
 async fn prove(group: &Group, limit: Duration) -> Result<()> {
     let proof = async {
         group.shared().failure_detector.until_linked().await?;

@@ -23,6 +23,8 @@ pub(crate) struct Introduction {
     pub(crate) size: usize,
     /// Equal for ranks that share memory and loopback.
     pub(crate) host: u64,
+    /// Equal for ranks whose cores are on the same NUMA nodes, and which therefore have the same cards nearby.
+    pub(crate) nodes: u64,
     /// Random, so that no two groups are alike.
     pub(crate) nonce: u64,
     pub(crate) limit: Duration,
@@ -34,6 +36,8 @@ pub(crate) struct Contact {
     pub(crate) provider: String,
     pub(crate) endpoint: Address,
     pub(crate) failure_detector: SocketAddr,
+    /// Its endpoint on the local provider, if it would have collectives use two levels.
+    pub(crate) nearby: Option<Address>,
 }
 
 /// Stands in for either rank info of a rank that cannot go on, so that the others need not wait for it.
@@ -66,6 +70,7 @@ impl Introduction {
         rank_info.put_u32_le(self.rank as u32);
         rank_info.put_u32_le(self.size as u32);
         rank_info.put_u64_le(self.host);
+        rank_info.put_u64_le(self.nodes);
         rank_info.put_u64_le(self.nonce);
         rank_info.put_u64_le(u64::try_from(self.limit.as_millis()).unwrap_or(u64::MAX));
         self.network.put(&mut rank_info);
@@ -79,6 +84,7 @@ impl Introduction {
             rank: reader.u32()?,
             size: reader.u32()?,
             host: reader.u64()?,
+            nodes: reader.u64()?,
             nonce: reader.u64()?,
             limit: Duration::from_millis(reader.u64()?),
             network: Network::take(&mut reader)?,
@@ -92,6 +98,14 @@ impl Contact {
         wire::put_bytes(&mut rank_info, self.provider.as_bytes());
         wire::put_bytes(&mut rank_info, &self.endpoint.to_bytes());
         wire::put_bytes(&mut rank_info, self.failure_detector.to_string().as_bytes());
+        wire::put_bytes(
+            &mut rank_info,
+            &self
+                .nearby
+                .as_ref()
+                .map(Address::to_bytes)
+                .unwrap_or_default(),
+        );
         rank_info
     }
 
@@ -107,6 +121,7 @@ impl Contact {
             provider,
             endpoint,
             failure_detector,
+            nearby: Address::from_bytes(reader.bytes()?).ok(),
         })
     }
 }
@@ -121,6 +136,7 @@ mod tests {
             provider: "shm".into(),
             endpoint: "fi_shm://7:0:0".parse().unwrap(),
             failure_detector: "127.0.0.1:9".parse().unwrap(),
+            nearby: None,
         }
     }
 

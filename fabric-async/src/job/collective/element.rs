@@ -1,6 +1,7 @@
-//! What the ranks compare of the element type of a broadcast or an all-gather.
+//! What the ranks compare of the element type of a collective.
 
 use std::any::type_name;
+use std::cell::Cell;
 use std::fmt;
 use std::hash::Hasher;
 
@@ -22,7 +23,21 @@ impl Element {
     pub(super) const LEN: usize = 8 + NAME_LEN;
 
     pub(super) fn of<T>() -> Self {
-        Self::named(type_name::<T>(), size_of::<T>())
+        thread_local! {
+            /// Reading a name takes a good part of a small collective's time.
+            static LAST: Cell<Option<(&'static str, usize, Element)>> = const { Cell::new(None) };
+        }
+        let (name, size) = (type_name::<T>(), size_of::<T>());
+        match LAST.get() {
+            Some((last_name, last_size, element)) if (last_name, last_size) == (name, size) => {
+                element
+            }
+            _ => {
+                let element = Self::named(name, size);
+                LAST.set(Some((name, size, element)));
+                element
+            }
+        }
     }
 
     fn named(full_name: &str, size: usize) -> Self {
@@ -33,7 +48,7 @@ impl Element {
         let is_punctuation = |symbol| "<>[](),; ".contains(symbol);
         for piece in full_name.split_inclusive(is_punctuation) {
             let (path, punctuation) = piece.split_at(piece.trim_end_matches(is_punctuation).len());
-            // An all-reduce makes no difference between these either.
+            // These are the same numbers.
             let path = match (path, usize::BITS) {
                 ("usize", 64) => "u64",
                 ("isize", 64) => "i64",

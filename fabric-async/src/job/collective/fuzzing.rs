@@ -6,9 +6,7 @@ use crate::fuzzing::round_trip;
 
 pub(in crate::job) fn call(bytes: &[u8]) {
     if let Some(call) = round_trip(bytes, ErrorKind::InvalidData, Call::decode, |call| {
-        let mut header = Vec::new();
-        call.put_header(&mut header);
-        header
+        call.header().to_vec()
     }) {
         assert!(!call.to_string().contains(char::is_control));
     }

@@ -8,6 +8,8 @@ use std::time::Duration;
 use bytemuck::allocation::BoxBytes;
 use futures_util::task::AtomicWaker;
 
+use super::call::Call;
+use super::memory::Memory;
 use super::progress::Progress;
 use super::run::{Position, Run};
 use crate::{Error, ErrorKind, Result, background};
@@ -35,14 +37,18 @@ pub(super) struct Operation {
 
 struct State {
     /// `None` once it is over.
-    run: Option<Run>,
+    run: Option<Box<Run>>,
     /// `None` while it is in place.
     data: Option<BoxBytes>,
     result: Result<()>,
 }
 
 impl Operation {
-    pub(super) fn new(run: Run, data: Option<BoxBytes>, progress: &Arc<Progress>) -> Arc<Self> {
+    pub(super) fn new(
+        run: Box<Run>,
+        data: Option<BoxBytes>,
+        progress: &Arc<Progress>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             number: run.number(),
             is_admitted: AtomicBool::new(false),
@@ -77,7 +83,12 @@ impl Operation {
 
     /// `None` once it is over.
     pub(super) fn position(&self) -> Option<Position> {
-        self.lock().run.as_ref().map(Run::position)
+        self.lock().run.as_ref().map(|run| run.position())
+    }
+
+    /// `None` once it is over.
+    pub(super) fn call(&self) -> Option<Call> {
+        self.lock().run.as_ref().map(|run| run.call)
     }
 
     /// What it waits for, unless that may have come since its last poll.
@@ -91,7 +102,7 @@ impl Operation {
     pub(super) fn poll(
         self: &Arc<Self>,
         cx: &Context<'_>,
-        in_place: &mut [u8],
+        in_place: &mut Memory<'_>,
     ) -> Poll<Result<Option<BoxBytes>>> {
         self.caller.register(cx.waker());
         self.polls.fetch_add(1, Ordering::Relaxed);
@@ -111,7 +122,7 @@ impl Operation {
         }
         let mut state = self.lock();
         if is_ours()
-            && let Poll::Ready(result) = self.poll_run(&mut state, &mut [])
+            && let Poll::Ready(result) = self.poll_run(&mut state, &mut Memory::default())
         {
             self.finish(state, result, true);
             self.caller.wake();
@@ -132,10 +143,10 @@ impl Operation {
     }
 
     /// The caller's future is gone. It goes on with a copy of `in_place`, if that is what it worked on.
-    pub(super) fn detach(self: &Arc<Self>, in_place: &[u8]) -> Result<()> {
+    pub(super) fn detach(self: &Arc<Self>, in_place: &Memory<'_>) -> Result<()> {
         let mut state = self.lock();
         if state.run.is_some() && state.data.is_none() {
-            state.data = Some(super::copy_of(in_place)?);
+            state.data = Some(in_place.to_owned()?);
             self.is_in_place.store(false, Ordering::Relaxed);
         }
         self.is_detached.store(true, Ordering::SeqCst);
@@ -184,7 +195,7 @@ impl Operation {
     fn advance(
         self: &Arc<Self>,
         mut state: MutexGuard<'_, State>,
-        in_place: &mut [u8],
+        in_place: &mut Memory<'_>,
     ) -> Option<(Result<()>, Option<BoxBytes>)> {
         if state.run.is_none() {
             return Some((state.result.clone(), state.data.take()));
@@ -197,13 +208,16 @@ impl Operation {
         Some((result, data))
     }
 
-    fn poll_run(self: &Arc<Self>, state: &mut State, in_place: &mut [u8]) -> Poll<Result<()>> {
+    fn poll_run(
+        self: &Arc<Self>,
+        state: &mut State,
+        in_place: &mut Memory<'_>,
+    ) -> Poll<Result<()>> {
         self.is_due.store(false, Ordering::SeqCst);
         match &mut state.run {
             Some(run) if self.is_admitted.load(Ordering::SeqCst) => {
                 let waker = Waker::from(Arc::clone(self));
-                let data = state.data.as_deref_mut().unwrap_or(in_place);
-                run.poll(&mut Context::from_waker(&waker), data)
+                run.poll(&mut Context::from_waker(&waker), &mut state.data, in_place)
             }
             _ => Poll::Pending,
         }

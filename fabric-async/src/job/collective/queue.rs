@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::allocation::BoxBytes;
 
-use super::call::{Call, HEADER_LIMIT, Kind};
+use super::call::{Call, HEADER_LEN};
 use super::operation::Operation;
+use super::plan::Work;
 use super::progress::Progress;
-use super::reduction::Combine;
 use super::run::{NUMBER_BITS, Position, Run, Spares};
-use super::schedule::{SMALL, Schedule};
+use super::schedule::SMALL;
 use crate::background::{self, Task};
 use crate::job::group::Shared;
 
@@ -57,7 +57,7 @@ impl Collectives {
         // collectives one by one would never get to it.
         Self {
             small: match provider.unexpected_sends_block() {
-                true => SMALL.min(provider.inject_size().saturating_sub(HEADER_LIMIT)),
+                true => SMALL.min(provider.inject_size().saturating_sub(HEADER_LEN)),
                 false => SMALL,
             },
             queue: Mutex::default(),
@@ -132,14 +132,11 @@ impl Collectives {
         running.iter().filter_map(|it| it.awaited()).collect()
     }
 
-    /// The ranks to which its collectives may have sent: those of the opening exchange, and the ring's next.
-    pub(in crate::job) fn receivers(&self, shared: &Shared) -> Vec<usize> {
-        let (size, kind) = (shared.members.len(), Kind::Barrier);
-        let opening = Schedule::new(Call { kind, len: 0 }, shared.rank, size, self.small);
-        let steps = (0..).map_while(|number| opening.step(number));
-        let ranks = steps.filter_map(|step| Some(step.send?.rank));
-        let ranks = ranks.chain([(shared.rank + 1) % size]);
-        ranks.filter(|&rank| shared.is_inserted(rank)).collect()
+    /// The oldest collective that waits for a message, with its step and the rank that is to send that.
+    pub(in crate::job) fn oldest_waiting(&self) -> Option<(Call, (usize, Position))> {
+        self.running()
+            .iter()
+            .find_map(|it| it.call().zip(it.awaited()))
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -150,7 +147,7 @@ impl Collectives {
     pub(super) fn enter(
         &self,
         shared: &Arc<Shared>,
-        (call, combine): (Call, Combine),
+        work: Work,
         data: Option<BoxBytes>,
     ) -> Result<(Arc<Operation>, Option<Arc<Operation>>)> {
         shared.health.check()?;
@@ -171,8 +168,9 @@ impl Collectives {
             return Err(shared.fail(Error::new(ErrorKind::Exhausted, cause)));
         }
         queue.entered += 1;
+        shared.health.note_entered(queue.entered);
         let operation = Operation::new(
-            Run::new(shared, number, call, combine),
+            Box::new(Run::new(shared, number, work)),
             data,
             &self.progress,
         );

@@ -1,28 +1,35 @@
-//! Carries out a schedule.
+//! Carries out the stages of a collective.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use super::call::{Call, HEADER_LIMIT};
+use bytemuck::allocation::BoxBytes;
+
+use super::call::{Call, HEADER_LEN};
+use super::memory::Memory;
+use super::plan::{Stage, Work};
 use super::reduction::Combine;
-use super::schedule::{Leg, Merge, SMALL, Schedule};
+use super::schedule::{Leg, Merge, SMALL, Schedule, Step};
 use crate::job::group::Shared;
 use crate::job::group::health::{Alarm, Awaited, NO_LIMIT};
 use crate::job::tags::{PROTOCOL_BITS, Protocol};
 use crate::job::wire;
-use crate::{Error, ErrorKind, Filter, Receive, Result, Transfer};
+use crate::{Error, ErrorKind, Filter, PostedReceive, Result, Transfer};
 
-/// The bits of a tag that hold the step. The collective's number has the rest.
-const STEP_BITS: u32 = 24;
-pub(super) const NUMBER_BITS: u32 = PROTOCOL_BITS - STEP_BITS;
+/// The bits of a tag that hold the step, and the exchange. The collective's number has the rest.
+const STEP_BITS: u32 = 20;
+const EXCHANGE_BITS: u32 = 4;
+pub(super) const NUMBER_BITS: u32 = PROTOCOL_BITS - EXCHANGE_BITS - STEP_BITS;
 
-type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+pub(super) type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
 /// A step of a collective. Later ones compare greater.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::job) struct Position {
     pub(in crate::job) number: u64,
+    /// The exchange is in the upper half.
     pub(in crate::job) step: u64,
 }
 
@@ -30,11 +37,16 @@ pub(in crate::job) struct Position {
 pub(super) struct Run {
     shared: Arc<Shared>,
     number: u64,
-    schedule: Schedule,
+    pub(super) call: Call,
     combine: Combine,
+    stages: VecDeque<Stage>,
+    /// The lengths of the ranks' shares, which an uneven collective exchanges first.
+    sizes: Option<Vec<u8>>,
+    has_begun: bool,
+    /// The number of exchanges that are over. The first is the opening, whose messages name the call.
+    exchange: u64,
     next_step: usize,
-    names_call: bool,
-    receive: Option<(Receive<Vec<u8>>, Leg, Merge)>,
+    receive: Option<(PostedReceive<Vec<u8>>, Leg, Merge)>,
     send: Option<(Transfer<Vec<u8>>, usize)>,
     spares: Spares,
     alarm: Alarm,
@@ -56,19 +68,17 @@ enum Setback {
 }
 
 impl Run {
-    pub(super) fn new(shared: &Arc<Shared>, number: u64, call: Call, combine: Combine) -> Self {
+    pub(super) fn new(shared: &Arc<Shared>, number: u64, work: Work) -> Self {
         Self {
             shared: Arc::clone(shared),
             number,
-            schedule: Schedule::new(
-                call,
-                shared.rank,
-                shared.members.len(),
-                shared.collectives.small,
-            ),
-            combine,
+            call: work.call,
+            combine: work.combine,
+            stages: work.stages.into(),
+            sizes: work.sizes,
+            has_begun: false,
+            exchange: 0,
             next_step: 0,
-            names_call: false,
             receive: None,
             send: None,
             spares: Spares::default(),
@@ -95,18 +105,24 @@ impl Run {
     fn at(&self, step: usize) -> Position {
         Position {
             number: self.number,
-            step: step as u64,
+            step: self.exchange << 32 | step as u64,
         }
     }
 
     /// Ends the run, and leaves its buffers to the next.
-    pub(super) fn into_shared(self) -> Arc<Shared> {
+    pub(super) fn into_shared(self: Box<Self>) -> Arc<Shared> {
         self.shared.collectives.keep_spares(self.spares);
         self.shared
     }
 
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>, data: &mut [u8]) -> Poll<Result<()>> {
-        if self.next_step == 0 {
+    /// It works on `owned`, or without that on `in_place`.
+    pub(super) fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        owned: &mut Option<BoxBytes>,
+        in_place: &mut Memory<'_>,
+    ) -> Poll<Result<()>> {
+        if !std::mem::replace(&mut self.has_begun, true) {
             // One that cannot succeed sends nothing, which nobody would read.
             self.shared.health.check()?;
             self.shared.health.check_collective(self.number)?;
@@ -117,7 +133,7 @@ impl Run {
                 ready!(verdict.as_mut().poll(cx))?;
                 (self.verdict, self.send) = (None, None);
             }
-            match self.poll_steps(cx, data) {
+            match self.poll_stages(cx, owned, in_place) {
                 Poll::Ready(Ok(())) => return Poll::Ready(Ok(())),
                 Poll::Ready(Err(setback)) => self.verdict = Some(self.judge(setback)),
                 Poll::Pending => {
@@ -166,51 +182,116 @@ impl Run {
         })
     }
 
-    fn poll_steps(
+    fn poll_stages(
         &mut self,
         cx: &mut Context<'_>,
-        data: &mut [u8],
+        owned: &mut Option<BoxBytes>,
+        in_place: &mut Memory<'_>,
+    ) -> Poll<std::result::Result<(), Setback>> {
+        let rank = self.shared.rank;
+        let here = |error: Error| Setback::Breach(wire::about(format_args!("rank {rank}"), &error));
+        while let Some(mut stage) = self.stages.pop_front() {
+            let mut memory = match owned {
+                Some(data) => Memory { data, input: &[] },
+                None => Memory {
+                    data: in_place.data,
+                    input: in_place.input,
+                },
+            };
+            let polled = match stage {
+                Stage::Exchange(ref schedule) => {
+                    let mut sizes = self.sizes.take();
+                    let mut memory = sizes
+                        .as_deref_mut()
+                        .map_or(memory, |data| Memory { data, input: &[] });
+                    let polled = self.poll_exchange(cx, schedule.as_ref(), &mut memory);
+                    self.sizes = sizes;
+                    polled
+                }
+                Stage::Copy(from, to) => {
+                    memory.copy(from, to);
+                    continue;
+                }
+                Stage::Input(ref mut input, ref place) => input.as_mut().poll(cx).map(|bytes| {
+                    bytes
+                        .map(|bytes| place.fill(memory.data, &bytes))
+                        .map_err(here)
+                }),
+                Stage::Local(change) => {
+                    change(memory.data, &self.combine)
+                        .then_some(())
+                        .ok_or_else(|| here(panicked()))?;
+                    continue;
+                }
+                Stage::Resize(resize) => {
+                    let (data, stage) = resize(&self.sizes.take().unwrap_or_default(), memory.data)
+                        .map_err(here)?;
+                    *owned = Some(data);
+                    self.stages.push_front(stage);
+                    continue;
+                }
+            };
+            if !matches!(polled, Poll::Ready(Ok(()))) {
+                self.stages.push_front(stage);
+                return polled;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// With no schedule, the exchange is among other ranks.
+    fn poll_exchange(
+        &mut self,
+        cx: &mut Context<'_>,
+        schedule: Option<&Schedule>,
+        memory: &mut Memory<'_>,
     ) -> Poll<std::result::Result<(), Setback>> {
         loop {
             // The send is polled even while the receive is pending, so that its failure is seen.
-            let received = self.poll_receive(cx, data)?;
+            let received = self.poll_receive(cx, memory.data)?;
             ready!(self.poll_send(cx))?;
             ready!(received);
-            if !self.start_step(data)? {
+            let Some(step) = schedule.and_then(|schedule| schedule.step(self.next_step)) else {
+                (self.exchange, self.next_step) = (self.exchange + 1, 0);
                 return Poll::Ready(Ok(()));
-            }
+            };
+            self.start_step(step, memory)?;
         }
     }
 
-    /// Says whether there was another.
-    fn start_step(&mut self, data: &[u8]) -> std::result::Result<bool, Setback> {
-        let Some(step) = self.schedule.step(self.next_step) else {
-            return Ok(false);
-        };
+    fn start_step(&mut self, step: Step, memory: &Memory<'_>) -> std::result::Result<(), Setback> {
         let step_bits = self.next_step as u64 & ((1 << STEP_BITS) - 1);
-        let tag = (self.shared).tag(Protocol::Collective, self.number << STEP_BITS | step_bits);
+        let bits = (self.number << EXCHANGE_BITS | self.exchange) << STEP_BITS | step_bits;
+        let tag = |receiver| self.shared.tag_to(receiver, Protocol::Collective, bits);
         self.next_step += 1;
-        self.names_call = step.names_call;
         self.alarm.reset();
-        let peer = |rank| (self.shared.peer(rank)).map_err(|error| Setback::Link(rank, error));
-        if let Some((leg, merge)) = step.receive {
-            // On shm it could not be inserted any more, once it has sent and exited.
-            peer(leg.rank)?;
-            // Until the ranks are known to agree, any small call may come.
-            let buffer = self.spares.take(leg.range.len().max(HEADER_LIMIT + SMALL));
-            let receive = self.shared.endpoint.recv_matching(buffer, Filter::tag(tag));
-            self.receive = Some((receive, leg, merge));
-        }
+        let route = |rank| (self.shared.route(rank)).map_err(|error| Setback::Link(rank, error));
+        // On shm a rank could not be inserted any more, once it has sent and exited.
+        let receive_from = step
+            .receive
+            .as_ref()
+            .map(|(leg, _)| route(leg.rank))
+            .transpose()?;
         if let Some(Leg { rank, range }) = step.send {
-            let mut message = self.spares.take(HEADER_LIMIT + range.len());
-            if step.names_call {
-                self.schedule.call.put_header(&mut message);
+            let mut message = self.spares.take(HEADER_LEN + range.len());
+            if self.exchange == 0 {
+                message.extend_from_slice(&self.call.header());
             }
-            message.extend_from_slice(&data[range]);
-            let send = peer(rank)?.send(message).tag(tag).timeout(NO_LIMIT);
+            message.extend_from_slice(memory.read(range));
+            let send = route(rank)?
+                .1
+                .send(message)
+                .tag(tag(rank))
+                .timeout(NO_LIMIT);
             self.send = Some((send.start(), rank));
         }
-        Ok(true)
+        if let Some(((leg, merge), (endpoint, _))) = step.receive.zip(receive_from) {
+            // Until the ranks are known to agree, any small call may come.
+            let buffer = self.spares.take(leg.range.len().max(HEADER_LEN + SMALL));
+            let filter = Filter::tag(tag(self.shared.rank));
+            self.receive = Some((endpoint.recv_matching(buffer, filter), leg, merge));
+        }
+        Ok(())
     }
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<std::result::Result<(), Setback>> {
@@ -237,22 +318,24 @@ impl Run {
         let received = received.map_err(|error| Setback::Link(leg.rank, error))?;
         let mut message = received.into_buffer();
 
-        let call = self.schedule.call;
-        let header_len = match self.names_call {
-            true => call.match_header(&message),
-            false => Some(0),
-        };
-        let Some(header_len) = header_len.filter(|len| message.len() == len + leg.range.len())
-        else {
-            let theirs = Call::decode(&message).ok().filter(|_| self.names_call);
-            let error = mismatch((self.shared.rank, call), (leg.rank, theirs));
+        let names_call = self.exchange == 0;
+        let header = self.call.header();
+        let header = if names_call { &header[..] } else { &[] };
+        if !message.starts_with(header) || message.len() != header.len() + leg.range.len() {
+            let theirs = Call::decode(&message).ok().filter(|_| names_call);
+            let error = mismatch((self.shared.rank, self.call), (leg.rank, theirs));
             return Poll::Ready(Err(Setback::Breach(error)));
-        };
-        merge.apply(
-            self.combine,
+        }
+        if !merge.apply(
+            &self.combine,
             &mut data[leg.range.clone()],
-            &mut message[header_len..],
-        );
+            &mut message[header.len()..],
+        ) {
+            return Poll::Ready(Err(Setback::Breach(wire::about(
+                format_args!("rank {}", self.shared.rank),
+                &panicked(),
+            ))));
+        }
         self.spares.give_back(message);
         self.receive = None;
         Poll::Ready(Ok(()))
@@ -273,6 +356,10 @@ impl Spares {
         let is_first_larger = self.0[0].capacity() > self.0[1].capacity();
         self.0[usize::from(is_first_larger)] = buffer;
     }
+}
+
+fn panicked() -> Error {
+    Error::new(ErrorKind::Other, "the function of a reduction has panicked")
 }
 
 #[cold]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -28,6 +29,25 @@ pub(crate) struct Health {
     departures: Mutex<Departures>,
     changed: Event,
     limit: Duration,
+    /// The number of collectives that this rank has called.
+    entered: AtomicU64,
+    /// This rank has aborted or panicked.
+    has_given_up: AtomicBool,
+    /// By rank and key.
+    posts: Mutex<BTreeMap<(usize, u64), Vec<u8>>>,
+}
+
+/// The keys of the posts that ranks spread through the failure detector.
+pub(crate) struct Post;
+
+impl Post {
+    /// The number of a collective that is overdue.
+    pub(crate) const ROLL_CALL: u64 = 0;
+    /// The answer of a rank that has not called it: how many it has called.
+    pub(crate) const ENTERED: u64 = 1;
+    /// It stands in the name of a rank that has fallen silent, and may be alive.
+    pub(crate) const SILENT: u64 = 2;
+    pub(crate) const FIRST_FREE: u64 = 3;
 }
 
 #[derive(Debug, Default)]
@@ -63,6 +83,9 @@ impl Health {
             departures: Mutex::default(),
             changed: Event::new(),
             limit,
+            entered: AtomicU64::new(0),
+            has_given_up: AtomicBool::new(false),
+            posts: Mutex::default(),
         }
     }
 
@@ -74,6 +97,49 @@ impl Health {
     pub(crate) fn check(&self) -> Result<()> {
         check_process()?;
         (self.failure.get()).map_or(Ok(()), |(error, _)| Err(error.clone()))
+    }
+
+    #[inline]
+    pub(crate) fn note_entered(&self, count: u64) {
+        self.entered.store(count, Ordering::Relaxed);
+    }
+
+    pub(crate) fn entered(&self) -> u64 {
+        self.entered.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_giving_up(&self) {
+        self.has_given_up.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether the process of `rank`, which is this one, is to end the whole job as it exits with `status`.
+    pub(crate) fn should_end_job(&self, rank: usize, status: i32) -> bool {
+        // The others may be going on without it, or without the rank that it has lost.
+        let is_bystander = self.post(rank, Post::SILENT).is_some()
+            || (self.failure.get())
+                .is_some_and(|(error, _)| error.kind() == ErrorKind::ConnectionLost);
+        self.has_given_up.load(Ordering::Relaxed) || status != 0 && !is_bystander
+    }
+
+    pub(crate) fn record_post(&self, rank: usize, key: u64, bytes: Vec<u8>) {
+        self.posts().insert((rank, key), bytes);
+        self.changed.notify(usize::MAX);
+    }
+
+    pub(crate) fn post(&self, rank: usize, key: u64) -> Option<Vec<u8>> {
+        self.posts().get(&(rank, key)).cloned()
+    }
+
+    pub(crate) fn number_in(&self, rank: usize, key: u64) -> Option<u64> {
+        Some(u64::from_le_bytes(self.post(rank, key)?.try_into().ok()?))
+    }
+
+    pub(crate) fn has_silent_ranks(&self) -> bool {
+        self.posts().keys().any(|&(_, key)| key == Post::SILENT)
+    }
+
+    fn posts(&self) -> MutexGuard<'_, BTreeMap<(usize, u64), Vec<u8>>> {
+        self.posts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn since_failure(&self) -> Option<Duration> {

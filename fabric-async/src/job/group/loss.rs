@@ -41,7 +41,7 @@ pub(crate) async fn detect(mail: Weak<Mail>, limit: Duration) {
         if !ages.is_empty() {
             catch_up(shared.endpoint.domain());
         }
-        mail.report_progress(collectives.position(), &collectives.receivers(shared));
+        mail.report_progress(collectives.position(), &shared.collective_receivers());
 
         let gaps = (mail.gaps().into_iter()).map(|(rank, gap)| (rank, Missing::Mail(gap)));
         let steps = (collectives.awaited().into_iter())

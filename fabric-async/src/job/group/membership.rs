@@ -7,8 +7,8 @@ use crate::process::{before_exit, is_forked_child};
 
 use super::Shared;
 use super::health::{Health, TICKS};
-use super::loss;
 use super::mail::Mail;
+use super::{loss, overdue};
 use crate::background::{self, Task};
 use crate::{Endpoint, Error, ErrorKind};
 
@@ -26,7 +26,7 @@ pub(crate) struct Membership {
 pub(crate) struct Session {
     pub(crate) shared: Arc<Shared>,
     pub(crate) mail: Arc<Mail>,
-    _tasks: [Option<Task<()>>; 4],
+    _tasks: [Option<Task<()>>; 5],
 }
 
 impl Session {
@@ -44,6 +44,10 @@ impl Session {
             detecting,
             background::spawn(delivering),
             shared.collectives.start_progress(&shared),
+            background::spawn(overdue::detect(
+                Arc::downgrade(&shared),
+                shared.collective_limit,
+            )),
         ];
         let _tasks = tasks.map(|task| task.map_err(|error| shared.fail(error)).ok());
         let session = Arc::new(Self {
@@ -87,6 +91,7 @@ impl Drop for Membership {
             shared.fail(Error::new(ErrorKind::ConnectionLost, cause))
         };
         if std::thread::panicking() {
+            shared.health.note_giving_up();
             fail("panicked");
         }
         // Its future borrowed a handle, so it was neither dropped nor can it be polled.
@@ -107,7 +112,7 @@ impl Drop for Session {
         let shared = &self.shared;
         let has_failed = shared.health.check().is_err();
         if has_failed {
-            shared.endpoint.skip_delivery_at_exit();
+            shared.skip_delivery_at_exit();
         }
         let error = (shared.health).fail(Error::new(ErrorKind::Closed, "the group was dropped"));
         shared.collectives.cancel_all(&error);
@@ -138,12 +143,26 @@ async fn keep_delivering(mail: Weak<Mail>, health: Arc<Health>, rank: usize) {
 
 /// Delivers the messages whose sends have returned, and ends the collectives of ranks that have left.
 fn drain_all(start: Instant) {
-    let sessions = SESSIONS.lock().unwrap_or_else(PoisonError::into_inner);
-    let all = Vec::from_iter(sessions.iter().filter_map(Weak::upgrade));
-    drop(sessions);
-    all.iter().for_each(|session| session.mail.close());
+    // A split makes a session of its own, so they are listed again afterwards.
+    let has_no_split = |session: &Session| Arc::strong_count(&session.shared.splits) == 1;
+    let _kept = wait_for_each(start, has_no_split);
+    sessions().iter().for_each(|session| session.mail.close());
+    for session in wait_for_each(start, Session::is_drained) {
+        session.mail.stop();
+        // Sends to a dead rank would hold the exit up, and the user's receives end with the failure anyway.
+        if session.shared.health.check().is_err() {
+            session.shared.skip_delivery_at_exit();
+        }
+        // The exit closes the domains itself.
+        std::mem::forget(session);
+    }
+}
+
+/// Gives the sessions, once each is done or has had its time limit.
+fn wait_for_each(start: Instant, is_done: fn(&Session) -> bool) -> Vec<Arc<Session>> {
+    let all = sessions();
     let is_awaited = |session: &Arc<Session>| {
-        !session.is_drained() && start.elapsed() < session.shared.health.limit()
+        !is_done(session) && start.elapsed() < session.shared.health.limit()
     };
     while all.iter().any(is_awaited) {
         // The thread that is exiting may be a domain's own.
@@ -152,13 +171,10 @@ fn drain_all(start: Instant) {
         }
         std::thread::sleep(Duration::from_micros(100));
     }
-    for session in all {
-        session.mail.stop();
-        // Sends to a dead rank would hold the exit up, and the user's receives end with the failure anyway.
-        if session.shared.health.check().is_err() {
-            session.shared.endpoint.skip_delivery_at_exit();
-        }
-        // The exit closes the domains itself.
-        std::mem::forget(session);
-    }
+    all
+}
+
+fn sessions() -> Vec<Arc<Session>> {
+    let sessions = SESSIONS.lock().unwrap_or_else(PoisonError::into_inner);
+    sessions.iter().filter_map(Weak::upgrade).collect()
 }

@@ -2,20 +2,24 @@
 
 pub(super) mod failure_detector;
 pub(super) mod health;
+pub(super) mod hosts;
 pub(super) mod loss;
 pub(super) mod mail;
 mod membership;
+mod overdue;
 pub(super) mod setup;
 
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
 
 use self::failure_detector::FailureDetector;
 use self::health::{Alarm, Awaited, Health, LAST_MESSAGES, check_process, is_missed};
+use self::hosts::Hosts;
 use self::mail::Mail;
 use self::membership::{Membership, Session};
 use super::bootstrap::builder::GroupBuilder;
@@ -31,15 +35,11 @@ use crate::{
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 const MOST_PATIENCE: Duration = Duration::from_secs(10);
 
-/// One rank of a job: its number, the job's size, and a link to every other rank.
+/// One process's handle to a job. It holds the process's rank, the size of the job, and a link to every other
+/// rank.
 ///
-/// Every rank must call the same collectives in the same order. If a rank dies, freezes or is cut off,
-/// the group fails on all the others, for good, with an error that names it. One that merely computes
-/// is alive for as long as it likes.
-///
-/// Clones are the same rank. Dropping the last one leaves the group in good order, without waiting as
-/// [`leave`](Self::leave) does: its messages and collectives finish in the background, and the process
-/// waits for those when it exits. A process that ends with neither, or drops it in a panic, has died.
+/// Get one from [`join`](Self::join), or from [`builder`](Self::builder) to change the settings. Clones of a
+/// `Group` are handles to the same rank.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -51,6 +51,87 @@ const MOST_PATIENCE: Duration = Duration::from_secs(10);
 /// group.leave().await?;
 /// # Ok(()) }
 /// ```
+///
+/// # Collectives
+///
+/// A collective is an operation in which every rank takes part, such as [`barrier`](Self::barrier),
+/// [`broadcast`](Self::broadcast) or [`all_reduce`](Self::all_reduce). Every rank must call the same
+/// collectives in the same order. The ranks compare their calls, so a different length, root, reduction or
+/// element type is reported as an error.
+///
+/// Element types are compared by their size and their path, ignoring the name of the crate. If ranks mean to
+/// read the same bytes as different types, they must cast them to one type first, for example with
+/// `bytemuck`.
+///
+/// A collective takes its place in the order when you call the method, and not when you first poll its
+/// future. You can therefore start several collectives and await them in any order. Up to 16 run at a time,
+/// and the rest wait for their turn.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+/// use fabric_async::job::Reduction;
+///
+/// let (mut count, mut highest) = ([1_usize], [group.rank()]);
+/// let counting = group.all_reduce(&mut count, Reduction::Sum);
+/// let comparing = group.all_reduce(&mut highest, Reduction::Max);
+/// comparing.await?;
+/// counting.await?;
+/// assert_eq!((count, highest), ([group.size()], [group.size() - 1]));
+/// # group.leave().await }
+/// ```
+///
+/// ## Errors of collectives
+///
+/// Every collective can return these errors:
+///
+/// - The [error with which the group failed](Self::failed). That includes
+///   [`InvalidInput`](ErrorKind::InvalidInput) if the ranks' calls do not match, and
+///   [`TimedOut`](ErrorKind::TimedOut) if a rank does not make the call within the
+///   [`collective_timeout`](GroupBuilder::collective_timeout).
+/// - [`ConnectionLost`](ErrorKind::ConnectionLost) if another rank has left the group without calling this
+///   collective.
+/// - [`Closed`](ErrorKind::Closed) if this rank has left the group.
+/// - [`Exhausted`](ErrorKind::Exhausted) if there is no memory for a copy of the data or for the result. This
+///   fails the group.
+/// - [`InvalidInput`](ErrorKind::InvalidInput) if an argument is invalid. The ranks' calls then differ, so
+///   this also fails the group unless every rank makes the same mistake. An element must have a size from 1
+///   byte to 256 KiB, except in [`broadcast`](Self::broadcast), [`all_gather`](Self::all_gather) and
+///   [`all_gather_into`](Self::all_gather_into).
+///
+/// ## Cancel safety of collectives
+///
+/// A collective cannot be cancelled. If its future is dropped or never polled, the collective finishes in the
+/// background on a copy of the data, and the other ranks notice nothing. Calling the method again starts a
+/// new collective. Note that `tokio::select!` makes the call even in a branch that is disabled.
+///
+/// The group fails if one rank has dropped more than 1,024 collectives that are still unfinished, and these
+/// take more than 64 MiB.
+///
+/// Large collectives that write to a slice of yours need more care. These are [`broadcast`](Self::broadcast),
+/// [`all_reduce`](Self::all_reduce), [`scan`](Self::scan) and the methods whose names end in `_into`. With
+/// more than 256 KiB of data and no other collective unfinished, they can avoid the copy and work directly on
+/// your slices. Such a collective makes progress only while you poll its future, or after you have dropped
+/// it. The group fails if you leave that future unpolled for the group's [`timeout`](GroupBuilder::timeout)
+/// while you await a later collective or [`leave`](Self::leave).
+///
+/// # Failure
+///
+/// If a rank dies, freezes or is cut off from the network, the group fails on all the other ranks, with an
+/// error that names that rank. A failed group never recovers, but the surviving ranks can form a new one with
+/// [`shrink`](Self::shrink). A rank that is only busy computing is not taken for frozen, however long it
+/// computes.
+///
+/// # Leaving
+///
+/// Call [`leave`](Self::leave) when the rank has finished its work. Dropping the last clone also leaves the
+/// group in an orderly way, but does not wait for the other ranks. The rank's messages and collectives then
+/// finish in the background, and the process waits for them when it exits.
+///
+/// The other ranks treat a rank as dead if its process ends without leaving, or if its last clone is dropped
+/// during a panic.
+#[doc(alias = "MPI_Comm")]
+#[doc(alias = "communicator")]
 #[derive(Clone)]
 pub struct Group(Arc<Membership>);
 
@@ -64,6 +145,14 @@ pub(super) struct Shared {
     /// Random, and known only to the ranks; see [`tag`](Self::tag).
     pub(super) secret: u64,
     pub(super) members: Vec<Member>,
+    /// `None` unless collectives have two levels.
+    pub(super) hosts: Option<Hosts>,
+    /// The settings for the groups that are made from this one.
+    pub(super) builder: GroupBuilder,
+    pub(super) collective_limit: Duration,
+    pub(super) has_shrunk: AtomicBool,
+    /// Each unfinished split has a clone.
+    pub(super) splits: Arc<()>,
     pub(super) health: Arc<Health>,
     pub(super) failure_detector: FailureDetector,
     pub(super) collectives: Collectives,
@@ -73,110 +162,218 @@ pub(super) struct Shared {
 pub(super) struct Member {
     address: Address,
     peer: OnceLock<Box<Peer>>,
+    /// The first rank on its host.
+    pub(super) leader: usize,
+    /// For a rank on this host, where collectives have two levels: its address and its link on the local provider.
+    nearby: Option<Box<(Address, OnceLock<Peer>)>>,
+    /// A collective has talked to it over the network.
+    has_collectives: AtomicBool,
 }
 
 impl Group {
-    /// The tags of the group's [`endpoint`](Self::endpoint) below this are yours. A send or a receive with
-    /// any other gives [`InvalidInput`](ErrorKind::InvalidInput), and so does a mask that ignores this bit.
+    /// The limit of the tags that you may use on the group's [`endpoint`](Self::endpoint), which is 2⁴⁷.
+    ///
+    /// Tags below this value are yours, and the library reserves the rest. A send or a receive with a
+    /// reserved tag returns [`InvalidInput`](ErrorKind::InvalidInput), and so does a receive whose mask
+    /// ignores this bit.
     pub const TAG_LIMIT: u64 = tags::LIBRARY_BIT;
 
-    /// Joins the job that a launcher started, with the default settings; see [`GroupBuilder::join`].
+    /// Joins the job that a launcher started, with the default settings.
+    ///
+    /// The launcher may be `mpiexec`, `mpirun`, `srun` or torchrun. Without a launcher, the group has one
+    /// rank. Under MPICH's `mpiexec` a process can join only once, so clone or [`duplicate`](Self::duplicate)
+    /// the group if you need another. To change the settings, use [`builder`](Self::builder).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::job::Group;
+    ///
+    /// let group = Group::join().await?;
+    /// println!("this is rank {} of {}", group.rank(), group.size());
+    /// assert!(group.rank() < group.size());
+    /// group.leave().await?;
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// As for [`GroupBuilder::join`].
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the launcher's variables are malformed or do not say
+    ///   how to reach the other ranks. The error says how to correct that.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if a setting is invalid, if a rank joins twice, or if the
+    ///   ranks disagree about the size of the job or the provider.
+    /// - [`TimedOut`](ErrorKind::TimedOut) if some ranks do not join within the
+    ///   [`join_timeout`](GroupBuilder::join_timeout).
+    /// - [`InvalidData`](ErrorKind::InvalidData) if another job or another program answers at the address
+    ///   where the ranks meet.
+    /// - [`AddrInUse`](ErrorKind::AddrInUse) if rank 0 cannot listen at that address because it is taken.
+    ///
+    /// If any rank cannot open its endpoint, the join fails on every rank.
     ///
     /// # Cancel safety
     ///
-    /// As for [`GroupBuilder::join`].
+    /// This method is not cancel safe. Dropping the future makes the other ranks fail, as if this rank had
+    /// died. The exception is a rank that has not yet reached rank 0: the others go on waiting for it, and it
+    /// can try again.
+    #[doc(alias = "MPI_Init")]
+    #[doc(alias = "MPI_COMM_WORLD")]
     pub async fn join() -> Result<Self> {
         Self::builder().join().await
     }
 
-    /// Starts to configure a group.
+    /// Returns a builder for a group, with which you can choose the provider, the time limits and the way in
+    /// which the ranks find each other.
     pub fn builder() -> GroupBuilder {
         GroupBuilder::default()
     }
 
-    /// This rank's number, from 0.
+    /// Returns the number of this rank, from 0 to one less than the group's [`size`](Self::size).
+    #[doc(alias = "MPI_Comm_rank")]
     pub fn rank(&self) -> usize {
         self.shared().rank
     }
 
-    /// The number of ranks.
+    /// Returns the number of ranks in the group.
+    #[doc(alias = "MPI_Comm_size")]
+    #[doc(alias = "world_size")]
     pub fn size(&self) -> usize {
         self.shared().members.len()
     }
 
-    /// This rank's number among those on its host, from 0.
+    /// Returns the number of this rank among the group's ranks on the same host, counting from 0.
+    ///
+    /// Use it to share out the resources of a host, such as its GPUs.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// let gpus_on_each_host = 8;
+    /// let gpu = group.local_rank() % gpus_on_each_host;
+    /// assert!(gpu < group.local_size());
+    /// # group.leave().await }
+    /// ```
     pub fn local_rank(&self) -> usize {
         self.shared().local_rank
     }
 
-    /// The number of ranks on this host.
+    /// Returns the number of the group's ranks that run on this host, including this rank.
     pub fn local_size(&self) -> usize {
         self.shared().local_size
     }
 
-    /// The domain that the [`endpoint`](Self::endpoint) is on.
+    /// Returns the domain on which the group's [`endpoint`](Self::endpoint) is open.
     pub fn domain(&self) -> &Domain {
         self.endpoint().domain()
     }
 
-    /// The reliable endpoint at which the other ranks' [`peer`](Self::peer)s reach this one. Its
-    /// untagged messages are yours, and so are tags below [`TAG_LIMIT`](Self::TAG_LIMIT). You cannot shut it
-    /// down, or remove a rank from it.
+    /// Returns this rank's reliable endpoint, which the other ranks reach through [`peer`](Self::peer).
     ///
-    /// A second after the group has [failed](Self::failed), its receives and transfers fail with the same
-    /// error, and so do waits for arrivals on the group's [`domain`](Self::domain).
+    /// Use it for RMA, or for messages that should not be copied. All of its untagged messages are yours, and
+    /// so are the tags below [`TAG_LIMIT`](Self::TAG_LIMIT). You cannot shut this endpoint down or remove a
+    /// rank from it.
+    ///
+    /// One second after the group has [failed](Self::failed), the endpoint's receives and transfers fail with
+    /// the group's error. So do waits for arrivals on the group's [`domain`](Self::domain).
     pub fn endpoint(&self) -> &Endpoint {
         &self.0.endpoint
     }
 
-    /// The link to a rank, which may be this one. It is inserted at the first call.
+    /// Returns the peer through which you send to `rank` or access its memory. `rank` may be this rank.
+    ///
+    /// The first call for a rank inserts its address into the group's [`endpoint`](Self::endpoint).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// let (rank, size) = (group.rank(), group.size());
+    /// let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    /// group.peer(next)?.send("hello").await?;
+    /// let message = group.wait_on(previous, group.endpoint().recv()).await??;
+    /// assert_eq!(message.as_deref(), Some(&b"hello"[..]));
+    /// # group.leave().await }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank, and as for
-    /// [`Endpoint::insert`].
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank. If the provider cannot
+    /// insert the rank's address, the call returns the provider's error, or
+    /// [`ConnectionLost`](ErrorKind::ConnectionLost) if that rank has left the group.
     pub fn peer(&self, rank: usize) -> Result<Peer> {
         self.endpoint().peer(self.shared().peer(rank)?.id())
     }
 
-    /// Says whether the group has failed, at the cost of two loads.
+    /// Checks whether the group has failed, without waiting.
+    ///
+    /// The check only reads two values from memory, so it is cheap enough for an inner loop.
     ///
     /// # Errors
     ///
-    /// What [`failed`](Self::failed) would give.
+    /// Returns the error with which the group failed, which is the one that [`failed`](Self::failed)
+    /// describes.
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.shared().health.check()
     }
 
-    /// Waits until the group fails, so that a wait of your own can be raced against that.
+    /// Waits until the group fails, and returns the error. Race it against your own work to stop that work
+    /// when another rank dies.
     ///
-    /// The error is [`ConnectionLost`](ErrorKind::ConnectionLost) for a rank that died or aborted or a lost message,
-    /// [`TimedOut`](ErrorKind::TimedOut) for one that froze or was cut off, and
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for collectives that did not match.
+    /// The kind of the error tells what happened:
+    ///
+    /// - [`ConnectionLost`](ErrorKind::ConnectionLost) means that a rank died or aborted, or that a message
+    ///   was lost.
+    /// - [`TimedOut`](ErrorKind::TimedOut) means that a rank froze, was cut off, or did not call a collective
+    ///   in time.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) means that the ranks' collectives did not match.
+    /// - [`Exhausted`](ErrorKind::Exhausted) means that a rank ran out of memory in a collective, or had too
+    ///   many unfinished collectives.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// let work = tokio::task::spawn_blocking(|| (1..=100_u64).sum::<u64>());
+    /// tokio::select! {
+    ///     sum = work => assert_eq!(sum.unwrap(), 5050),
+    ///     error = group.failed() => return Err(error),
+    /// }
+    /// # group.leave().await }
+    /// ```
     ///
     /// # Cancel safety
     ///
-    /// It takes nothing, so dropping it loses nothing.
+    /// This method is cancel safe. A failure is permanent, so a later call still returns it.
     pub async fn failed(&self) -> Error {
         let mut alarm = Alarm::default();
         poll_fn(|cx| alarm.poll(&self.shared().health, Awaited::default(), cx)).await
     }
 
-    /// Awaits `future`, which needs something from `rank`, unless that can no longer come.
+    /// Awaits a `future` that depends on `rank`, and gives up if that rank can no longer complete it.
+    ///
+    /// Use it around your own waits for a message or a write from another rank, so that they cannot hang when
+    /// that rank has gone.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// let (rank, size) = (group.rank(), group.size());
+    /// let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    /// group.peer(next)?.send("done").await?;
+    /// // The first `?` is for the group's error, and the second is for that of the receive.
+    /// let message = group.wait_on(previous, group.endpoint().recv()).await??;
+    /// assert_eq!(message.as_deref(), Some(&b"done"[..]));
+    /// # group.leave().await }
+    /// ```
     ///
     /// # Errors
     ///
-    /// The group's [failure](Self::failed), or [`ConnectionLost`](ErrorKind::ConnectionLost) if `rank`
-    /// has left and the [time limit](GroupBuilder::timeout) has passed since.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank, and
+    /// [`ConnectionLost`](ErrorKind::ConnectionLost) if `rank` has left and the group's
+    /// [`timeout`](GroupBuilder::timeout) has passed since then. If the group fails, the call returns
+    /// [the group's error](Self::failed).
     ///
     /// # Cancel safety
     ///
-    /// As for `future`.
+    /// Dropping the returned future drops `future` and does nothing else. The method is therefore cancel safe
+    /// if `future` is.
     #[inline]
     pub async fn wait_on<F: IntoFuture>(&self, rank: usize, future: F) -> Result<F::Output> {
         self.shared().check_rank(rank)?;
@@ -192,22 +389,57 @@ impl Group {
         .await
     }
 
-    /// Fails the group on every rank, with an error that names this one and gives `reason`.
+    /// Fails the group on every rank, with a [`ConnectionLost`](ErrorKind::ConnectionLost) error that names
+    /// this rank and includes `reason`.
+    ///
+    /// The call returns, and does not end the process. If the ranks joined through PMI or PMIx, this process
+    /// asks the launcher to end the whole job when it later exits.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// use fabric_async::ErrorKind;
+    ///
+    /// group.abort("the input file is missing");
+    ///
+    /// let error = group.check().unwrap_err();
+    /// assert_eq!(error.kind(), ErrorKind::ConnectionLost);
+    /// assert!(error.to_string().contains("aborted: the input file is missing"));
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "MPI_Abort")]
     pub fn abort(&self, reason: impl fmt::Display) {
+        self.shared().health.note_giving_up();
         let cause = format!("rank {} aborted: {reason}", self.rank());
         (self.shared()).fail(Error::new(ErrorKind::ConnectionLost, cause));
     }
 
-    /// Leaves in good order, and waits until every other rank has left too. Until then they can still
-    /// reach this rank's memory, what it sent is still delivered, and its unfinished collectives go on.
+    /// Leaves the group in an orderly way, and waits until every other rank has left too.
+    ///
+    /// During the wait, the other ranks can still reach this rank's memory, the messages that it has sent are
+    /// still delivered, and its unfinished collectives continue. A collective that this rank calls afterwards
+    /// returns [`Closed`](ErrorKind::Closed).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// use fabric_async::ErrorKind;
+    ///
+    /// group.leave().await?;
+    /// assert_eq!(group.barrier().await.unwrap_err().kind(), ErrorKind::Closed);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// The group's [failure](Self::failed), if that comes first.
+    /// Returns [the group's error](Self::failed) if the group fails before every rank has left.
     ///
     /// # Cancel safety
     ///
-    /// Once polled, the rank has left. Another call waits again.
+    /// The rank leaves when the future is first polled, and dropping the future does not undo that. Call the
+    /// method again to go on waiting for the other ranks.
+    #[doc(alias = "MPI_Finalize")]
+    #[doc(alias = "MPI_Comm_free")]
     pub async fn leave(&self) -> Result<()> {
         check_process().during("leave the group")?;
         let shared = self.shared();
@@ -245,6 +477,14 @@ impl Shared {
         protocol.tag(bits ^ self.secret)
     }
 
+    /// The same for a message to one rank. Ranks may share a domain, in which some providers let an endpoint
+    /// take a message that is waiting at another.
+    #[inline]
+    pub(super) fn tag_to(&self, receiver: usize, protocol: Protocol, bits: u64) -> u64 {
+        const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+        self.tag(protocol, bits ^ (receiver as u64).wrapping_mul(SPREAD))
+    }
+
     fn endpoint_for_user(self: &Arc<Self>) -> Result<Endpoint> {
         let (shared, health) = (Arc::downgrade(self), Arc::clone(&self.health));
         let is_rank = move |address: &Address| {
@@ -278,7 +518,7 @@ impl Shared {
     #[inline]
     pub(super) fn peer(&self, rank: usize) -> Result<&Peer> {
         self.check_rank(rank)?;
-        let Member { address, peer } = &self.members[rank];
+        let Member { address, peer, .. } = &self.members[rank];
         if let Some(peer) = peer.get() {
             return Ok(peer);
         }
@@ -288,6 +528,37 @@ impl Shared {
             Err(error) => return Err(wire::about(format!("rank {rank}"), &error)),
         };
         Ok(peer.get_or_init(|| Box::new(inserted)))
+    }
+
+    /// The endpoint and the link on which collectives talk to `rank`.
+    #[inline]
+    pub(super) fn route(&self, rank: usize) -> Result<(&Endpoint, &Peer)> {
+        let member = &self.members[rank];
+        let Some((Hosts { endpoint, .. }, (address, peer))) =
+            self.hosts.as_ref().zip(member.nearby.as_deref())
+        else {
+            member.has_collectives.store(true, Ordering::Relaxed);
+            return Ok((&self.endpoint, self.peer(rank)?));
+        };
+        if peer.get().is_none() {
+            _ = peer.set(endpoint.insert(address)?);
+        }
+        Ok((endpoint, peer.wait()))
+    }
+
+    /// The ranks to which collectives may have sent something that the network could lose.
+    pub(super) fn collective_receivers(&self) -> Vec<usize> {
+        let has_some = |&rank: &usize| {
+            self.members[rank].has_collectives.load(Ordering::Relaxed) && self.is_inserted(rank)
+        };
+        (0..self.members.len()).filter(has_some).collect()
+    }
+
+    pub(super) fn skip_delivery_at_exit(&self) {
+        self.endpoint.skip_delivery_at_exit();
+        self.hosts
+            .iter()
+            .for_each(|hosts| hosts.endpoint.skip_delivery_at_exit());
     }
 
     pub(super) fn is_inserted(&self, rank: usize) -> bool {
@@ -340,10 +611,13 @@ impl Shared {
 }
 
 impl Member {
-    pub(super) fn new(address: Address) -> Self {
+    pub(super) fn new(address: Address, leader: usize, nearby: Option<Address>) -> Self {
         Self {
             address,
             peer: OnceLock::new(),
+            leader,
+            nearby: nearby.map(|address| Box::new((address, OnceLock::new()))),
+            has_collectives: AtomicBool::new(false),
         }
     }
 }

@@ -33,7 +33,7 @@ impl Group {
 }
 
 /// The top bit keeps it apart from the user's tags.
-fn tag(purpose: &str, id: u64) -> u64 {
+pub(in crate::job) fn tag(purpose: &str, id: u64) -> u64 {
     let mut key = Vec::new();
     key.put_u64_le(id);
     wire::put_bytes(&mut key, purpose.as_bytes());

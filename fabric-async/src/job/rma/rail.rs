@@ -10,7 +10,7 @@ use crate::job::Group;
 use crate::job::group::health::NO_LIMIT;
 use crate::{
     Access, Capabilities, Domain, Endpoint, EndpointBuilder, Error, ErrorKind, Immediate, Peer,
-    Receives, Region, RemoteRegion, Result, background,
+    ReceiveBuffers, Region, RemoteRegion, Result, background,
 };
 
 /// The untagged messages on a rail are an epoch's signals, which are small and few.
@@ -64,8 +64,8 @@ impl Rail {
     /// An endpoint that nothing else uses.
     pub(crate) async fn private(domain: &Domain, builder: EndpointBuilder) -> Result<Arc<Self>> {
         check(domain)?;
-        let receives = Receives::pooled(MESSAGE_SIZE, RECEIVE_DEPTH);
-        let builder = builder.domain(domain).receives(receives);
+        let receives = ReceiveBuffers::pooled(MESSAGE_SIZE, RECEIVE_DEPTH);
+        let builder = builder.domain(domain).receive_buffers(receives);
         let endpoint = builder.open().await?;
         Ok(Self::of(endpoint.clone(), Mailboxes::owning(endpoint)))
     }

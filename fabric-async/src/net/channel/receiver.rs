@@ -15,7 +15,25 @@ use crate::net::proto::broke_protocol;
 use crate::net::{Link, OwnedReadHalf};
 use crate::{Error, ErrorKind, RemoteRegion, Result};
 
-/// The receiving half of a [`Channel`](super::Channel).
+/// The receiving half of a [`Channel`](crate::net::Channel), from
+/// [`Channel::into_split`](crate::net::Channel::into_split).
+///
+/// It is also a [`Stream`] of messages, which ends after its first error.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> std::io::Result<()> {
+/// # let listener = fabric_async::net::FabricListener::bind("127.0.0.1:0").await?;
+/// # let client = fabric_async::net::FabricStream::connect(listener.local_addr()?).await?;
+/// # let (server, _) = listener.accept().await?;
+/// # let mut client = fabric_async::net::Channel::new(client);
+/// # let server = fabric_async::net::Channel::new(server);
+/// use futures_util::StreamExt;
+///
+/// let (_sender, mut receiver) = server.into_split();
+/// client.send("hello").await?;
+/// assert_eq!(receiver.next().await.unwrap()?, "hello");
+/// # Ok(()) }
+/// ```
 pub struct ChannelReceiver {
     half: OwnedReadHalf,
     pub(super) decoder: Decoder,
@@ -27,20 +45,31 @@ pub struct ChannelReceiver {
 }
 
 impl ChannelReceiver {
-    /// Takes the next message; see [`Channel::recv`](super::Channel::recv).
+    /// Waits for the next message. Returns `None` once the peer has ended its sending direction and every
+    /// message has been received.
+    ///
+    /// A small message can share a buffer of 64 KiB with other messages, and keeps the whole buffer
+    /// allocated. Copy a small message if you keep it for a long time.
     ///
     /// # Errors
     ///
-    /// As for [`Channel::recv`](super::Channel::recv).
+    /// Returns `InvalidData` if the peer sends a message above the [size
+    /// limit](crate::net::Channel::set_max_message_size), or if its end is not a channel. Returns
+    /// `ConnectionReset` if the peer reset the stream, died, or closed it without reading everything, and
+    /// `TimedOut` if the peer was silent for the keep-alive time. A stream that ends in the middle of a
+    /// message also returns `ConnectionReset`.
+    ///
+    /// Every error ends the channel, and later calls return the same error.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses no message: the next call gets it.
+    /// This method is cancel safe. If the future is dropped, the next call returns the message.
     pub async fn recv(&mut self) -> io::Result<Option<Bytes>> {
         poll_fn(|cx| self.poll_recv(cx)).await
     }
 
-    /// The addresses, the transport, and remote memory access to the peer.
+    /// Returns the [`Link`] of the underlying stream, which has its addresses and its transport, and gives
+    /// remote memory access to the peer.
     pub fn link(&self) -> &Link {
         self.half.link()
     }
@@ -80,7 +109,9 @@ impl ChannelReceiver {
             match self.decoder.decode(&mut self.input)? {
                 Some(Item::Message(message)) => return Poll::Ready(Ok(Some(message))),
                 Some(Item::RendezvousBuffer(remote)) => {
-                    self.link().peer().map_err(broke_protocol)?;
+                    if self.link().transport().provider().is_none() {
+                        return Poll::Ready(Err(broke_protocol("it lent memory over a socket")));
+                    }
                     self.rendezvous = Some(remote);
                 }
                 None => {

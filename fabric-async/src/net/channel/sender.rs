@@ -23,7 +23,26 @@ const BATCH: usize = 32 << 10;
 /// From this size on, one read by the peer costs less than copying into and out of frames.
 const LEND_FROM: usize = 256 << 10;
 
-/// The sending half of a [`Channel`](super::Channel). Dropping it ends that direction.
+/// The sending half of a [`Channel`](crate::net::Channel), from
+/// [`Channel::into_split`](crate::net::Channel::into_split). It is also a [`Sink`] of [`Bytes`].
+///
+/// Dropping the sender ends the sending direction, so the peer receives `None` after the last message.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> std::io::Result<()> {
+/// # let listener = fabric_async::net::FabricListener::bind("127.0.0.1:0").await?;
+/// # let client = fabric_async::net::FabricStream::connect(listener.local_addr()?).await?;
+/// # let (server, _) = listener.accept().await?;
+/// # let client = fabric_async::net::Channel::new(client);
+/// # let mut server = fabric_async::net::Channel::new(server);
+/// let (mut sender, _receiver) = client.into_split();
+/// sender.send("last").await?;
+/// drop(sender);
+///
+/// assert_eq!(server.recv().await?.unwrap(), "last");
+/// assert_eq!(server.recv().await?, None);
+/// # Ok(()) }
+/// ```
 pub struct ChannelSender {
     pub(super) half: OwnedWriteHalf,
     pub(super) limit: usize,
@@ -41,35 +60,51 @@ pub struct ChannelSender {
 type Exposing = Pin<Box<dyn Future<Output = Result<RendezvousBuffer>> + Send + Sync>>;
 
 impl ChannelSender {
-    /// Sends one message; see [`Channel::send`](super::Channel::send).
+    /// Sends one message. This returns once the stream has accepted the message, so it waits only if the peer
+    /// has fallen behind in receiving.
+    ///
+    /// The message is then delivered even if the channel is dropped or the process exits, provided that
+    /// delivery finishes within the stream's [linger](crate::net::FabricStreamBuilder::linger) time.
     ///
     /// # Errors
     ///
-    /// As for [`Channel::send`](super::Channel::send).
+    /// Returns `InvalidInput` if the message exceeds the [size
+    /// limit](crate::net::Channel::set_max_message_size). The channel still works after that error.
+    ///
+    /// If the stream has ended or failed, returns `BrokenPipe` if this side has shut down or the peer has
+    /// closed the stream, `ConnectionReset` if the peer reset the stream, died, or closed it with data
+    /// unread, and `TimedOut` if the peer was silent for the keep-alive time.
     ///
     /// # Cancel safety
     ///
-    /// As for [`Channel::send`](super::Channel::send).
+    /// If the future is dropped, the message is sent whole or not at all. The next send, flush or close
+    /// finishes a message that was partly sent. If the sender is dropped instead, the peer receives an error
+    /// and never a partial message.
     pub async fn send(&mut self, message: impl Into<Bytes>) -> io::Result<()> {
         poll_fn(|cx| Pin::new(&mut *self).poll_ready(cx)).await?;
         Pin::new(&mut *self).start_send(message.into())?;
         poll_fn(|cx| self.poll_drain(cx)).await
     }
 
-    /// Ends this direction; see [`Channel::close`](super::Channel::close).
+    /// Ends the sending direction, and waits until the peer's process has every message.
+    ///
+    /// The peer reads a large message only when its program receives that message, so this method waits until
+    /// then.
     ///
     /// # Errors
     ///
-    /// As for [`Channel::close`](super::Channel::close).
+    /// Fails if the stream breaks first, or if the peer closes it without receiving every message. The kind
+    /// is then `ConnectionReset`, `BrokenPipe` or `TimedOut`.
     ///
     /// # Cancel safety
     ///
-    /// As for [`Channel::close`](super::Channel::close).
+    /// If the future is dropped, call this method again to continue where it stopped.
     pub async fn close(&mut self) -> io::Result<()> {
         poll_fn(|cx| Pin::new(&mut *self).poll_close(cx)).await
     }
 
-    /// The addresses, the transport, and remote memory access to the peer.
+    /// Returns the [`Link`] of the underlying stream, which has its addresses and its transport, and gives
+    /// remote memory access to the peer.
     pub fn link(&self) -> &Link {
         self.half.link()
     }

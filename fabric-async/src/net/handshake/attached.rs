@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::net::TcpStream;
 
 use super::choice::Ends;
@@ -10,10 +11,13 @@ use super::settings::Settings;
 use super::shared_endpoint::{Member, Route, SharedEndpoint};
 use super::wire::{self, PREAMBLE_LEN, Step};
 use crate::net::link::Reach;
+use crate::net::metrics::OpenStream;
 use crate::net::proto::{Terms, broke_protocol};
 use crate::net::transport::{Pipe, Supports};
-use crate::net::{FabricStream, Link, Transport};
-use crate::{Address, Connection, Dispatcher, Error, ErrorKind, Ordering, Result, background};
+use crate::net::{FabricStream, Link};
+use crate::{
+    Address, Connection, Dispatcher, Domain, Error, ErrorKind, Ordering, Result, background,
+};
 
 /// How long a stream's peer and endpoint outlast it. Its last frames leave meanwhile, and a client
 /// that connects again finds them open.
@@ -29,7 +33,8 @@ pub(super) struct Attached {
 
 enum Feed {
     SharedEndpoint(Route, Member),
-    Connection(Dispatcher, Connection),
+    /// A client also keeps the domain for its next stream.
+    Connection(Dispatcher, Connection, Option<Arc<Domain>>),
     Socket,
 }
 
@@ -46,7 +51,12 @@ impl Attached {
         Ok(Self::new(pipe, feed, own, theirs))
     }
 
-    pub(super) fn to_connection(connection: Connection, own: &Terms, theirs: &Terms) -> Self {
+    pub(super) fn to_connection(
+        connection: Connection,
+        kept: Option<Arc<Domain>>,
+        own: &Terms,
+        theirs: &Terms,
+    ) -> Self {
         let pipe = Pipe::over_fabric(own, theirs, connection.peer().clone());
         let receiver = Arc::clone(&pipe);
         let dispatcher = connection.messages().dispatch(move |item| match item {
@@ -61,13 +71,24 @@ impl Attached {
                 receiver.fail(Error::new(ErrorKind::ConnectionLost, cause))
             }
         });
-        let feed = Feed::Connection(dispatcher, connection);
+        let feed = Feed::Connection(dispatcher, connection, kept);
         Self::new(pipe, feed, own, theirs)
     }
 
-    pub(super) fn to_socket(socket: TcpStream, own: &Terms, theirs: &Terms) -> Self {
-        let pipe = Pipe::over_socket(own, theirs, socket);
-        Self::new(pipe, Feed::Socket, own, theirs)
+    pub(super) fn to_socket(socket: TcpStream, own: &Terms, theirs: &Terms) -> Result<Self> {
+        let pipe = Pipe::over_socket(own, theirs, socket)?;
+        Ok(Self::new(pipe, Feed::Socket, own, theirs))
+    }
+
+    /// Whether frames are known to pass between the two ends already.
+    pub(super) fn is_proven(&self) -> bool {
+        matches!(&self.feed, Feed::SharedEndpoint(_, member) if member.is_proven())
+    }
+
+    pub(super) fn note_proven(&self) {
+        if let Feed::SharedEndpoint(_, member) = &self.feed {
+            member.note_proven();
+        }
     }
 
     fn new(pipe: Arc<Pipe>, feed: Feed, own: &Terms, theirs: &Terms) -> Self {
@@ -87,29 +108,30 @@ impl Attached {
         settings: &Settings,
     ) -> Result<FabricStream> {
         let (reach, needs_socket) = match &self.feed {
-            Feed::SharedEndpoint(_, Member { shared, peer }) => (
-                Some(Reach::Shared(shared.endpoint.clone(), peer.clone())),
-                true,
-            ),
-            Feed::Connection(_, connection) => (
-                Some(Reach::Own(connection.clone())),
+            Feed::SharedEndpoint(_, member) => (Reach::Fabric(member.peer.clone()), true),
+            Feed::Connection(_, connection, _) => (
+                Reach::Fabric(connection.peer().clone()),
                 !connection.domain().provider().wakes_sleepers(),
             ),
-            Feed::Socket => (None, false),
+            Feed::Socket => (Reach::Socket(self.pipe.tunnel().cloned()), false),
         };
-        let transport = reach.as_ref().map_or(Transport::Socket, Reach::transport);
+        let link = Link::new(self.link_id, ends.local, ends.peer, reach);
+        let transport = link.transport();
         tracing::debug!(%transport, local = %ends.local, peer = %ends.peer, "opened a stream");
-        let link = Link::new(self.link_id, ends.local, ends.peer, transport, reach);
         let release = self.feed.release(Arc::clone(&self.pipe));
         let (reader, writer) = self.pipe.start(Supports {
             socket: socket.filter(|_| needs_socket),
             linger: settings.linger,
             scope: link.scope(),
+            open: OpenStream::new(transport),
             release,
         })?;
         Ok(FabricStream::over_pipe(link, reader, writer))
     }
 }
+
+/// How long a stream that has failed tries to tell its peer why. A frozen peer pins the link's memory meanwhile.
+const RESET_LIMIT: Duration = Duration::from_millis(500);
 
 impl Feed {
     async fn release(self, pipe: Arc<Pipe>) {
@@ -126,11 +148,21 @@ impl Feed {
                 drop((route, pipe));
                 tokio::time::sleep(AFTERLIFE).await;
             }
-            Self::Connection(dispatcher, connection) => {
+            Self::Connection(dispatcher, connection, kept) => {
                 pipe.reclaim_rendezvous(std::future::pending()).await;
+                let failure = pipe.failure();
                 drop((dispatcher, pipe));
                 // The stream has already told its user whatever went wrong.
-                let _ = connection.shutdown().await;
+                let limit = failure.as_ref().map_or(Duration::MAX, |_| RESET_LIMIT);
+                if let (Err(_), Some(error)) = (
+                    tokio::time::timeout(limit, connection.shutdown()).await,
+                    failure,
+                ) {
+                    fabric_rt::internal::abort_connection(connection.peer(), error);
+                }
+                if let Some(kept) = kept {
+                    let _ = background::detach(tokio::time::sleep(AFTERLIFE).map(|()| drop(kept)));
+                }
             }
             Self::Socket => {}
         }
@@ -142,7 +174,7 @@ pub(in crate::net) async fn over_connection(
     connection: Connection,
     settings: &Settings,
 ) -> Result<FabricStream> {
-    let frame_size = connection.receives().message_size().unwrap_or(0);
+    let frame_size = connection.receive_buffers().message_size().unwrap_or(0);
     if frame_size < Terms::LEAST_FRAME_SIZE {
         let least = Terms::LEAST_FRAME_SIZE;
         let cause = format!("the connection needs pooled receives of at least {least} bytes");
@@ -175,5 +207,5 @@ pub(in crate::net) async fn over_connection(
         local: connection.local_addr(),
         peer: connection.peer_addr(),
     };
-    Attached::to_connection(connection, &own, &theirs).open(ends, None, settings)
+    Attached::to_connection(connection, None, &own, &theirs).open(ends, None, settings)
 }

@@ -1,24 +1,31 @@
 //! The client's side of the handshake.
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::sync::atomic::AtomicUsize;
+use std::time::{Duration, Instant};
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tracing::Instrument;
 
 use super::attached::{Attached, SOCKET_FRAME_SIZE};
-use super::choice::{self, Candidate, Ends};
+use super::choice::{self, Candidate, Ends, Site};
+use super::failed_paths::{self, FAILED_PATHS};
 use super::passive_endpoint;
+use super::proxy::{self, PROXY_REASON};
 use super::settings::Settings;
-use super::shared_endpoint::{self, SharedEndpoint};
-use super::wire::{self, PREAMBLE_LEN, Step};
+use super::shared_endpoint::{self, SharedEndpoint, lock};
+use super::wire::{self, ClientView, PREAMBLE_LEN, Step};
 use crate::background::within;
 use crate::net::FabricStream;
+use crate::net::metrics::{self, Fallback};
 use crate::net::proto::Terms;
 use crate::{Address, Error, ErrorKind, Result, host, host_port};
 
 const FIRST_PROBE_PAUSE: Duration = Duration::from_millis(250);
+
+/// Counts the streams of all clients that have taken a shared domain.
+static TURN: AtomicUsize = AtomicUsize::new(0);
 
 struct Client {
     socket: TcpStream,
@@ -28,7 +35,6 @@ struct Client {
 
 /// It must run in the background.
 pub(in crate::net) async fn connect(text: String, settings: Settings) -> Result<FabricStream> {
-    settings.check()?;
     let addresses = host_port::resolve(&text).await?;
     // A stream on one host should not pay for loading libfabric. If the server refuses the provider that is
     // built in, this connects again, since the protocol has only one round of offers.
@@ -38,22 +44,38 @@ pub(in crate::net) async fn connect(text: String, settings: Settings) -> Result<
         && let Some(built_in) = settings.choice.built_in().await
     {
         let client = Client::connect(&addresses, settings.clone()).await?;
-        match client.offer(vec![built_in], false).await {
+        match client.offer(vec![built_in], true).await {
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => {}
             outcome => return outcome,
         }
     }
     // Before connecting, because loading libfabric is slow and servers drop a silent client.
     let candidates = settings.choice.candidates().await?;
-    let allows_socket = settings.choice.allows_socket();
     let client = Client::connect(&addresses, settings).await?;
-    client.offer(candidates, allows_socket).await
+    client.offer(candidates, false).await
+}
+
+/// It must run in the background.
+pub(in crate::net) async fn connect_over(
+    socket: std::net::TcpStream,
+    settings: Settings,
+) -> Result<FabricStream> {
+    socket.set_nonblocking(true)?;
+    let candidates = settings.choice.candidates().await?;
+    let client = Client::new(TcpStream::from_std(socket)?, settings)?;
+    client.offer(candidates, false).await
 }
 
 impl Client {
     async fn connect(addresses: &[SocketAddr], settings: Settings) -> Result<Self> {
         let connecting = host_port::connect(addresses);
-        let socket = within(settings.handshake_limit, "a TCP connection", connecting).await?;
+        Self::new(
+            within(settings.handshake_limit, "a TCP connection", connecting).await?,
+            settings,
+        )
+    }
+
+    fn new(socket: TcpStream, settings: Settings) -> Result<Self> {
         socket.set_nodelay(true)?;
         let ends = Ends {
             local: socket.local_addr()?,
@@ -66,10 +88,14 @@ impl Client {
         })
     }
 
-    async fn offer(self, candidates: Vec<Candidate>, allows_socket: bool) -> Result<FabricStream> {
-        let candidates = choice::shortlist(candidates, self.ends.canonical());
+    /// `has_more` says that the caller would come back with other candidates.
+    async fn offer(self, candidates: Vec<Candidate>, has_more: bool) -> Result<FabricStream> {
+        let mut candidates = choice::shortlist(candidates, self.ends.canonical());
+        let has_skipped = self.settings.choice.allows_socket()
+            && failed_paths::skip(&mut candidates, self.ends.peer);
         let span = tracing::debug_span!("handshake", peer = %self.ends.peer);
-        self.negotiate(&candidates, allows_socket)
+        let fallback = has_skipped.then_some(Fallback::Remembered);
+        self.negotiate(&candidates, has_more, fallback)
             .instrument(span)
             .await
     }
@@ -77,49 +103,93 @@ impl Client {
     async fn negotiate(
         mut self,
         candidates: &[Candidate],
-        allows_socket: bool,
+        has_more: bool,
+        mut fallback: Option<Fallback>,
     ) -> Result<FabricStream> {
         let socket_terms = self.settings.terms(SOCKET_FRAME_SIZE)?;
+        let (allows_socket, peer) = (self.settings.choice.allows_socket(), self.ends.peer);
         self.greet(Step::Hello {
             offers: candidates.iter().map(Candidate::offer).collect(),
-            socket: allows_socket.then_some(socket_terms),
+            socket: (allows_socket && !has_more).then_some(socket_terms),
+            client: Some(ClientView {
+                address: self.ends.canonical().local,
+                bypasses_proxies: self.settings.bypasses_proxies,
+                reserve: has_more.then_some(socket_terms),
+            }),
         })
         .await?;
         // Each offer is proposed once at most, so a server cannot keep us here.
-        let mut next_offer = 0;
-        loop {
+        let (mut next_offer, mut failed) = (0, Vec::new());
+        let (attached, socket, taken) = loop {
             match self.receive().await? {
                 Step::Propose {
                     offer,
                     address,
                     terms,
+                    server,
                 } if usize::from(offer) >= next_offer => {
                     let candidate = candidates
                         .get(usize::from(offer))
                         .ok_or_else(wire::out_of_order)?;
                     next_offer = usize::from(offer) + 1;
-                    match self.attempt(candidate, &address, &terms).await? {
+                    let is_direct = |server| proxy::ends_at(self.ends.canonical(), server);
+                    if !self.settings.bypasses_proxies && !server.is_none_or(is_direct) {
+                        fallback.get_or_insert(Fallback::Proxy);
+                        wire::send(&mut self.socket, &Step::Decline(PROXY_REASON.into())).await?;
+                        continue;
+                    }
+                    match self
+                        .attempt(candidate, (&address, server.is_some()), &terms)
+                        .await?
+                    {
                         Ok(attached) => {
                             wire::send(&mut self.socket, &Step::Confirm).await?;
-                            return attached.open(self.ends, Some(self.socket), &self.settings);
+                            lock(&FAILED_PATHS).remove(peer, candidate);
+                            break (attached, Some(self.socket), usize::from(offer));
                         }
                         Err(error) => {
-                            let (provider, peer) = (candidate.provider.name(), self.ends.peer);
-                            tracing::warn!(provider, %peer, %error, "a provider does not connect");
+                            let (provider, path) = (
+                                candidate.provider.name(),
+                                failed_paths::path(peer, candidate),
+                            );
+                            let is_known = lock(&FAILED_PATHS).is_known(&path);
+                            match is_known {
+                                true => {
+                                    tracing::debug!(provider, %peer, %error, "a provider still does not connect")
+                                }
+                                false => {
+                                    tracing::warn!(provider, %peer, %error, "a provider does not connect")
+                                }
+                            }
+                            // A lack of descriptors or memory says nothing of the path.
+                            if error.kind() != ErrorKind::Exhausted
+                                && !candidate.provider.is_host_local()
+                            {
+                                failed.push(path);
+                            }
+                            fallback.get_or_insert(Fallback::Unreachable);
                             wire::send(&mut self.socket, &Step::Decline(error.to_string())).await?;
                         }
                     }
                 }
                 Step::Stay(theirs) if allows_socket => {
-                    let attached = Attached::to_socket(self.socket, &socket_terms, &theirs);
-                    return attached.open(self.ends, None, &self.settings);
+                    break (
+                        Attached::to_socket(self.socket, &socket_terms, &theirs)?,
+                        None,
+                        candidates.len(),
+                    );
                 }
                 Step::Refuse(reason) => {
                     return Err(Error::new(ErrorKind::ConnectionRefused, reason));
                 }
                 _ => return Err(wire::out_of_order()),
             }
-        }
+        };
+        // Only now is it known that the server itself was there all along.
+        (failed.into_iter()).for_each(|path| lock(&FAILED_PATHS).add(path, Instant::now()));
+        let fallback = fallback.or((taken > 0).then_some(Fallback::Declined));
+        fallback.into_iter().for_each(metrics::count_fallback);
+        attached.open(self.ends, socket, &self.settings)
     }
 
     async fn greet(&mut self, hello: Step) -> Result<()> {
@@ -141,10 +211,16 @@ impl Client {
     async fn attempt(
         &mut self,
         candidate: &Candidate,
-        address: &Address,
+        (address, may_differ): (&Address, bool),
         theirs: &Terms,
     ) -> Result<Result<Attached>> {
-        let (own, prepared) = match self.prepare(candidate, address, theirs).await {
+        let ends = self.ends.canonical();
+        let site = self.settings.choice.site(candidate, ends, address, &TURN);
+        let prepared = async {
+            candidate.check_peer(address, ends, may_differ)?;
+            self.prepare(candidate, &site, address, theirs).await
+        };
+        let (own, prepared) = match prepared.await {
             Ok(prepared) => prepared,
             Err(error) => return Ok(Err(error)),
         };
@@ -174,21 +250,26 @@ impl Client {
                         passive = self.ends.peer;
                         passive.set_port(port);
                     }
-                    let connection =
-                        passive_endpoint::enter(candidate, passive, theirs.token).await?;
-                    Attached::to_connection(connection, &own, theirs)
+                    let (connection, domain) =
+                        passive_endpoint::enter(candidate, &site, passive, theirs.token).await?;
+                    Attached::to_connection(connection, Some(domain), &own, theirs)
                 }
                 (None, None) => return Err(wire::out_of_order()),
             };
             // A shared link can break and take a probe along, as when a peer that was cut off comes back
             // and refuses what was left on its way.
             let mut pause = FIRST_PROBE_PAUSE;
-            loop {
+            while !attached.is_proven() {
                 match tokio::time::timeout(pause, attached.pipe.probe()).await {
-                    Ok(answered) => return answered.map(|()| attached),
+                    Ok(answered) => {
+                        answered?;
+                        break;
+                    }
                     Err(_) => pause = pause.saturating_mul(2),
                 }
             }
+            attached.note_proven();
+            Ok(attached)
         };
         Ok(within(
             self.settings.attempt_limit,
@@ -202,11 +283,10 @@ impl Client {
     async fn prepare(
         &self,
         candidate: &Candidate,
+        site: &Site,
         address: &Address,
         theirs: &Terms,
     ) -> Result<(Terms, Option<(Address, Attached)>)> {
-        let ends = self.ends.canonical();
-        candidate.check_peer(address, ends)?;
         if candidate.is_connected() {
             let frame_size = passive_endpoint::receives(&candidate.provider).message_size();
             return Ok((self.settings.terms(frame_size.unwrap_or(0))?, None));
@@ -214,7 +294,7 @@ impl Client {
         let (own, shared) = (
             self.settings
                 .terms(shared_endpoint::frame_size(&candidate.provider))?,
-            SharedEndpoint::at(&candidate.site(ends, address)).await?,
+            SharedEndpoint::at(site).await?,
         );
         let attached = Attached::to_shared(&shared, address, &own, theirs)?;
         Ok((own, Some((shared.endpoint.address().clone(), attached))))

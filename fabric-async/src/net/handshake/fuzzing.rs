@@ -17,7 +17,7 @@ pub fn handshake(bytes: &[u8]) {
     };
     let again = Step::decode(&step.encode()[2..]).unwrap();
     let terms = match &step {
-        Step::Hello { offers, socket } => {
+        Step::Hello { offers, socket, .. } => {
             assert!(offers.len() <= MOST_OFFERS);
             *socket
         }

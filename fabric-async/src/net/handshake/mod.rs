@@ -7,9 +7,11 @@
 mod attached;
 mod choice;
 mod client;
+mod failed_paths;
 #[cfg(fuzzing)]
 pub(super) mod fuzzing;
 mod passive_endpoint;
+mod proxy;
 mod server;
 pub(super) mod settings;
 mod shared_endpoint;
@@ -17,5 +19,5 @@ mod wire;
 
 pub(super) use self::attached::over_connection;
 pub(super) use self::choice::Choice;
-pub(super) use self::client::connect;
+pub(super) use self::client::{connect, connect_over};
 pub(super) use self::server::{Arrival, Server};

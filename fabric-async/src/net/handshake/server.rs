@@ -1,6 +1,7 @@
 //! The server's side of the handshake.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -10,11 +11,13 @@ use tokio::sync::Mutex;
 use super::attached::{Attached, SOCKET_FRAME_SIZE};
 use super::choice::{self, Candidate, Ends, Site};
 use super::passive_endpoint::{self, PassiveEndpoint};
+use super::proxy::{self, PROXY_REASON};
 use super::settings::Settings;
 use super::shared_endpoint::{self, SharedEndpoint, lock};
-use super::wire::{self, MAGIC, Offer, PREAMBLE_LEN, Step};
+use super::wire::{self, ClientView, MAGIC, Offer, PREAMBLE_LEN, Step};
 use crate::background::within;
 use crate::net::FabricStream;
+use crate::net::metrics::{self, Fallback};
 use crate::net::proto::Terms;
 use crate::net::transport::plain::reset_on_close;
 use crate::{Address, Error, ErrorKind, Result, host};
@@ -27,6 +30,7 @@ pub(in crate::net) struct Server {
     /// Each is opened when a client first needs it, and kept for the next.
     passives: Mutex<Vec<(Site, Arc<PassiveEndpoint>)>>,
     endpoints: std::sync::Mutex<Vec<(Site, Arc<SharedEndpoint>)>>,
+    turn: AtomicUsize,
 }
 
 /// A client that has finished its handshake, or needs none.
@@ -58,21 +62,14 @@ struct Handshake<'a> {
 }
 
 impl Server {
-    pub(in crate::net) async fn new(
-        settings: Settings,
-        plain_silence: Option<Duration>,
-    ) -> Result<Self> {
-        settings.check()?;
-        // Settings that allow nothing fail here. Others load libfabric only for a client that needs it.
-        if settings.choice.built_in().await.is_none() {
-            settings.choice.candidates().await?;
-        }
-        Ok(Self {
+    pub(in crate::net) fn new(settings: Settings, plain_silence: Option<Duration>) -> Self {
+        Self {
             settings,
             plain_silence,
             passives: Mutex::default(),
             endpoints: std::sync::Mutex::default(),
-        })
+            turn: AtomicUsize::new(0),
+        }
     }
 
     /// Calls `on_hello` once the client has shown that it speaks the protocol. It must run in the
@@ -110,14 +107,17 @@ impl Server {
             ends,
         };
         let greeting = handshake.greet(opening);
-        let Step::Hello { offers, socket } =
-            within(self.settings.handshake_limit, "a greeting", greeting).await?
+        let Step::Hello {
+            offers,
+            socket,
+            client,
+        } = within(self.settings.handshake_limit, "a greeting", greeting).await?
         else {
             return Err(wire::out_of_order());
         };
         on_hello();
         Ok(Arrival::Fabric(Box::new(
-            handshake.negotiate(&offers, socket).await?,
+            handshake.negotiate(&offers, socket, client).await?,
         )))
     }
 
@@ -189,30 +189,52 @@ impl Handshake<'_> {
     async fn negotiate(
         mut self,
         offers: &[Offer],
-        socket_terms: Option<Terms>,
+        mut socket_terms: Option<Terms>,
+        client: Option<ClientView>,
     ) -> Result<FabricStream> {
         let (server, peer) = (self.server, self.ends.peer);
-        let (choice, mut reasons) = (&server.settings.choice, Vec::new());
+        let (choice, mut reasons, mut fallback) = (&server.settings.choice, Vec::new(), None);
+        // Nothing can be told of a client from release 0.1, which keeps the transports that it had.
+        let is_proxied = client.as_ref().is_some_and(|client| {
+            !(proxy::begins_at(self.ends, client.address)
+                || client.bypasses_proxies && server.settings.bypasses_proxies)
+        });
+        let reserve = client.and_then(|client| client.reserve);
+        if is_proxied || choice.allows_only_socket() {
+            socket_terms = socket_terms.or(reserve);
+        }
         let offers_only_built_in = offers.iter().all(|offer| offer.provider == host::PROVIDER);
         let candidates = match choice.built_in().await {
+            _ if is_proxied || offers.is_empty() => Vec::new(),
             Some(built_in) if offers_only_built_in => vec![built_in],
             _ => choice.candidates().await?,
         };
         let (ends, allows_socket) = (self.ends.canonical(), socket_terms.is_some());
         for (position, offer) in (0..).zip(offers) {
             let provider = &offer.provider;
-            let reason = match choice::counterpart(&candidates, offer, ends, allows_socket) {
+            let counterpart = match is_proxied {
+                true => Err(PROXY_REASON.to_owned()),
+                false => choice::counterpart(&candidates, offer, ends, allows_socket),
+            };
+            let reason = match counterpart {
                 Ok(candidate) => match self.attempt(position, offer, candidate).await? {
                     Ok(attached) => {
+                        fallback.into_iter().for_each(metrics::count_fallback);
                         return attached.open(self.ends, Some(self.socket), &server.settings);
                     }
                     Err(error) => {
                         tracing::warn!(provider, %peer, %error, "a provider does not connect");
+                        fallback.get_or_insert(Fallback::Unreachable);
                         error.to_string()
                     }
                 },
                 Err(reason) => {
                     tracing::debug!(provider, %peer, reason, "passed over a provider");
+                    fallback.get_or_insert(if is_proxied {
+                        Fallback::Proxy
+                    } else {
+                        Fallback::Declined
+                    });
                     reason
                 }
             };
@@ -221,7 +243,8 @@ impl Handshake<'_> {
         if let Some(theirs) = socket_terms.filter(|_| server.settings.choice.allows_socket()) {
             let own = server.settings.terms(SOCKET_FRAME_SIZE)?;
             wire::send(&mut self.socket, &Step::Stay(own)).await?;
-            return Attached::to_socket(self.socket, &own, &theirs).open(
+            fallback.into_iter().for_each(metrics::count_fallback);
+            return Attached::to_socket(self.socket, &own, &theirs)?.open(
                 self.ends,
                 None,
                 &server.settings,
@@ -251,14 +274,18 @@ impl Handshake<'_> {
         candidate: &Candidate,
     ) -> Result<Result<Attached>> {
         let ends = self.ends.canonical();
-        let site = candidate.site(ends, offer.process);
+        let settings = &self.server.settings;
+        let site = (settings.choice).site(candidate, ends, offer.process, &self.server.turn);
         let station = match self.server.station(candidate, site).await {
             Ok(station) => station,
             Err(error) => return Ok(Err(error)),
         };
         let (address, frame_size): (Address, _) = match &station {
             Station::PassiveEndpoint(passive) => (
-                passive.address.into(),
+                settings
+                    .advertised
+                    .map_or(passive.address, |ip| (ip, passive.address.port()).into())
+                    .into(),
                 passive_endpoint::receives(&candidate.provider).message_size(),
             ),
             Station::SharedEndpoint(shared) => (
@@ -273,6 +300,7 @@ impl Handshake<'_> {
                 offer: position,
                 address,
                 terms: own,
+                server: Some(ends.local),
             },
         )
         .await?;
@@ -284,8 +312,12 @@ impl Handshake<'_> {
 
         let (attached, verdict) = match (station, address) {
             (Station::SharedEndpoint(shared), Some(address)) => {
-                let attached = (candidate.check_peer(&address, ends))
-                    .and_then(|()| Attached::to_shared(&shared, &address, &own, &theirs));
+                let attached = (candidate.check_peer(
+                    &address,
+                    ends,
+                    candidate.is_placed || settings.bypasses_proxies,
+                ))
+                .and_then(|()| Attached::to_shared(&shared, &address, &own, &theirs));
                 let answer = attached
                     .as_ref()
                     .map_or_else(|error| Step::Decline(error.to_string()), |_| Step::Go);
@@ -299,7 +331,7 @@ impl Handshake<'_> {
                 tokio::select! {
                     biased;
                     connection = invitation.arrival() => {
-                        let attach = |connection| Attached::to_connection(connection, &own, &theirs);
+                        let attach = |connection| Attached::to_connection(connection, None, &own, &theirs);
                         (Some(connection.map(attach)), verdict.await?)
                     }
                     verdict = &mut verdict => (None, verdict?),

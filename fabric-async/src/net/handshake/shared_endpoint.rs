@@ -3,14 +3,16 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use fabric_rt::internal;
+use fnv::FnvHashMap;
 use tokio::sync::watch;
 
 use super::choice::Site;
 use crate::net::proto::Header;
 use crate::net::transport::Pipe;
 use crate::{
-    Address, Dispatcher, Endpoint, Error, ErrorKind, Message, Peer, PeerId, Provider, Receives,
-    Result, background,
+    Address, Dispatcher, Endpoint, Error, ErrorKind, Message, Peer, PeerId, Provider,
+    ReceiveBuffers, Result, background,
 };
 
 /// A write of 64 KiB fits one frame.
@@ -20,15 +22,22 @@ const RECEIVES: usize = 64;
 pub(super) struct SharedEndpoint {
     pub(super) endpoint: Endpoint,
     routes: Arc<Routes>,
-    /// The number of streams to each peer. Where peers are limited, one stays when it has none.
-    members: Mutex<HashMap<PeerId, usize>>,
+    /// The streams to each peer. Where peers are limited, one stays when it has none.
+    members: Mutex<HashMap<PeerId, Streams>>,
     is_on_given_domain: bool,
     is_closed: watch::Sender<bool>,
     _dispatcher: Dispatcher,
 }
 
+#[derive(Default)]
+struct Streams {
+    count: usize,
+    /// One of them has had an answer.
+    is_proven: bool,
+}
+
 /// The pipes by their tokens, or `None` once the endpoint has ended.
-struct Routes(Mutex<Option<HashMap<u64, Arc<Pipe>>>>);
+struct Routes(Mutex<Option<FnvHashMap<u64, Arc<Pipe>>>>);
 
 /// Keeps a peer in the shared endpoint's address vector, and the shared endpoint open.
 pub(super) struct Member {
@@ -51,7 +60,7 @@ pub(super) fn frame_size(provider: &Provider) -> usize {
         FRAME_SIZE
     };
     // Anything larger is fetched from its sender, which holds a receive up if that one is frozen.
-    most.min(fabric_rt::internal::eager_limit(provider).unwrap_or(most))
+    most.min(internal::eager_limit(provider).unwrap_or(most))
 }
 
 impl SharedEndpoint {
@@ -59,11 +68,7 @@ impl SharedEndpoint {
     pub(super) async fn at(site: &Site) -> Result<Arc<Self>> {
         static OPEN: tokio::sync::Mutex<Vec<(Site, Weak<SharedEndpoint>)>> =
             tokio::sync::Mutex::const_new(Vec::new());
-        // A site can hold a domain, which must not stay open for the sake of this list.
-        let key = Site {
-            domain: None,
-            ..site.clone()
-        };
+        let key = site.key();
         let mut open = OPEN.lock().await;
         open.retain(|(_, shared)| shared.strong_count() > 0);
         let at_site = open.iter().filter(|(other, _)| *other == key);
@@ -79,9 +84,11 @@ impl SharedEndpoint {
     }
 
     pub(super) fn admit(self: &Arc<Self>, address: &Address) -> Result<Member> {
+        let _postponed = crate::process::postpone_wakes();
         let mut members = lock(&self.members);
         let peer = self.endpoint.insert(address)?;
-        *members.entry(peer.id()).or_default() += 1;
+        members.entry(peer.id()).or_default().count += 1;
+        internal::leave_to_thread(peer.domain());
         let shared = Arc::clone(self);
         Ok(Member { shared, peer })
     }
@@ -107,15 +114,12 @@ impl SharedEndpoint {
     }
 
     async fn open(site: &Site) -> Result<Self> {
-        let builder = match &site.domain {
-            Some(domain) => Endpoint::builder().domain(domain),
-            None => Endpoint::builder().provider(&site.provider),
-        };
-        let receives = Receives::pooled(site.frame_size, RECEIVES);
+        let builder = Endpoint::builder().place(site.place());
+        let receives = ReceiveBuffers::pooled(site.frame_size, RECEIVES);
         // Unordered, so that a sender that dies in mid-frame holds up nobody else.
-        let builder = builder.receives(receives.unordered());
-        let endpoint = builder.bind(site.address).await?;
-        let routes = Arc::new(Routes(Mutex::new(Some(HashMap::new()))));
+        let builder = builder.receive_buffers(receives.unordered());
+        let endpoint = site.bind(|address| builder.bind(address)).await?;
+        let routes = Arc::new(Routes(Mutex::new(Some(FnvHashMap::default()))));
         let (forward, address) = (Arc::clone(&routes), endpoint.address().clone());
         Ok(Self {
             _dispatcher: endpoint
@@ -177,12 +181,25 @@ impl Drop for SharedEndpoint {
     }
 }
 
+impl Member {
+    /// A link of the built-in provider that has worked goes on working for as long as both endpoints are open.
+    pub(super) fn is_proven(&self) -> bool {
+        internal::is_built_in(self.peer.domain().provider())
+            && lock(&self.shared.members)[&self.peer.id()].is_proven
+    }
+
+    pub(super) fn note_proven(&self) {
+        (lock(&self.shared.members).entry(self.peer.id()))
+            .and_modify(|streams| streams.is_proven = true);
+    }
+}
+
 impl Drop for Member {
     fn drop(&mut self) {
         let (id, mut members) = (self.peer.id(), lock(&self.shared.members));
-        let streams = members.entry(id).or_insert(1);
-        *streams -= 1;
-        if *streams == 0 && self.peer.domain().provider().max_peers().is_none() {
+        let streams = members.entry(id).or_default();
+        streams.count -= 1;
+        if streams.count == 0 && self.peer.domain().provider().max_peers().is_none() {
             members.remove(&id);
             // It fails only if the endpoint has ended.
             let _ = self.shared.endpoint.remove(id);

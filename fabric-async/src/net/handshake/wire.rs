@@ -1,6 +1,6 @@
 //! The messages of the handshake, and their encoding.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use bytes::{Buf, BufMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -25,12 +25,16 @@ pub(super) enum Step {
     Hello {
         offers: Vec<Offer>,
         socket: Option<Terms>,
+        /// Release 0.1 sends none.
+        client: Option<ClientView>,
     },
     /// From the server: try the offer at this position.
     Propose {
         offer: u8,
         address: Address,
         terms: Terms,
+        /// Where the socket arrived, as the server sees it. Release 0.1 does not say.
+        server: Option<SocketAddr>,
     },
     /// From the client, with the address of its endpoint if that has no connections.
     Ready {
@@ -47,6 +51,16 @@ pub(super) enum Step {
     Stay(Terms),
     /// From the server: there is nothing left to try.
     Refuse(String),
+}
+
+/// What lets a server tell whether a proxy is between, and act on that.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct ClientView {
+    /// Where the socket began, as the client sees it.
+    pub(super) address: SocketAddr,
+    pub(super) bypasses_proxies: bool,
+    /// From a client that has more offers to come back with: its terms for the socket, if none could be of use.
+    pub(super) reserve: Option<Terms>,
 }
 
 /// A provider that the client could use.
@@ -118,20 +132,30 @@ impl Step {
         let mut bytes = vec![0; 2];
         let out = &mut bytes;
         match self {
-            Self::Hello { offers, socket } => {
+            Self::Hello {
+                offers,
+                socket,
+                client,
+            } => {
                 out.extend([0, offers.len() as u8]);
                 offers.iter().for_each(|offer| offer.encode(out));
-                out.put_u8(socket.is_some().into());
-                socket.iter().for_each(|terms| terms.encode(out));
+                put_terms(out, socket);
+                if let Some(client) = client {
+                    put_field(out, client.address.to_string().as_bytes());
+                    out.put_u8(client.bypasses_proxies.into());
+                    put_terms(out, &client.reserve);
+                }
             }
             Self::Propose {
                 offer,
                 address,
                 terms,
+                server,
             } => {
                 out.extend([1, *offer]);
                 put_field(out, &address.to_bytes());
                 terms.encode(out);
+                (server.iter()).for_each(|server| put_field(out, server.to_string().as_bytes()));
             }
             Self::Ready { address, terms } => {
                 out.put_u8(2);
@@ -170,15 +194,25 @@ impl Step {
                 let offers = (0..count)
                     .map(|_| Offer::decode(rest))
                     .collect::<Result<_>>()?;
-                let socket = (take_byte(rest)? != 0)
-                    .then(|| Terms::decode(rest))
-                    .transpose()?;
-                Self::Hello { offers, socket }
+                let socket = take_terms(rest)?;
+                let client = take_socket_address(rest)?.map(|address| {
+                    Result::Ok(ClientView {
+                        address,
+                        bypasses_proxies: take_byte(rest)? != 0,
+                        reserve: take_terms(rest)?,
+                    })
+                });
+                Self::Hello {
+                    offers,
+                    socket,
+                    client: client.transpose()?,
+                }
             }
             1 => Self::Propose {
                 offer: take_byte(rest)?,
                 address: Address::from_bytes(take_field(rest)?).map_err(broke_protocol)?,
                 terms: Terms::decode(rest)?,
+                server: take_socket_address(rest)?,
             },
             2 => Self::Ready {
                 address: match take_field(rest)? {
@@ -227,6 +261,25 @@ impl Offer {
     }
 }
 
+fn put_terms(out: &mut Vec<u8>, terms: &Option<Terms>) {
+    out.put_u8(terms.is_some().into());
+    terms.iter().for_each(|terms| terms.encode(out));
+}
+
+fn take_terms(rest: &mut &[u8]) -> Result<Option<Terms>> {
+    (take_byte(rest)? != 0)
+        .then(|| Terms::decode(rest))
+        .transpose()
+}
+
+/// `None` if the message ends here.
+fn take_socket_address(rest: &mut &[u8]) -> Result<Option<SocketAddr>> {
+    if rest.is_empty() {
+        return Ok(None);
+    }
+    (printable(take_field(rest)?).parse().map(Some)).map_err(broke_protocol)
+}
+
 fn put_field(out: &mut Vec<u8>, field: &[u8]) {
     out.put_u16_le(field.len() as u16);
     out.extend_from_slice(field);
@@ -252,6 +305,34 @@ mod tests {
     use super::*;
 
     #[test]
+    fn what_each_side_sees_of_the_socket_comes_back_whole() {
+        let terms = Terms::new(1 << 20, 1 << 16, Duration::from_secs(3)).unwrap();
+        let seen: SocketAddr = "[fe80::1%2]:7471".parse().unwrap();
+        let client = Some(ClientView {
+            address: seen,
+            bypasses_proxies: true,
+            reserve: Some(terms),
+        });
+        for step in [
+            Step::Hello {
+                offers: Vec::new(),
+                socket: Some(terms),
+                client,
+            },
+            Step::Propose {
+                offer: 0,
+                address: "127.0.0.1:1".parse().unwrap(),
+                terms,
+                server: Some(seen),
+            },
+        ] {
+            let body = &step.encode()[2..];
+            assert_eq!(Step::decode(body).unwrap(), step);
+            assert!(Step::decode(&body[..body.len() - 2]).is_err());
+        }
+    }
+
+    #[test]
     fn every_message_comes_back_whole_and_no_part_of_one_passes() {
         let terms = Terms::new(1 << 20, 1 << 16, Duration::from_secs(3)).unwrap();
         let mut encoded_terms = Vec::new();
@@ -269,15 +350,18 @@ mod tests {
             Step::Hello {
                 offers: vec![offer; MOST_OFFERS],
                 socket: Some(terms),
+                client: None,
             },
             Step::Hello {
                 offers: Vec::new(),
                 socket: None,
+                client: None,
             },
             Step::Propose {
                 offer: 3,
                 address: address.clone(),
                 terms,
+                server: None,
             },
             Step::Ready {
                 address: Some(address),

@@ -25,11 +25,21 @@ pub(crate) trait Carrier: Send {
         0
     }
 
+    /// Whether RMA has no other way than its frames, which it keeps in order.
+    fn has_tunnel(&self) -> bool {
+        false
+    }
+
     /// Adds to the payload of the next data frame.
     fn hold(&mut self, bytes: &[u8]);
 
     /// Sends all that is held as one frame.
     fn send_held(&mut self, header: &Header) -> Result<()>;
+
+    /// Sends `payload` as one data frame, while nothing is held.
+    fn send_data(&mut self, header: &Header, payload: &[u8]) -> Result<()> {
+        self.send_bare(header, payload)
+    }
 
     /// Sends a frame past what is held.
     fn send_bare(&mut self, header: &Header, payload: &[u8]) -> Result<()>;

@@ -61,6 +61,10 @@ impl Flow {
         self.issued
     }
 
+    pub(crate) fn bytes_consumed(&self) -> u64 {
+        self.taken.bytes
+    }
+
     pub(crate) fn loans_returned(&self) -> u64 {
         self.taken.rendezvous_buffers
     }
@@ -123,7 +127,7 @@ impl Flow {
         let wants_answer = match kind {
             Kind::Data => !self.is_busy() && self.unacknowledged() >= patience,
             Kind::Finish | Kind::Closing | Kind::Close => true,
-            Kind::Status => false,
+            Kind::Status | Kind::Tunnel => false,
             // The answer shows that the peer no longer reads what we lent.
             Kind::Reset => self.rendezvous_out() > 0,
         };

@@ -44,6 +44,8 @@ pub(crate) enum Kind {
     Reset,
     /// Like `Close`, but the sender stays until the rendezvous buffers that it lists are returned.
     Closing,
+    /// The next bytes of the tunnel, which carries RMA. It has no number of its own.
+    Tunnel,
 }
 
 /// Bytes that have arrived, without those that have been read.
@@ -124,13 +126,14 @@ impl Header {
 }
 
 impl Kind {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Data,
         Self::Finish,
         Self::Close,
         Self::Status,
         Self::Reset,
         Self::Closing,
+        Self::Tunnel,
     ];
 
     #[inline]
@@ -141,7 +144,7 @@ impl Kind {
 
     #[inline]
     pub(crate) fn is_numbered(self) -> bool {
-        !matches!(self, Self::Status | Self::Reset)
+        !matches!(self, Self::Status | Self::Reset | Self::Tunnel)
     }
 }
 

@@ -86,6 +86,7 @@ fn forge(machine: &Machine, input: &mut Input<'_>) -> Vec<u8> {
         Kind::Close,
         Kind::Reset,
         Kind::Closing,
+        Kind::Tunnel,
     ];
     let (kind, flags) = (kinds[input.small() % kinds.len()], input.small());
     let (settled, fill) = (machine.flow.settled(), machine.flow.frames_received());

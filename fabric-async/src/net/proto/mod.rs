@@ -12,7 +12,7 @@ mod terms;
 #[cfg(test)]
 mod tests;
 
-pub(super) use self::frame::{Chunk, Header};
+pub(super) use self::frame::{Chunk, Header, Kind};
 pub(super) use self::terms::Terms;
 use crate::{Error, ErrorKind};
 

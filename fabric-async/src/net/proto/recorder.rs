@@ -20,6 +20,10 @@ pub(crate) fn recorder(
 }
 
 impl<F: FnMut(Vec<u8>) + Send> Carrier for Recorder<F> {
+    fn has_tunnel(&self) -> bool {
+        self.kept.is_none()
+    }
+
     fn hold(&mut self, bytes: &[u8]) {
         self.held.extend(bytes);
     }

@@ -23,7 +23,7 @@ pub(crate) struct Terms {
 }
 
 impl Terms {
-    pub(crate) const VERSION: u8 = 2;
+    pub(crate) const VERSION: u8 = 3;
     pub(crate) const WINDOWS: RangeInclusive<u32> = 1 << 12..=1 << 30;
     pub(crate) const LEAST_FRAME_SIZE: usize = 256;
     /// With a shorter one, a peer could keep us busy with nothing but heartbeats.
@@ -58,7 +58,7 @@ impl Terms {
             window: bytes.get_u32_le(),
             frame_size: bytes.get_u32_le(),
             keep_alive: Duration::from_millis(bytes.get_u32_le().into()),
-            // Terms end their message, and those of version 1 stop short of this byte.
+            // Terms of version 1 end their message, and stop short of this byte.
             version: bytes.try_get_u8().unwrap_or(1),
         };
         let is_sane = Self::WINDOWS.contains(&terms.window)

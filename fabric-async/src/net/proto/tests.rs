@@ -377,3 +377,32 @@ fn frames_that_outlive_their_sender_are_read_before_the_error() {
         ErrorKind::ConnectionLost
     );
 }
+
+#[test]
+fn the_tunnel_has_credits_of_its_own_and_refuses_lies() {
+    let mut pair = Pair::new();
+    while pair.write(0, 100) > 0 {
+        pair.deliver_all();
+    }
+    let room = pair.ends[0].tunnel_room();
+    pair.ends[0].write_tunnel(&vec![7; room], 0);
+    pair.deliver_all();
+    assert_eq!(
+        (pair.ends[0].tunnel_room(), pair.ends[1].read_tunnel().len()),
+        (0, room)
+    );
+    pair.ends[1].write_tunnel(&[], room);
+    pair.deliver_all();
+    assert_eq!(pair.ends[0].tunnel_room(), room);
+
+    for (bytes, consumed, words) in [
+        (2 * room, 0, "more than its credit"),
+        (1, 1, "consumed more"),
+    ] {
+        let mut pair = Pair::new();
+        pair.ends[0].write_tunnel(&vec![7; bytes], consumed);
+        pair.deliver_all();
+        assert!(pair.ends[1].failure().unwrap().to_string().contains(words));
+    }
+    assert!(!Pair::with(2, false).ends[0].has_tunnel());
+}

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use fabric_rt::internal;
 use tokio::net::TcpStream;
 
 use crate::net::proto::Header;
@@ -30,6 +31,8 @@ const QUIET: Duration = Duration::from_micros(500);
 
 pub(crate) struct FabricCarrier {
     peer: Peer,
+    /// The provider can take a frame from where its parts are.
+    is_direct: bool,
     frame_size: usize,
     send_limit: Duration,
     /// The next data frame, starting with room for its header.
@@ -66,6 +69,7 @@ impl FabricCarrier {
         // Version 1 takes a frame that comes twice for a breach.
         let keeps_frames = may_lose_frames(provider) && theirs.version >= 2;
         Self {
+            is_direct: internal::is_built_in(provider),
             peer,
             kept: keeps_frames.then(Kept::default),
             frame_size: own.frame_size.min(theirs.frame_size) as usize,
@@ -76,6 +80,18 @@ impl FabricCarrier {
             in_flight: VecDeque::new(),
             doorbell: needs_ringing.then(|| (Arc::clone(doorbell), Instant::now())),
         }
+    }
+
+    #[inline]
+    fn try_send_direct(&self, header: &Header, payload: &[u8]) -> bool {
+        let header = Header {
+            is_padded: payload.len() > SMALL_FRAME,
+            ..*header
+        };
+        let mut start = [0; Header::PADDED_LEN];
+        start[..Header::LEN].copy_from_slice(&header.encode());
+        self.is_direct
+            && internal::send_direct(&self.peer, [&start[..header.payload_start()], payload])
     }
 
     #[inline]
@@ -186,7 +202,7 @@ impl FabricCarrier {
 impl Carrier for FabricCarrier {
     fn quick_payload(&self) -> usize {
         // On shm anything larger costs the receiver a system call.
-        match self.peer.domain().provider().inject_size() >= SMALL_FRAME {
+        match self.peer.domain().provider().inject_size() >= SMALL_FRAME && !self.is_direct {
             true => SMALL_FRAME - Header::LEN,
             false => 0,
         }
@@ -229,7 +245,19 @@ impl Carrier for FabricCarrier {
         Ok(())
     }
 
+    #[inline]
+    fn send_data(&mut self, header: &Header, payload: &[u8]) -> Result<()> {
+        if self.try_send_direct(header, payload) {
+            return self.reap();
+        }
+        self.hold(payload);
+        self.send_held(header)
+    }
+
     fn send_bare(&mut self, header: &Header, payload: &[u8]) -> Result<()> {
+        if self.try_send_direct(header, payload) {
+            return self.reap();
+        }
         let mut frame = self.empty_frame();
         frame.extend_from_slice(payload);
         self.send(header, Frame::Heap(frame))?;

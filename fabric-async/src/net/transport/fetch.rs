@@ -109,7 +109,7 @@ impl Pipe {
         peer: &Peer,
         remote: RemoteRegion,
     ) -> Result<B> {
-        let read = peer.read(buffer, remote);
+        let read = fabric_rt::internal::for_bulk(peer).read(buffer, remote);
         // Under the lock, so that no read follows the frame that tells the peer that we have stopped.
         let (read, checked) = self.update(|state| match state.machine.check_borrowing() {
             Ok(()) => (read.start(), Ok(())),

@@ -6,13 +6,15 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use fabric_rt::internal::take_direct;
+use tokio::io::ReadBuf;
 use tokio::task::coop;
 
 use super::exit::hide_error;
 use super::fetch::Claim;
 use super::{Medium, Pipe, RendezvousBuffer, State};
-use crate::net::proto::Chunk;
 use crate::net::proto::machine::Side;
+use crate::net::proto::{Chunk, Header, Kind};
 use crate::{Assist, Error, RemoteRegion, Result};
 
 /// After this many reads with no write between them, the reader is taken to be only listening.
@@ -50,10 +52,7 @@ pub(super) fn split(pipe: &Arc<Pipe>) -> (Reader, Writer) {
     let half = |side| Half {
         pipe: Arc::clone(pipe),
         side,
-        assist: match &pipe.medium {
-            Medium::Fabric { peer, .. } => Some(peer.domain().assist()),
-            Medium::Socket { .. } => None,
-        },
+        assist: pipe.assist(),
     };
     let reader = Reader {
         half: half(Side::Reader),
@@ -69,24 +68,45 @@ pub(super) fn split(pipe: &Arc<Pipe>) -> (Reader, Writer) {
 }
 
 impl Reader {
-    /// The next bytes, or `None` at the end of the stream.
+    pub(crate) fn pipe(&self) -> &Pipe {
+        &self.half.pipe
+    }
+
+    /// The next bytes. `None` means the end of the stream, unless they have all gone straight into `buffer`.
     #[inline]
-    pub(crate) fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Chunk>>> {
+    pub(crate) fn poll_chunk(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<Result<Option<Chunk>>> {
         let permit = ready!(coop::poll_proceed(cx));
-        let mut reads_since_send = 0;
+        let (mut reads_since_send, mut next_frame) = (0, (0, 0));
         let first_look = self.half.look(|state| {
             let chunk = state.machine.read();
-            reads_since_send = state.machine.reads_since_send;
+            (reads_since_send, next_frame) =
+                (state.machine.reads_since_send, state.machine.next_frame());
             chunk
         });
         let chunk = match first_look {
             Ok(chunk) => chunk,
             Err(seen) => {
+                let is_first_poll = self.waiting.is_none();
                 let may_spin = self.plan_wait(reads_since_send);
-                ready!(
-                    self.half
-                        .wait(cx, seen, may_spin, |state| state.machine.read())
-                )
+                match is_first_poll
+                    .then(|| self.read_direct(next_frame, may_spin, buffer))
+                    .flatten()
+                {
+                    Some(rest) => {
+                        self.waiting = None;
+                        permit.made_progress();
+                        self.set_has_unread(!rest.is_empty());
+                        return Poll::Ready(Ok((!rest.is_empty()).then(|| rest.into())));
+                    }
+                    None => ready!(
+                        self.half
+                            .wait(cx, seen, may_spin, |state| state.machine.read())
+                    ),
+                }
             }
         };
         self.waiting = None;
@@ -96,6 +116,42 @@ impl Reader {
         }
         permit.made_progress();
         hide_error(cx, chunk)
+    }
+
+    /// Copies the next frame's payload from the provider's ring into `buffer`, and gives what did not fit.
+    #[inline]
+    fn read_direct(
+        &self,
+        next_frame: (u64, u32),
+        may_spin: bool,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Option<Vec<u8>> {
+        let Medium::Fabric { peer, .. } = &self.half.pipe.medium else {
+            return None;
+        };
+        let (filled, mut rest) = (buffer.filled().len(), Vec::new());
+        let (header, len) = take_direct(peer, may_spin, |mut arrived| {
+            let mut start = [0; Header::LEN];
+            (arrived.remaining() > Header::LEN).then(|| arrived.copy_to(&mut &mut start[..]))?;
+            let header = Header::decode(&start).ok()?;
+            (header.kind == Kind::Data && (header.token, header.sequence) == next_frame)
+                .then_some(())?;
+            arrived.skip(header.payload_start() - Header::LEN);
+            let len = arrived.remaining();
+            arrived.copy_to(buffer);
+            rest.reserve_exact(arrived.remaining());
+            arrived.copy_to(&mut rest);
+            Some((header, len))
+        })?;
+        if !self
+            .half
+            .pipe
+            .update(|state| state.machine.receive_and_read(&header, len))
+        {
+            buffer.set_filled(filled);
+            return None;
+        }
+        Some(rest)
     }
 
     /// Says whether the program has yet to read part of what it was given. The peer of a stream that
@@ -158,6 +214,10 @@ impl Reader {
 }
 
 impl Writer {
+    pub(crate) fn pipe(&self) -> &Pipe {
+        &self.half.pipe
+    }
+
     #[inline]
     pub(crate) fn poll_write(
         &mut self,
@@ -167,11 +227,16 @@ impl Writer {
         if self.is_congested {
             ready!(self.poll_overdue(cx));
         }
+        let mut is_holding = false;
         let written = ready!(self.half.poll(cx, |state| {
             let written = state.machine.write(slices)?;
+            is_holding = state.machine.take_has_begun_holding();
             self.is_congested = state.machine.is_congested();
             Some(written)
         }))?;
+        if is_holding {
+            self.half.pipe.dismiss_watcher();
+        }
         self.half.moved(written);
         Poll::Ready(Ok(written))
     }
@@ -246,22 +311,12 @@ impl Writer {
         self.half.pipe.lock().machine.is_eager
     }
 
-    /// Ready once the oldest send is over, or a write would fail. The carrier has the send between polls,
-    /// since it may need the frame again.
+    /// Ready once the oldest send is over, or a write would fail.
     #[cold]
     fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let pipe = &self.half.pipe;
-        let overdue = pipe.update(|state| state.machine.carrier()?.take_overdue());
-        if let Some(mut sending) = overdue {
-            let sent = sending.poll(cx);
-            let is_pending = sent.is_pending();
-            pipe.update(|state| {
-                (state.machine).use_carrier(|carrier| carrier.return_overdue(sending, sent))
-            });
-            if is_pending {
-                let refusal = |state: &mut State| state.machine.check_writable().err();
-                drop(ready!(self.half.look_or_enlist(cx, refusal)));
-            }
+        if self.half.pipe.poll_congestion(cx).is_pending() {
+            let refusal = |state: &mut State| state.machine.check_writable().err();
+            drop(ready!(self.half.look_or_enlist(cx, refusal)));
         }
         self.is_congested = false;
         Poll::Ready(())
@@ -323,7 +378,7 @@ impl Half {
         let spun = match (&mut self.assist, may_spin) {
             (Some(assist), true) => assist.poll_spin(cx, has_news),
             (Some(assist), false) => assist.poll_once(cx, has_news),
-            (None, _) => Poll::Pending,
+            (None, _) => self.pipe.leave_to_others(),
         };
         let outcome = self.look_or_enlist(cx, attempt);
         match (&outcome, spun) {
@@ -341,14 +396,7 @@ impl Half {
         cx: &Context<'_>,
         attempt: impl FnOnce(&mut State) -> Option<T>,
     ) -> Poll<T> {
-        let (outcome, _old_waker) = self.pipe.update(|state| match attempt(state) {
-            Some(output) => (Poll::Ready(output), None),
-            None => (
-                Poll::Pending,
-                state.wakers[self.side as usize].replace(cx.waker().clone()),
-            ),
-        });
-        outcome
+        self.pipe.look_or_enlist(cx, self.side, attempt)
     }
 
     #[inline]

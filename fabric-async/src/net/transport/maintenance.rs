@@ -2,18 +2,18 @@
 
 use std::future::pending;
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use crate::CancelScope;
 use tokio::net::TcpStream;
-use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::socket::read_frames;
+use super::relay::Relaying;
 use super::{Medium, Pipe, Reader, Writer, exit, halves};
+use crate::net::metrics::{self, OpenStream};
 use crate::net::proto::machine::{Phase, Progress};
-use crate::{Domain, Error, ErrorKind, Result, background};
+use crate::{CancelScope, Domain, Error, ErrorKind, Result, background};
 
 /// How long frames may pause, once their sender is known to be gone, before no more are expected.
 const LAST_FRAMES: Duration = Duration::from_millis(400);
@@ -31,6 +31,7 @@ pub(crate) struct Supports<F> {
     pub(crate) linger: Duration,
     /// It is failed when the stream fails or has ended.
     pub(crate) scope: Option<CancelScope>,
+    pub(crate) open: OpenStream,
     /// Owns what brings the frames, and is run once the stream is over to give that up.
     pub(crate) release: F,
 }
@@ -45,6 +46,7 @@ impl Pipe {
             socket,
             linger,
             scope,
+            mut open,
             release,
         } = supports;
         let socket = socket.map(Arc::new);
@@ -57,22 +59,25 @@ impl Pipe {
         let halves = halves::split(&self);
         let delivery = exit::Delivery::new(linger);
         background::detach(async move {
+            let mut relay = None;
             tokio::select! {
                 () = self.follow_phases(linger) => {}
-                () = self.keep_time() => {}
+                () = self.keep_time(&mut open) => {}
                 () = self.serve_socket(socket) => {}
+                () = self.serve_tunnel(&mut relay) => {}
                 () = self.watch_for_losses() => {}
                 () = self.prefetch() => {}
                 () = self.deliver_at_exit(delivery) => {}
             }
+            if let Some(tunnel) = self.tunnel().filter(|_| self.failure().is_none()) {
+                let _ = timeout(linger, self.drain_tunnel(tunnel, &mut relay)).await;
+            }
             self.clear_up();
-            drop(self);
+            open.report(self.lock().totals());
+            drop((self, open, relay));
             release.await;
             if let Some(scope) = scope {
-                scope.fail(Error::new(
-                    ErrorKind::ConnectionLost,
-                    "the stream has ended",
-                ));
+                scope.fail(ended());
             }
         })?;
         Ok(halves)
@@ -108,7 +113,7 @@ impl Pipe {
         }
     }
 
-    async fn keep_time(&self) {
+    async fn keep_time(&self, open: &mut OpenStream) {
         /// All streams tick together, so that a thousand wake their domain no more often than one.
         static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
         let period = self.lock().machine.keep_alive.period;
@@ -121,7 +126,18 @@ impl Pipe {
             if is_overdue {
                 self.rouse();
             }
-            self.update(|state| state.machine.tick());
+            let (has_timed_out, totals) = self.update(|state| {
+                let was_alive = state.machine.failure().is_none();
+                state.machine.tick();
+                (
+                    was_alive && state.machine.failure().is_some(),
+                    state.totals(),
+                )
+            });
+            if has_timed_out {
+                metrics::count_keep_alive_failure();
+            }
+            open.report(totals);
         }
     }
 
@@ -142,46 +158,37 @@ impl Pipe {
         }
     }
 
-    /// Reads the domain's queues, in case its thread does not.
+    /// Has frames read, in case the thread that should do that is held up.
     pub(super) fn rouse(&self) {
-        if let Medium::Fabric { peer, .. } = &self.medium {
-            peer.domain().rouse();
+        match &self.medium {
+            Medium::Fabric { peer, .. } => peer.domain().rouse(),
+            Medium::Socket { socket, .. } => socket.dismiss_watcher(),
         }
     }
 
     /// Never returns.
-    async fn serve_socket(&self, beside: Option<Arc<TcpStream>>) {
+    async fn serve_socket(self: &Arc<Self>, beside: Option<Arc<TcpStream>>) {
         match (&self.medium, beside) {
             (Medium::Fabric { peer, .. }, Some(socket)) => {
                 let error = answer_doorbell(&socket, peer.domain()).await;
                 self.update(|state| state.machine.mute(error));
             }
             (Medium::Fabric { .. }, None) => {}
-            (
-                Medium::Socket {
-                    socket,
-                    frame_size,
-                    is_backlogged,
-                },
-                _,
-            ) => {
-                let frames = read_frames(socket, *frame_size, |frame| self.receive(frame));
-                tokio::select! {
-                    Err(error) = frames => self.abort(error),
-                    () = self.write_backlog(socket, is_backlogged) => {}
-                }
+            (Medium::Socket { socket, .. }, _) => {
+                let Err(error) = self.run_socket(socket).await;
+                self.abort(error);
             }
         }
         pending().await
     }
 
-    async fn write_backlog(&self, socket: &TcpStream, is_backlogged: &Notify) {
-        loop {
-            is_backlogged.notified().await;
-            // An error shows again in the write.
-            let _ = socket.writable().await;
-            self.update(|state| state.machine.use_carrier(|carrier| carrier.tidy()));
+    /// Never returns.
+    async fn serve_tunnel(&self, relay: &mut Option<Relaying>) {
+        if let Some(tunnel) = self.tunnel() {
+            let Err(error) = self.run_tunnel(tunnel, relay).await;
+            self.abort(error);
         }
+        pending().await
     }
 
     fn clear_up(&self) {
@@ -192,6 +199,9 @@ impl Pipe {
         // It may have failed before it had a scope.
         if let (Some(scope), Some(error)) = (self.scope.get(), &failure) {
             scope.fail(error.clone());
+        }
+        if let Some(tunnel) = self.tunnel() {
+            tunnel.close(failure.clone().unwrap_or_else(ended));
         }
         let kind = failure.as_ref().map(Error::kind);
         match (failure, kind) {
@@ -207,13 +217,17 @@ impl Pipe {
         }
         // The halves may keep the socket itself for a long time yet.
         let socket = match &self.medium {
-            Medium::Fabric { doorbell, .. } => doorbell.get(),
-            Medium::Socket { socket, .. } => Some(socket),
+            Medium::Fabric { doorbell, .. } => doorbell.get().map(AsFd::as_fd),
+            Medium::Socket { socket, .. } => Some(socket.file.as_fd()),
         };
         if let Some(socket) = socket {
             let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
         }
     }
+}
+
+fn ended() -> Error {
+    Error::new(ErrorKind::ConnectionLost, "the stream has ended")
 }
 
 /// Wakes the domain for each byte that comes, and says why no more will.

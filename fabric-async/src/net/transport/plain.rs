@@ -1,11 +1,14 @@
 //! The two halves of a plain client's socket, and when closing it gives a reset.
 
+use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::net::{TcpStream, tcp};
+
+use crate::net::metrics::OpenStream;
 
 pub(crate) struct PlainReader {
     pub(crate) socket: tcp::OwnedReadHalf,
@@ -16,7 +19,8 @@ pub(crate) struct PlainWriter {
     pub(crate) socket: tcp::OwnedWriteHalf,
     /// The reader was dropped with bytes that it had taken from the socket.
     has_abandoned: Arc<AtomicBool>,
-    has_written: bool,
+    has_written: AtomicBool,
+    _open: OpenStream,
 }
 
 pub(crate) fn split(socket: TcpStream) -> (PlainReader, PlainWriter) {
@@ -28,7 +32,8 @@ pub(crate) fn split(socket: TcpStream) -> (PlainReader, PlainWriter) {
     let writer = PlainWriter {
         socket: writing,
         has_abandoned,
-        has_written: false,
+        has_written: AtomicBool::new(false),
+        _open: OpenStream::new("plain"),
     };
     (reader, writer)
 }
@@ -47,13 +52,18 @@ impl PlainReader {
 impl PlainWriter {
     #[inline]
     pub(crate) fn for_writing(&mut self) -> Pin<&mut tcp::OwnedWriteHalf> {
-        self.has_written = true;
+        *self.has_written.get_mut() = true;
         Pin::new(&mut self.socket)
+    }
+
+    pub(crate) fn try_write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.has_written.store(true, Ordering::Relaxed);
+        self.socket.try_write_vectored(slices)
     }
 
     pub(crate) fn close(self, sends_end_of_file: bool) {
         // A reset discards what the kernel has yet to send, which could be the end of a reply.
-        if !self.has_written && self.has_abandoned.load(Ordering::Relaxed) {
+        if !self.has_written.load(Ordering::Relaxed) && self.has_abandoned.load(Ordering::Relaxed) {
             reset_on_close(self.socket.as_ref(), true);
         }
         if !sends_end_of_file {

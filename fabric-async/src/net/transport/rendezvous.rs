@@ -9,7 +9,7 @@
 )]
 
 use bytes::Bytes;
-use fabric_rt::internal::{releases_dropped_regions, serves_reads_in_order};
+use fabric_rt::internal::serves_reads_in_order;
 
 use super::Pipe;
 use crate::net::Link;
@@ -36,7 +36,7 @@ enum Reclaim {
 impl RendezvousBuffer {
     pub(crate) async fn expose(link: Link, bytes: Bytes) -> Result<Self> {
         let reclaim = match link.peer()?.domain() {
-            domain if releases_dropped_regions(domain) => Reclaim::ByDomain,
+            domain if domain.revocation() != crate::Revocation::AfterEndpoints => Reclaim::ByDomain,
             domain if serves_reads_in_order(domain.provider()) => Reclaim::AfterPeer,
             _ => Reclaim::AtOnce,
         };

@@ -39,6 +39,11 @@ impl Domain {
 
     #[cold]
     fn find_route(&mut self, id: usize, address: fi_addr_t) -> Result<usize> {
+        // The peer may have connected already, and a relay cannot be connected to.
+        for connection in Vec::from_iter(self.pending.iter().map(|(connection, _)| connection)) {
+            self.greet(connection);
+        }
+        self.accept_all(id);
         let endpoint = &self.endpoints[id];
         let vector = endpoint.vector.filter(|_| endpoint.is_enabled());
         let name = self.vectors[vector.ok_or(Error::BAD_STATE)?]

@@ -5,6 +5,7 @@
 
 mod addresses;
 mod connections;
+mod direct;
 mod poller;
 mod progress;
 mod receives;
@@ -16,6 +17,7 @@ use slab::Slab;
 
 pub(crate) use self::addresses::AddressVector;
 use self::connections::Pending;
+pub use self::direct::Found;
 use self::poller::{Key, Poller};
 pub(crate) use self::receives::Search;
 use crate::completion::{Bindings, Completions};

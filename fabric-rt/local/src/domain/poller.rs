@@ -164,9 +164,15 @@ impl Poller {
     #[inline(always)]
     pub(super) fn disarm(&mut self) {
         if self.is_armed {
-            self.is_armed = false;
-            self.doorbell.wake();
+            self.wake();
             self.signal();
+        }
+    }
+
+    /// Has peers stop writing to the sockets.
+    pub(super) fn wake(&mut self) {
+        if std::mem::take(&mut self.is_armed) {
+            self.doorbell.wake();
         }
     }
 

@@ -10,7 +10,7 @@ use crate::wake::BITS;
 
 /// A quiet link is parked after about this many looks at links, its own or others. So the more are active,
 /// the sooner each goes. A domain's only active link stays.
-const PATIENCE: usize = 4096;
+pub(super) const PATIENCE: usize = 4096;
 
 impl Domain {
     /// Does one batch of work for each link that has any, and says whether one had.
@@ -136,7 +136,7 @@ impl Domain {
     }
 
     /// Serves the sockets. `true` means that there were too many for one look.
-    fn look(&mut self) -> bool {
+    pub(super) fn look(&mut self) -> bool {
         let (ready, may_have_more) = self.poller.look();
         let was_starved = !self.starved.is_empty();
         for key in std::mem::take(&mut self.starved).into_iter().chain(ready) {

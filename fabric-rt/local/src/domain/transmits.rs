@@ -31,6 +31,20 @@ impl Domain {
         Ok(())
     }
 
+    /// Sends an untagged message if it can go into the ring at once.
+    #[inline(always)]
+    pub(crate) fn try_send(
+        &mut self,
+        (endpoint, peer): (usize, fi_addr_t),
+        spans: &[Span<'_>],
+        options: &Options,
+    ) -> bool {
+        self.route(endpoint, peer).is_ok_and(|id| {
+            let (link, mut host) = self.link(id);
+            link.try_send(&mut host, None, spans, total_len(spans), options)
+        })
+    }
+
     /// Starts a read, a write or an atomic on `len` bytes of the peer's.
     #[inline]
     pub(crate) fn access(

@@ -48,15 +48,18 @@ pub(super) unsafe extern "C" fn open(
     0
 }
 
+pub(super) fn domain_table() -> *mut fi_ops {
+    table!(fi_ops { close: close_domain; bind, control, ops_open, tostr, ops_set })
+}
+
 unsafe extern "C" fn open_domain(
     _: *mut fid_fabric,
     info: *mut fi_info,
     out: *mut *mut fid_domain,
     context: *mut c_void,
 ) -> c_int {
-    let base = table!(fi_ops { close: close_domain; bind, control, ops_open, tostr, ops_set });
     let head = fid_domain {
-        fid: header(FI_CLASS_DOMAIN, context, base),
+        fid: header(FI_CLASS_DOMAIN, context, domain_table()),
         ops: table!(fi_ops_domain {
             av_open: addresses::open, cq_open: queue::open, endpoint: endpoint::open, cntr_open: counter::open,
             query_atomic: atomics::query;

@@ -23,6 +23,7 @@ type Descriptors = *mut *mut c_void;
 const NONE: Context = ptr::null_mut();
 const WITH_DATA: u64 = FI_REMOTE_CQ_DATA;
 
+#[inline]
 pub(super) fn untagged_table() -> *mut fi_ops_msg {
     entries! {
         recv(ep: Ep, start: *mut c_void, len: usize, _d: Descriptor, source: u64, context: Context) =>

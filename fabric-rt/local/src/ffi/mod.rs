@@ -29,6 +29,7 @@ macro_rules! entries {
 mod addresses;
 mod atomics;
 mod counter;
+mod direct;
 mod endpoint;
 mod entry;
 mod events;
@@ -44,6 +45,7 @@ mod wait;
 
 use std::ffi::c_int;
 
+pub use self::direct::{Direct, note_awake, parts_served};
 pub use self::entry::{library, provider};
 use crate::error::{Error, Result};
 

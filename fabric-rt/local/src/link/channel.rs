@@ -20,7 +20,7 @@ use crate::wake::{self, DOORBELL_LEN, Doorbell, Interest};
 
 const PAGE: usize = 4096;
 const CAPACITY: usize = 512 * 1024;
-const MAX_BODY: usize = MAX_EAGER + 16;
+pub(crate) const MAX_BODY: usize = MAX_EAGER + 16;
 const RING_LEN: usize = CAPACITY + (ring::PREFIX + MAX_BODY).next_multiple_of(PAGE);
 
 #[derive(Clone, Copy)]
@@ -140,13 +140,13 @@ impl Channel {
     }
 
     #[inline(always)]
-    pub(super) fn peek(&self) -> Result<Option<(Label, Slot)>> {
+    pub(crate) fn peek(&self) -> Result<Option<(Label, Slot)>> {
         let record = self.reader.peek(&self.memory, MAX_BODY)?;
         Ok(record.map(|(label, slot)| (Label::decode(label), slot)))
     }
 
     #[inline(always)]
-    pub(super) fn advance(&mut self, slot: Slot) {
+    pub(crate) fn advance(&mut self, slot: Slot) {
         if self.reader.advance(&self.memory, slot) {
             self.news |= wake::ROOM;
         }
@@ -172,6 +172,13 @@ impl Channel {
         Error::CORRUPT.unless(self.received.since(self.released).admits(bytes))?;
         self.received.add(bytes);
         Ok(())
+    }
+
+    /// Counts a message that is not kept, and so needs no credit.
+    #[inline(always)]
+    pub(super) fn pass_through(&mut self, bytes: usize) {
+        self.received.add(bytes);
+        self.release(bytes);
     }
 
     /// Gives the credit of a message back.
@@ -211,7 +218,7 @@ impl Channel {
         Error::CORRUPT.unless(returned.messages <= sent.messages && returned.bytes <= sent.bytes)
     }
 
-    pub(super) fn set_interest(&self, news: u64) {
+    pub(crate) fn set_interest(&self, news: u64) {
         Interest(self.own + 256).set(&self.memory, news);
     }
 

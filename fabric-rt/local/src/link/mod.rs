@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use slab::Slab;
 
-pub(crate) use self::channel::{Channel, Side};
+pub(crate) use self::channel::{Channel, MAX_BODY, Side};
 use self::receive::{Granted, IncomingWrite};
 use self::transmit::{Answer, Stream};
 pub(crate) use self::transmit::{Input, Operation, Options, Verb};

@@ -106,6 +106,27 @@ impl Link {
         Ok(count > 0)
     }
 
+    /// Offers `accept` the next record, if that is an untagged message and the link has nothing else to do.
+    /// Whatever is wrong with a record is left for [`read_batch`](Self::read_batch) to find.
+    #[inline(always)]
+    pub(crate) fn take_message<T>(
+        &mut self,
+        accept: impl FnOnce(sys::fi_addr_t, Span<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let (label, slot) = self.channel.peek().ok()??;
+        let is_plain = (label.kind, label.flags) == (record::MESSAGE, 0);
+        if !is_plain || self.has_output() || self.origin.is_busy.get() {
+            return None;
+        }
+        let (_, payload) = split::<2>(&self.channel.memory, slot).ok()?;
+        let (len, taken) = (payload.len(), accept(self.origin.source.get(), payload)?);
+        self.channel.pass_through(len);
+        self.channel.advance(slot);
+        self.channel.notify();
+        (self.idleness, self.deferrals) = (0, 0);
+        Some(taken)
+    }
+
     /// `false` leaves the message in the ring.
     #[inline(always)]
     fn read_message(&mut self, host: &mut Host<'_>, label: Label, slot: Slot) -> Result<bool> {

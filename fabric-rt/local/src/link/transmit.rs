@@ -42,6 +42,8 @@ pub(crate) struct Operation {
     pub(super) state: State,
     /// The bytes that have been written or fetched.
     done: usize,
+    /// A read that has been reported as cancelled, and only waits to discard its reply.
+    is_cancelled: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -122,10 +124,14 @@ impl Operation {
             options,
             state: State::Queued,
             done: 0,
+            is_cancelled: false,
         }
     }
 
-    pub(super) fn complete(self, host: &mut Host<'_>, result: Result) {
+    pub(super) fn complete(&self, host: &mut Host<'_>, result: Result) {
+        if self.is_cancelled {
+            return;
+        }
         let (event, flags) = match self.verb {
             Verb::Send { tag } => (Event::Send, flags_of_send(tag)),
             Verb::Write(_) => (Event::Write, sys::FI_RMA | sys::FI_WRITE),
@@ -152,7 +158,9 @@ impl Operation {
             0
         };
         Error::CORRUPT.unless(payload.len() <= left)?;
-        payload.scatter(&self.spans, self.done);
+        if !self.is_cancelled {
+            payload.scatter(&self.spans, self.done);
+        }
         self.done += payload.len();
         Ok(payload.len() == left)
     }
@@ -272,7 +280,7 @@ impl Link {
         Ok(())
     }
 
-    /// Cancels an operation of which nothing has been written, and says whether there was one.
+    /// Cancels an operation of which nothing has been written, or any read, and says whether there was one.
     pub(crate) fn cancel(&mut self, host: &mut Host<'_>, context: Context) -> bool {
         let is_it = |&id: &u16| {
             let operation = &self.operations[id.into()];
@@ -280,7 +288,21 @@ impl Link {
         };
         let position = self.requests.iter().position(is_it);
         let Some(id) = position.and_then(|position| self.requests.remove(position)) else {
-            return false;
+            let is_the_read = |one: &&mut Operation| {
+                one.options.report.context == context
+                    && matches!(one.verb, Verb::Read(_))
+                    && !one.is_cancelled
+            };
+            let read = self
+                .operations
+                .iter_mut()
+                .map(|(_, one)| one)
+                .find(is_the_read);
+            return read.is_some_and(|read| {
+                read.complete(host, Err(Error::CANCELLED));
+                read.is_cancelled = true;
+                true
+            });
         };
         (self.operations.remove(id.into())).complete(host, Err(Error::CANCELLED));
         true
@@ -384,6 +406,7 @@ impl Link {
                 .then_some(())?;
                 target.offset += size as u64;
                 *left -= size as u64;
+                host.completions.parts_served += 1;
                 if flags == record::LAST {
                     host.count_remote_read();
                 }

@@ -13,21 +13,25 @@ use crate::base::error::{Error, Result, TransferError, TransferResult};
 use crate::mem::{Direction, Memory};
 use crate::provider::Annotate;
 
-/// Registered memory on a GPU, or a range of it, from [registering](crate::Domain::register) a
-/// [`CudaSlice`] or an [`Allocation`].
+/// Registered memory on an NVIDIA GPU, or a range of it. This needs the `cuda` feature.
 ///
-/// It is a [`Source`] and a [`Target`]. A transfer takes it by value, so no kernel can be given it
-/// meanwhile, and first waits for the kernels that were given its [views](Self::view). To keep working
-/// on the rest, [split](Self::split_off) it.
+/// You get one by [registering](crate::Domain::register) a [`CudaSlice`] or an [`Allocation`]. It is a
+/// [`Source`] and a [`Target`], so you can pass it to any transfer. The transfer first waits for the kernels
+/// that were given the buffer's [views](Self::view).
+///
+/// A transfer takes the buffer by value, so you cannot give it to a kernel until the transfer returns it:
 ///
 /// ```compile_fail,E0382
-/// # fn send(route: fabric_rt::driver::Peer, mut buffer: fabric_rt::cuda::CudaBuffer<f32>) {
-/// let send = route.send(buffer);
+/// # fn send(peer: fabric_rt::Peer, mut buffer: fabric_rt::cuda::CudaBuffer<f32>) {
+/// let send = peer.send(buffer);
 /// let view = buffer.view_mut();
 /// # }
 /// ```
 ///
-/// What peers reach on the staged path is as for a [`DeviceRegion`].
+/// To transfer one part while kernels work on the rest, [split](Self::split_off) the buffer.
+///
+/// On the staged path, peers read and write a mirror in host memory, and not the GPU. Call
+/// [`publish`](Self::publish) before peers read, and [`collect`](Self::collect) after they have written.
 pub struct CudaBuffer<T> {
     /// It owns no memory. It is there for the events with which cudarc tracks this range's kernels.
     slice: ManuallyDrop<CudaSlice<T>>,
@@ -54,56 +58,78 @@ impl<T: Pod + DeviceRepr> CudaBuffer<T> {
         })
     }
 
-    /// The number of elements.
+    /// Returns the number of elements.
     pub fn len(&self) -> usize {
         self.slice.len()
     }
 
-    /// Whether it has no elements, which only a part that was split off can.
+    /// Returns whether the buffer has no elements. That is possible only after a [split](Self::split_off).
     pub fn is_empty(&self) -> bool {
         self.slice.is_empty()
     }
 
-    /// The GPU.
+    /// Returns the GPU that the memory is on.
     pub fn gpu(&self) -> &Gpu {
         &self.gpu
     }
 
-    /// The path that registering chose.
+    /// Returns whether the provider accesses the memory directly, or the library stages it through host
+    /// memory.
     pub fn path(&self) -> Path {
         self.range.path()
     }
 
-    /// The handle that lets a peer reach this range.
+    /// Returns the handle that a peer needs to read or write this range.
+    #[doc(alias = "fi_mr_key")]
     pub fn remote(&self) -> RemoteRegion {
         self.range.remote()
     }
 
-    /// The elements, for a kernel or a copy that reads them.
+    /// Returns a view of the elements, for a kernel or a copy that reads them.
     pub fn view(&self) -> CudaView<'_, T> {
         self.slice.as_view()
     }
 
-    /// The elements, for a kernel or a copy that writes them.
+    /// Returns a mutable view of the elements, for a kernel or a copy that writes them.
     pub fn view_mut(&mut self) -> CudaViewMut<'_, T> {
         self.slice.as_view_mut()
     }
 
-    /// The same memory as a handle that can be cloned, for prepared puts and for revoking. Nothing keeps
-    /// its transfers and this buffer's kernels apart, beyond what [`DeviceRegion`] says.
+    /// Returns the same memory as a [`DeviceRegion`], which can be cloned. You need one for prepared puts,
+    /// and to revoke peers' access.
+    ///
+    /// A transfer of the region waits for the kernels that were launched on the GPU's stream before it
+    /// started. Nothing prevents a later kernel from using this buffer while that transfer is in progress.
     pub fn region(&self) -> DeviceRegion {
         self.range.clone()
     }
 
-    /// Gives the elements from `at` on a buffer of their own. Nothing is copied, and the memory is freed
-    /// with the last of its parts.
+    /// Splits the buffer in two. `self` keeps the elements before `at`, and the returned buffer has the rest.
     ///
-    /// Both parts count as written by all that is on the GPU's stream now. So split before you launch.
+    /// Nothing is copied, and the memory is freed when its last part is dropped. A transfer of either part
+    /// waits for all the work that is on the GPU's stream at the time of the split. Therefore, split the
+    /// buffer before you launch kernels.
+    ///
+    /// ```no_run
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Access;
+    /// use fabric_async::cuda::Gpu;
+    ///
+    /// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+    /// let gpu = Gpu::open(0)?;
+    /// let mut head = domain.register(gpu.zeroed::<f32>(3072)?, Access::empty()).await?;
+    /// let tail = head.split_off(1024)?;
+    /// assert_eq!((head.len(), tail.len()), (1024, 2048));
+    ///
+    /// head.unsplit(tail)?;
+    /// assert_eq!(head.len(), 3072);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `at` is beyond the end. Nothing has changed
-    /// after an error.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if `at` is beyond the end. After an error,
+    /// the buffer is unchanged.
     pub fn split_off(&mut self, at: usize) -> Result<Self> {
         let at = at.saturating_mul(size_of::<T>());
         let (head, tail) = (self.range.slice(..at)?, self.range.slice(at..)?);
@@ -113,12 +139,12 @@ impl<T: Pod + DeviceRepr> CudaBuffer<T> {
         Ok(tail)
     }
 
-    /// Undoes [`split_off`](Self::split_off).
+    /// Joins `tail` back onto the end of this buffer, which undoes [`split_off`](Self::split_off).
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `tail` is of the same allocation, and
-    /// begins where this ends. The error gives it back.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `tail` belongs to the same allocation
+    /// and begins where this buffer ends. The error holds `tail`.
     pub fn unsplit(&mut self, mut tail: Self) -> std::result::Result<(), TransferError<Self>> {
         self.hand_kernels_to_stream();
         tail.hand_kernels_to_stream();
@@ -131,29 +157,38 @@ impl<T: Pod + DeviceRepr> CudaBuffer<T> {
         Ok(())
     }
 
-    /// Waits for this range's kernels, and lets peers see it; see [`DeviceRegion::publish`].
+    /// Waits for the kernels that write this range, makes its contents visible to peers, and returns the
+    /// buffer.
+    ///
+    /// On the staged path, this copies the range from the GPU to the mirror. That overwrites anything that
+    /// peers have written and that you have not yet [collected](Self::collect).
     ///
     /// # Errors
     ///
-    /// Fails if a kernel or the copy does.
+    /// Fails if a kernel or the copy fails. The error holds the buffer.
     ///
     /// # Cancel safety
     ///
-    /// Like a transfer it takes the buffer, since a copy that has begun goes on. Dropping the future drops
-    /// the buffer.
+    /// Dropping the future drops the buffer. A copy that has already begun continues, which is why this
+    /// method takes the buffer by value.
     pub async fn publish(self) -> TransferResult<Self> {
         self.reconcile(Direction::Outgoing, "publish").await
     }
 
-    /// Lets kernels see what peers have written; see [`DeviceRegion::collect`].
+    /// Waits for the kernels that use this range, makes what peers have written visible to later kernels, and
+    /// returns the buffer.
+    ///
+    /// On the staged path, this copies the range from the mirror to the GPU. That overwrites anything that
+    /// kernels have written and that you have not yet [published](Self::publish).
     ///
     /// # Errors
     ///
-    /// Fails if a kernel or the copy does.
+    /// Fails if a kernel or the copy fails. The error holds the buffer.
     ///
     /// # Cancel safety
     ///
-    /// As for [`publish`](Self::publish).
+    /// Dropping the future drops the buffer. A copy that has already begun continues, which is why this
+    /// method takes the buffer by value.
     pub async fn collect(self) -> TransferResult<Self> {
         self.reconcile(Direction::Incoming, "collect").await
     }

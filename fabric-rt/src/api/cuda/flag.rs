@@ -10,6 +10,7 @@ use cudarc::driver::{CudaContext, CudaStream, result};
 
 use super::Gpu;
 use super::order::make_current;
+use super::waits::add_wait;
 use crate::api::Domain;
 use crate::api::device::{DropOffThread, Mirror};
 use crate::api::memory::{Access, Region};
@@ -19,18 +20,44 @@ use crate::provider::Annotate;
 /// A stream compares by the sign of the difference, so no value may be higher.
 const HIGHEST: u64 = i64::MAX as u64;
 
-/// A number in host memory that is mapped into a GPU. It starts at 0, and should only rise.
+/// A number in host memory that both a GPU and a domain can set and wait for. This needs the `cuda` feature.
 ///
-/// With it a kernel [releases a transfer](crate::Transfer::after) while it is still running, and a
-/// stream [waits](Self::wait_on) for a transfer with no launch in between. A kernel sets it so, once all
-/// its threads have written their data:
+/// The number starts at 0, and should only ever increase. With it, a kernel can [trigger a
+/// transfer](crate::Transfer::after) while the kernel is still running, and a stream can
+/// [wait](Self::wait_on) for a transfer without the host having to launch anything in between.
+///
+/// ```no_run
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::Access;
+/// use fabric_async::cuda::{Flag, Gpu};
+///
+/// # let builder = fabric_async::Endpoint::builder().provider("local");
+/// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+/// # let to_bob = alice.insert(bob.address())?;
+/// # let inbox = bob.register(4, Access::WRITE).await?;
+/// let gpu = Gpu::open(0)?;
+/// let mut buffer = alice.register(gpu.zeroed::<u8>(4)?, Access::empty()).await?;
+/// let flag = Flag::new(&gpu, alice.domain()).await?;
+/// let write = to_bob.write(buffer.region(), inbox.remote()).after(flag.reached(1)).start();
+///
+/// // The write begins when the stream has produced the data and set the flag.
+/// gpu.stream().memcpy_htod(b"late", &mut buffer.view_mut())?;
+/// flag.set_on(gpu.stream(), 1)?;
+/// write.await?;
+/// assert_eq!(inbox.to_vec(), b"late");
+/// # Ok(()) }
+/// ```
+///
+/// A kernel that is given the flag's [`address`](Self::address) sets it as follows, once all its threads have
+/// written their data:
 ///
 /// ```c
 /// __threadfence_system();
 /// *(volatile unsigned long long *)flag = value;
 /// ```
 ///
-/// Clones share the number. Dropping the last lets every stream that waits for it go on.
+/// Clones share the number. When the last clone is dropped, every stream that is waiting for the flag
+/// continues.
 #[derive(Clone)]
 pub struct Flag(Arc<Word>);
 
@@ -38,6 +65,8 @@ struct Word {
     region: Region,
     address: u64,
     context: Arc<CudaContext>,
+    /// Work that was queued earlier sees what a card has written only after a flush.
+    needs_flush: bool,
     _pin: DropOffThread<(AwaitIdle, Mirror)>,
 }
 
@@ -45,11 +74,11 @@ struct Word {
 struct AwaitIdle(Arc<CudaContext>, Region);
 
 impl Flag {
-    /// Makes a flag for the thread of `domain` to watch.
+    /// Creates a flag that `gpu` can access, and that the thread of `domain` polls.
     ///
     /// # Errors
     ///
-    /// Fails if a page cannot be pinned.
+    /// Fails if a page of host memory cannot be pinned.
     ///
     /// # Cancel safety
     ///
@@ -64,6 +93,7 @@ impl Flag {
             Ok(Self(Arc::new(Word {
                 region: mirror.region.clone(),
                 address,
+                needs_flush: needs_flush(gpu.context())?,
                 context: Arc::clone(gpu.context()),
                 _pin: DropOffThread::new((
                     AwaitIdle(Arc::clone(gpu.context()), mirror.region.clone()),
@@ -75,54 +105,83 @@ impl Flag {
         flag.and_then(|flag| flag).during("make a flag")
     }
 
-    /// Its address on the GPU, to be passed to a kernel.
+    /// Returns the flag's address on the GPU, which you can pass to a kernel.
     pub fn address(&self) -> u64 {
         self.0.address
     }
 
-    /// Waits until it is at least `value`. The domain's thread polls it meanwhile: without rest under
-    /// [`Policy::Busy`](crate::Policy::Busy), and else at an eighth of the time that it has been idle.
+    /// Waits until the flag is at least `value`.
+    ///
+    /// The domain's thread polls the flag in the meantime. Under [`Policy::Busy`](crate::Policy::Busy) it
+    /// polls continuously. Otherwise the interval is one eighth of the time for which the domain has been
+    /// idle.
     ///
     /// # Errors
     ///
-    /// [`Closed`](crate::ErrorKind::Closed) if the domain was shut down.
+    /// Returns [`Closed`](crate::ErrorKind::Closed) if the domain was shut down.
     ///
     /// # Cancel safety
     ///
-    /// It takes nothing, so dropping it loses nothing.
+    /// This method is cancel safe, because it does not change the flag.
     pub fn reached(&self, value: u64) -> impl Future<Output = Result<()>> + Send + use<> {
         let flag = self.clone();
         async move { flag.0.region.wait_u64(0, value).await.map(drop) }
     }
 
-    /// Sets it now.
+    /// Sets the flag immediately, from the host. GPU work that was waiting for the flag sees everything that
+    /// transfers had written before this call.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for 2⁶³ or more.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if `value` is 2⁶³ or more. It also fails if
+    /// CUDA reports an error.
     pub fn set(&self, value: u64) -> Result<()> {
-        set(&self.0.region, checked(value).during("set a flag")?)
+        let value = checked(value).during("set a flag")?;
+        self.flush().during("set a flag")?;
+        set(&self.0.region, value)
     }
 
-    /// Has `stream` set it, after the work that is there now.
+    fn flush(&self) -> Result<()> {
+        if !self.0.needs_flush {
+            return Ok(());
+        }
+        make_current(&self.0.context)?;
+        let target = sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
+        let scope = sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
+        // SAFETY: it takes only values, and the context is current.
+        Ok(unsafe { sys::cuFlushGPUDirectRDMAWrites(target, scope) }.result()?)
+    }
+
+    /// Makes `stream` set the flag, after the work that is already on that stream.
     ///
     /// # Errors
     ///
-    /// As for [`set`](Self::set), and if CUDA refuses.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if `value` is 2⁶³ or more, or if the stream
+    /// belongs to another GPU or context. It also fails if CUDA reports an error.
+    #[doc(alias = "cuStreamWriteValue64")]
     pub fn set_on(&self, stream: &CudaStream, value: u64) -> Result<()> {
         (self.enqueue(sys::cuStreamWriteValue64_v2, stream, value)).during("set a flag")
     }
 
-    /// Holds what is put on `stream` from now on, until the flag is at least `value`.
+    /// Makes the work that you put on `stream` from now on wait until the flag is at least `value`. This call
+    /// itself does not wait.
     ///
-    /// CUDA may map several streams to one queue, and then holds them all. So what sets the flag should
-    /// not need this GPU, as a staged transfer does.
+    /// CUDA may map several streams to one hardware queue, and the wait then delays all of them. Whatever
+    /// sets the flag should therefore not need this GPU. A staged transfer does need it, for its copy.
+    ///
+    /// Until the wait has ended, the library frees none of this GPU's memory, because that could deadlock.
+    /// For the same reason, do not make any call that waits for the whole device.
     ///
     /// # Errors
     ///
-    /// As for [`set_on`](Self::set_on).
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if `value` is 2⁶³ or more, or if the stream
+    /// belongs to another GPU or context. It also fails if CUDA reports an error.
+    #[doc(alias = "cuStreamWaitValue64")]
     pub fn wait_on(&self, stream: &CudaStream, value: u64) -> Result<()> {
-        (self.enqueue(sys::cuStreamWaitValue64_v2, stream, value)).during("wait for a flag")
+        add_wait(stream, || {
+            self.enqueue(sys::cuStreamWaitValue64_v2, stream, value)
+        })
+        .during("wait for a flag")
     }
 
     fn enqueue(
@@ -139,6 +198,17 @@ impl Flag {
         // and a barrier before a write.
         Ok(unsafe { call(stream.cu_stream(), self.0.address, checked(value)?, 0) }.result()?)
     }
+}
+
+fn needs_flush(context: &CudaContext) -> Result<bool> {
+    use sys::CUdevice_attribute::{
+        CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS as OPTIONS,
+        CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING as ORDERING,
+    };
+    const UNORDERED: i32 = 0;
+    const FROM_THE_HOST: i32 = 1;
+    Ok(context.attribute(ORDERING)? == UNORDERED
+        && context.attribute(OPTIONS)? & FROM_THE_HOST != 0)
 }
 
 fn set(word: &Region, value: u64) -> Result<()> {

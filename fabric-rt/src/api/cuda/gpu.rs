@@ -10,6 +10,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DeviceRepr, result};
 
 use super::order::{SideStreams, make_current, or_done, synchronize};
+use super::waits::between_waits;
 use crate::api::device::{Device, DeviceMemory, Interface, PciAddress, Work};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::mem::page_size;
@@ -20,18 +21,32 @@ const OLDEST_DRIVER: i32 = 12_000;
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD_STREAM: usize = 2;
 
-/// An NVIDIA GPU, together with the stream on which you launch its kernels.
+/// An NVIDIA GPU, together with the stream on which you launch its kernels. This needs the `cuda` feature.
 ///
-/// This is a handle, and cheap to clone. As a [`Device`], its [kernels](Device::kernels) are those on
-/// that stream.
+/// A `Gpu` is a handle, and is cheap to clone. It implements [`Device`], and the [kernels](Device::kernels)
+/// that transfers wait for are those on its stream.
+///
+/// ```no_run
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::cuda::Gpu;
+/// use fabric_async::{Access, Domain};
+///
+/// let gpu = Gpu::open(0)?;
+/// // Use the network card that is nearest to the GPU.
+/// let domain = Domain::builder().for_device(gpu.clone()).build()?;
+/// let buffer = domain.register(gpu.zeroed::<f32>(1024)?, Access::READ_WRITE).await?;
+/// assert_eq!(buffer.len(), 1024);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Gpu {
     stream: Arc<CudaStream>,
     pub(super) side: Arc<SideStreams>,
 }
 
-/// New memory from [`Gpu::zeroed`]. [Registering](crate::Domain::register) it gives a
-/// [`CudaBuffer`](super::CudaBuffer).
+/// GPU memory from [`Gpu::zeroed`] that has not been registered yet. This needs the `cuda` feature.
+///
+/// [Register](crate::Domain::register) it to get a [`CudaBuffer`](super::CudaBuffer).
 #[derive(Debug)]
 pub struct Allocation<T> {
     pub(super) gpu: Gpu,
@@ -46,21 +61,25 @@ struct Allocated(Arc<CudaStream>, u64);
 struct Pinned(Arc<CudaContext>, usize);
 
 impl Gpu {
-    /// The number of GPUs that this process can see. It blocks, the first time for long.
+    /// Returns the number of GPUs that this process can see. This blocks, and the first call can take long
+    /// because it initialises the driver.
     ///
     /// # Errors
     ///
-    /// [`NoDevice`](ErrorKind::NoDevice) if there is no driver, one that is too old, or no GPU.
+    /// Returns [`NoDevice`](crate::ErrorKind::NoDevice) if the driver is missing or too old, or if there is
+    /// no GPU.
     pub fn count() -> Result<usize> {
         check_driver()?;
         Ok(usize::try_from(CudaContext::device_count()?).unwrap_or(0))
     }
 
-    /// Opens the GPU with this number, and a new stream on it. It blocks, the first time for long.
+    /// Opens the GPU with this number, counting from 0, and creates a new stream on it. This blocks, and the
+    /// first call can take long because it initialises the driver.
     ///
     /// # Errors
     ///
-    /// [`NoDevice`](ErrorKind::NoDevice) if there is no driver, one that is too old, or no such GPU.
+    /// Returns [`NoDevice`](crate::ErrorKind::NoDevice) if the driver is missing or too old, or if there is
+    /// no such GPU.
     pub fn open(ordinal: usize) -> Result<Self> {
         let open = || {
             let count = Self::count()?;
@@ -74,13 +93,16 @@ impl Gpu {
         open().during(format_args!("open GPU {ordinal}"))
     }
 
-    /// The GPU of a stream that you have. With the default stream, memory is always staged, and this waits
-    /// for the device if the context has no other.
+    /// Creates a `Gpu` from a stream that you already have.
+    ///
+    /// If you pass the default stream, the GPU's memory is always staged. In that case this call also waits
+    /// for the whole device, unless the context has another stream.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for the per-thread default stream, since tasks move
-    /// between threads, and [`NoDevice`](ErrorKind::NoDevice) if the driver is too old.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) for the per-thread default stream, which
+    /// cannot be used because tasks move between threads. Returns [`NoDevice`](crate::ErrorKind::NoDevice) if
+    /// the driver is too old.
     pub fn on_stream(stream: &Arc<CudaStream>) -> Result<Self> {
         check_driver()?;
         if stream.cu_stream().addr() == PER_THREAD_STREAM {
@@ -94,18 +116,22 @@ impl Gpu {
         })
     }
 
-    /// The stream. Make any others from its context, so that cudarc tracks what they use.
+    /// Returns the stream on which to launch kernels. Create any other streams from this stream's context, so
+    /// that cudarc tracks the memory that they use.
     pub fn stream(&self) -> &Arc<CudaStream> {
         &self.stream
     }
 
-    /// Allocates `len` zeroed elements that a network card can be given. cudarc's own allocations come
-    /// from a pool that often cannot, and are then staged. It blocks.
+    /// Allocates `len` zeroed elements, in memory that a network card can access. This blocks.
+    ///
+    /// Prefer this to cudarc's own allocations. Those come from a memory pool that a card often cannot
+    /// access, and they are then staged.
     ///
     /// # Errors
     ///
-    /// [`Exhausted`](ErrorKind::Exhausted) if the GPU has not that much memory free, and
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for no bytes at all.
+    /// Returns [`Exhausted`](crate::ErrorKind::Exhausted) if the GPU does not have that much free memory, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the size is zero.
+    #[doc(alias("cudaMalloc", "cuMemAlloc"))]
     pub fn zeroed<T: Pod + DeviceRepr>(&self, len: usize) -> Result<Allocation<T>> {
         Ok(Allocation {
             gpu: self.clone(),
@@ -114,28 +140,32 @@ impl Gpu {
         })
     }
 
-    /// Waits, without blocking a thread, for what is on `stream` at the time of this call.
+    /// Waits until the work that is on `stream` at the time of this call has finished, without blocking a
+    /// thread.
     ///
     /// # Errors
     ///
-    /// Fails if that work does, or any other on the GPU has faulted.
+    /// Fails if that work fails, or if any other work on the GPU has faulted.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future has no effect on the stream.
+    #[doc(alias = "cudaStreamSynchronize")]
     pub fn finished(&self, stream: &CudaStream) -> impl Future<Output = Result<()>> + Send + use<> {
         or_done(self.side.run(|side| Ok(side.join(stream)?)))
     }
 
-    /// Like [`finished`](Self::finished), for the work that `event` has recorded at the time of this call.
+    /// Waits until the work that `event` has recorded at the time of this call has finished, without blocking
+    /// a thread.
     ///
     /// # Errors
     ///
-    /// As for [`finished`](Self::finished).
+    /// Fails if that work fails, or if any other work on the GPU has faulted.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future has no effect on the event.
+    #[doc(alias = "cudaEventSynchronize")]
     pub fn reached(&self, event: &CudaEvent) -> impl Future<Output = Result<()>> + Send + use<> {
         or_done(self.side.run(|side| Ok(side.wait(event)?)))
     }
@@ -196,6 +226,26 @@ unsafe impl Device for Gpu {
             "allocate {len} bytes on GPU {}",
             self.context().ordinal()
         ))
+    }
+
+    fn bind_thread(&self) {
+        // It fails only after a fault, which the next transfer reports.
+        _ = make_current(self.context());
+    }
+
+    /// Sets `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`, which the verbs provider does not set. Without it, a copy
+    /// could still be in progress after its call has returned, while a network card reads the memory.
+    fn prepare_direct(&self, address: u64) -> Result<()> {
+        let (on, attribute) = (
+            1_u32,
+            sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+        );
+        // SAFETY: the attribute takes an integer, and the driver checks the address.
+        match unsafe { sys::cuPointerSetAttribute((&raw const on).cast(), attribute, address) } {
+            // Memory that was mapped by hand has no such attribute.
+            sys::CUresult::CUDA_ERROR_NOT_SUPPORTED => Ok(()),
+            result => Ok(result.result()?),
+        }
     }
 
     fn dma_buf(&self, address: u64, len: usize) -> Option<(OwnedFd, u64)> {
@@ -268,7 +318,8 @@ impl Drop for Allocated {
     fn drop(&mut self) {
         let Self(stream, address) = self;
         // SAFETY: the library has let go, and so have the kernels once the stream is idle.
-        let freed = synchronize(stream).and_then(|()| unsafe { result::free_sync(*address) });
+        let free = || unsafe { result::free_sync(*address) };
+        let freed = synchronize(stream).and_then(|()| between_waits(stream.context(), free));
         if let Err(error) = freed {
             tracing::debug!(error = %Error::from(error), "cannot free device memory");
         }
@@ -279,8 +330,8 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         let start = std::ptr::with_exposed_provenance_mut(self.1);
         // SAFETY: this is the range that was registered.
-        let unpin = |()| unsafe { sys::cuMemHostUnregister(start) }.result();
-        if let Err(error) = make_current(&self.0).and_then(unpin) {
+        let unpin = || unsafe { sys::cuMemHostUnregister(start) }.result();
+        if let Err(error) = make_current(&self.0).and_then(|()| between_waits(&self.0, unpin)) {
             tracing::debug!(error = %Error::from(error), "cannot unpin host memory");
         }
     }

@@ -1,12 +1,32 @@
-//! The memory and the streams of NVIDIA GPUs, through [`cudarc`].
+//! Transfers to and from the memory of NVIDIA GPUs, through [`cudarc`]. This needs the `cuda` feature.
 //!
-//! The driver is loaded at run time, and must be for CUDA 12 or later.
-//! Start with a [`Gpu`], register its memory, and give the [`CudaBuffer`] to any transfer.
+//! Open a [`Gpu`], allocate memory on it, and register that memory. The result is a [`CudaBuffer`], which you
+//! can pass to any transfer. A [`Flag`] lets kernels and transfers wait for each other.
+//!
+//! The NVIDIA driver is loaded at run time, and must support CUDA 12 or later.
+//!
+//! ```no_run
+//! # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+//! use fabric_async::Access;
+//! use fabric_async::cuda::Gpu;
+//!
+//! # let builder = fabric_async::Endpoint::builder().provider("local");
+//! # let (alice, bob) = (builder.open().await?, builder.open().await?);
+//! let gpu = Gpu::open(0)?;
+//! let mut buffer = alice.register(gpu.zeroed::<u8>(5)?, Access::empty()).await?;
+//! gpu.stream().memcpy_htod(b"hello", &mut buffer.view_mut())?;
+//!
+//! // The send waits for the copy, as it would for a kernel.
+//! alice.insert(bob.address())?.send(buffer).await?;
+//! assert_eq!(bob.recv().await?.unwrap(), "hello");
+//! # Ok(()) }
+//! ```
 
 mod buffer;
 mod flag;
 mod gpu;
 mod order;
+mod waits;
 
 pub use cudarc;
 use cudarc::driver::DriverError;
@@ -17,7 +37,7 @@ pub use self::flag::Flag;
 pub use self::gpu::{Allocation, Gpu};
 use crate::base::error::{Error, ErrorKind};
 
-/// Lets `?` mix cudarc's calls with ours.
+/// Lets `?` convert cudarc's errors.
 impl From<DriverError> for Error {
     fn from(DriverError(code): DriverError) -> Self {
         let (kind, meaning) = match code {

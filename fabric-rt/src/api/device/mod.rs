@@ -1,8 +1,11 @@
-//! Memory on a GPU or another accelerator, whoever makes it.
+//! Memory on a GPU or another accelerator, from any vendor.
 //!
-//! [`register`](crate::Domain::register) turns [`DeviceMemory`] into a [`DeviceRegion`], which the
-//! usual calls send, receive, read and write. It takes one of two [paths](Path). For CUDA, the `cuda`
-//! feature supplies the [`Device`] and safe ways to get the memory.
+//! [Registering](crate::Domain::register) a [`DeviceMemory`] returns a [`DeviceRegion`], which you can send,
+//! receive into, read into and write from with the usual calls. The data takes one of two [paths](Path).
+//! Either the provider accesses the device directly, or the library stages the data through host memory.
+//!
+//! For NVIDIA GPUs, use the module `cuda`, which needs the `cuda` feature. It implements [`Device`], and has
+//! safe ways to get the memory. For other hardware, implement [`Device`] yourself.
 
 mod copies;
 mod landing;
@@ -23,90 +26,162 @@ use crate::base::error::{Error, ErrorKind, Result};
 pub use crate::mem::Interface;
 pub use crate::provider::PciAddress;
 
-/// Something that a device has begun, and goes on with whether or not this is polled.
+/// A future for work that a device has started, such as a copy or a kernel. The work continues whether or not
+/// the future is polled.
 pub type Work = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
 
-/// How bytes get between a [`DeviceRegion`] and the network.
+/// The way in which data moves between a [`DeviceRegion`] and the network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Path {
-    /// The provider reaches the device's memory itself.
+    /// The provider accesses the device's memory itself.
+    #[doc(alias = "GPUDirect")]
     Direct,
-    /// They go through a *mirror* of the same size in pinned host memory.
+    /// The library copies the data through a *mirror*, which is pinned host memory of the same size as the
+    /// region.
     Staged,
 }
 
-/// What the library needs of a device. Only `interface` is needed for the direct path. The staged
-/// path, and receives on either, need `pin`, `download` and `upload`.
+/// The operations that the library needs from a GPU or another accelerator.
 ///
-/// None of the methods may block for long, except `allocate`, `pin` and `dma_buf`.
+/// The direct path needs only [`interface`](Self::interface). The staged path also needs [`pin`](Self::pin),
+/// [`download`](Self::download) and [`upload`](Self::upload), and so does receiving a message on either path.
+/// Only `allocate`, `pin` and `dma_buf` may block for long.
+///
+/// This example implements a device whose memory is really on the host, which is useful in tests:
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::device::{Device, DeviceMemory, Interface, Path, Work};
+/// use fabric_async::{Access, Result};
+///
+/// struct Simulated;
+///
+/// // SAFETY: each copy has finished before its method returns.
+/// unsafe impl Device for Simulated {
+///     fn interface(&self) -> Option<Interface> {
+///         None
+///     }
+///
+///     unsafe fn pin(&self, _start: *mut u8, _len: usize) -> Result<Box<dyn Send + Sync>> {
+///         Ok(Box::new(()))
+///     }
+///
+///     unsafe fn download(&self, from: u64, to: *mut u8, len: usize) -> Work {
+///         unsafe { std::ptr::copy(from as *const u8, to, len) };
+///         Box::pin(async { Ok(()) })
+///     }
+///
+///     unsafe fn upload(&self, from: *const u8, to: u64, len: usize) -> Work {
+///         unsafe { std::ptr::copy(from, to as *mut u8, len) };
+///         Box::pin(async { Ok(()) })
+///     }
+/// }
+///
+/// # let builder = fabric_async::Endpoint::builder().provider("local");
+/// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+/// let mut bytes = b"tensor".to_vec();
+/// let (address, len) = (bytes.as_mut_ptr() as u64, bytes.len());
+/// // SAFETY: the vector owns that range, and nothing else uses it.
+/// let memory = unsafe { DeviceMemory::new(Simulated, address, len, bytes) };
+/// let region = alice.register(memory, Access::empty()).await?;
+/// assert_eq!(region.path(), Path::Staged);
+///
+/// alice.insert(bob.address())?.send(region).await?;
+/// assert_eq!(bob.recv().await?.unwrap(), "tensor");
+/// # Ok(()) }
+/// ```
 ///
 /// # Safety
 ///
-/// Each method must do what it says. Above all, a copy's [`Work`] may end, with an error too, only once
-/// the copy touches no memory any more.
+/// Each method must do what its documentation says. In particular, the [`Work`] of a copy may finish only
+/// once the copy no longer accesses any memory. That also holds if it finishes with an error.
 #[allow(unused_variables, reason = "the defaults name the arguments")]
 pub unsafe trait Device: Send + Sync + 'static {
-    /// How libfabric knows it. With `None`, its memory is always staged.
+    /// Returns how libfabric identifies the device. If this is `None`, the device's memory is always staged.
     fn interface(&self) -> Option<Interface>;
 
-    /// Its place on the PCI tree.
+    /// Returns the device's PCI address, which is used to choose the nearest network card. The default
+    /// returns `None`.
     fn pci_address(&self) -> Option<PciAddress> {
         None
     }
 
-    /// Waits for the kernels that have been launched so far. `None` means that there are none.
+    /// Returns a future that finishes when the kernels that have been launched so far have finished. `None`,
+    /// which is the default, means that no kernel is running.
     fn kernels(&self) -> Option<Work> {
         None
     }
 
-    /// Allocates `len` zeroed bytes, for halos and windows.
+    /// Allocates `len` zeroed bytes on the device. Halos and windows get their memory this way.
     ///
     /// # Errors
     ///
-    /// Fails if the device has not that much free. The default always fails.
+    /// Fails if the device does not have that much free memory. The default always returns
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
     fn allocate(&self, len: usize) -> Result<DeviceMemory> {
         Err(cannot("allocate"))
     }
 
-    /// Exports the pages that hold a range. Gives the descriptor, and the range's offset within it.
+    /// Makes this the calling thread's current device. This is needed because libfabric calls the device's
+    /// runtime without selecting a device first. The default does nothing.
+    fn bind_thread(&self) {}
+
+    /// Prepares the allocation at `address` for access by a network card, before the library registers it.
+    /// The default does nothing.
+    ///
+    /// # Errors
+    ///
+    /// If this returns an error, the library stages the memory instead.
+    fn prepare_direct(&self, address: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// Exports the pages that hold a range of device memory as a dma-buf. Returns the file descriptor and the
+    /// range's offset within it, or `None` if the device cannot export them, which is the default.
+    #[doc(alias = "FI_MR_DMABUF")]
     fn dma_buf(&self, address: u64, len: usize) -> Option<(OwnedFd, u64)> {
         None
     }
 
-    /// Readies whole pages of host memory for copies, until the guard is dropped.
+    /// Pins whole pages of host memory, so that the device can copy to and from them. They stay pinned until
+    /// the returned guard is dropped.
     ///
     /// # Errors
     ///
-    /// Fails if they cannot be pinned. The default always fails.
+    /// Fails if the pages cannot be pinned. The default always returns
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
     ///
     /// # Safety
     ///
-    /// The pages must stay mapped until then.
+    /// The pages must stay mapped until the guard is dropped.
     unsafe fn pin(&self, start: *mut u8, len: usize) -> Result<Box<dyn Send + Sync>> {
         Err(cannot("copy"))
     }
 
-    /// Starts to copy from the device to pinned memory, without waiting for any kernel.
+    /// Starts to copy `len` bytes from the device to pinned host memory, without waiting for any kernel. The
+    /// default returns work that fails with [`Unsupported`](crate::ErrorKind::Unsupported).
     ///
     /// # Safety
     ///
-    /// Both ranges must stay valid until the work has ended.
+    /// Both ranges must stay valid until the returned work has finished.
     unsafe fn download(&self, from: u64, to: *mut u8, len: usize) -> Work {
         failed(cannot("copy"))
     }
 
-    /// Starts to copy from pinned memory to the device, without waiting for any kernel.
+    /// Starts to copy `len` bytes from pinned host memory to the device, without waiting for any kernel. The
+    /// default returns work that fails with [`Unsupported`](crate::ErrorKind::Unsupported).
     ///
     /// # Safety
     ///
-    /// As for [`download`](Self::download).
+    /// Both ranges must stay valid until the returned work has finished.
     unsafe fn upload(&self, from: *const u8, to: u64, len: usize) -> Work {
         failed(cannot("copy"))
     }
 }
 
-/// Memory on a device, ready to be [registered](crate::Domain::register).
+/// A range of memory on a device. [Register](crate::Domain::register) it to get a [`DeviceRegion`], as the
+/// example for [`Device`] shows.
 pub struct DeviceMemory {
     device: Arc<dyn Device>,
     address: u64,
@@ -115,13 +190,15 @@ pub struct DeviceMemory {
 }
 
 impl DeviceMemory {
-    /// Describes `len` bytes at `address` on `device`, which `owner` keeps alive. The library drops
-    /// `owner` once nothing can touch them, on a thread where that may block.
+    /// Describes `len` bytes at `address` on `device`, which stay allocated for as long as `owner` exists.
+    ///
+    /// The library drops `owner` once nothing can access the memory any more. It does so on a thread where
+    /// the destructor may block.
     ///
     /// # Safety
     ///
-    /// Until `owner` is dropped, the range must be memory of that device, valid for reads and writes,
-    /// in which any bytes are harmless.
+    /// Until `owner` is dropped, the range must be memory of that device and must be valid for reads and
+    /// writes. It must be harmless for the range to hold any bytes at all.
     pub unsafe fn new(
         device: impl Device,
         address: u64,
@@ -136,17 +213,22 @@ impl DeviceMemory {
         }
     }
 
-    /// Its address on the device.
+    /// Returns the device that the memory is on.
+    pub fn device(&self) -> &dyn Device {
+        &*self.device
+    }
+
+    /// Returns the address of the memory on the device.
     pub fn address(&self) -> u64 {
         self.address
     }
 
-    /// The number of bytes.
+    /// Returns the size of the memory in bytes.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it has no bytes, and so cannot be registered.
+    /// Returns whether the size is zero. Empty memory cannot be registered.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -164,7 +246,9 @@ impl<T: Send + 'static> DropOffThread<T> {
 impl<T: Send + 'static> Drop for DropOffThread<T> {
     fn drop(&mut self) {
         let value = self.0.take();
-        blocking::unblock(move || drop(value)).detach();
+        // Not in the shared pool, where many of these would starve the copies that those kernels wait for.
+        let thread = std::thread::Builder::new().name("fabric-free".into());
+        _ = thread.spawn(move || drop(value));
     }
 }
 

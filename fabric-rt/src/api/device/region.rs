@@ -15,16 +15,57 @@ use crate::mem::{Direction, Hmem, Memory};
 use crate::provider::{Annotate, Capabilities};
 use crate::runtime::Shared;
 
-/// Registered device memory, or a range of it: the counterpart of a [`Region`].
+/// Registered device memory, or a range of it. This is the counterpart of a [`Region`] for a GPU or another
+/// accelerator.
 ///
-/// Clones and [slices](Self::slice) share the memory, and keep it alive. Each is a [`Source`] and a
-/// [`Target`]. A transfer first waits for the [kernels](Device::kernels) launched before it started,
-/// unless it is given [another condition](crate::Transfer::after). When it ends, its bytes are on the
-/// device.
+/// Clones and [slices](Self::slice) share the memory, and keep it allocated. Each of them is a [`Source`] and
+/// a [`Target`], so you can pass it to any transfer. A transfer first waits for the
+/// [kernels](Device::kernels) that were launched before it started, unless you give it [another
+/// condition](crate::Transfer::after). When a read or a receive completes, its data is on the device.
 ///
-/// On the staged path, **peers read and write the mirror, not the device.** Call
-/// [`publish`](Self::publish) before they read and [`collect`](Self::collect) after they have written,
-/// and the same code is right on both paths.
+/// On the staged path, **peers read and write the mirror in host memory, and not the device.** Call
+/// [`publish`](Self::publish) before peers read, and [`collect`](Self::collect) after they have written. The
+/// same code is then correct on both paths.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::Access;
+///
+/// # use fabric_async::device::{Device, DeviceMemory, Interface, Work};
+/// # struct Simulated;
+/// # unsafe impl Device for Simulated {
+/// #     fn interface(&self) -> Option<Interface> { None }
+/// #     unsafe fn pin(&self, _: *mut u8, _: usize) -> fabric_async::Result<Box<dyn Send + Sync>> {
+/// #         Ok(Box::new(()))
+/// #     }
+/// #     unsafe fn download(&self, from: u64, to: *mut u8, len: usize) -> Work {
+/// #         unsafe { std::ptr::copy(from as *const u8, to, len) };
+/// #         Box::pin(async { Ok(()) })
+/// #     }
+/// #     unsafe fn upload(&self, from: *const u8, to: u64, len: usize) -> Work {
+/// #         unsafe { std::ptr::copy(from, to as *mut u8, len) };
+/// #         Box::pin(async { Ok(()) })
+/// #     }
+/// # }
+/// # let mut bytes = vec![0_u8; 5];
+/// # let address = bytes.as_mut_ptr() as u64;
+/// # let device_memory = unsafe { DeviceMemory::new(Simulated, address, 5, bytes) };
+/// # let builder = fabric_async::Endpoint::builder().provider("local");
+/// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+/// # let to_bob = alice.insert(bob.address())?;
+/// let region = bob.register(device_memory, Access::READ_WRITE).await?;
+///
+/// // A peer writes, and `collect` brings the data to the device.
+/// to_bob.write("hello", region.remote()).await?;
+/// region.collect().await?;
+/// assert_eq!(region.download().await?, b"hello");
+///
+/// // The data changes on the device, and `publish` lets peers read it.
+/// region.upload(b"world").await?;
+/// region.publish().await?;
+/// assert_eq!(to_bob.read(Vec::with_capacity(5), region.remote()).await?, b"world");
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct DeviceRegion {
     whole: Arc<Whole>,
@@ -116,6 +157,8 @@ impl DeviceRegion {
         }
         let interface = device.interface();
         let interface = interface.ok_or_else(|| unsupported("libfabric has no such device"))?;
+        device.bind_thread();
+        device.prepare_direct(memory.address)?;
         let attempt = |dma_buf| {
             let hmem = Hmem { interface, dma_buf };
             let owner = Arc::clone(&memory.owner);
@@ -126,7 +169,7 @@ impl DeviceRegion {
             Region::register(shared, endpoint, foreign.into(), access)
         };
         // Without a dma-buf, a network card needs a kernel module of the device's maker.
-        let exports = provider.is_hardware() && provider.library_version() >= (1, 20);
+        let exports = provider.quirks.takes_dma_buf;
         let dma_buf = exports.then(|| device.dma_buf(memory.address, memory.len));
         match dma_buf.flatten() {
             Some(dma_buf) => attempt(Some(dma_buf)).or_else(|_| attempt(None)),
@@ -134,22 +177,23 @@ impl DeviceRegion {
         }
     }
 
-    /// The number of bytes.
+    /// Returns the size of this range in bytes.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it has no bytes, which only a slice can.
+    /// Returns whether this range has no bytes. Only a slice can be empty.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// The address of its first byte on the device, for kernels.
+    /// Returns the device address of the first byte of this range, which you can pass to a kernel.
     pub fn address(&self) -> u64 {
         self.whole.memory.address + self.offset as u64
     }
 
-    /// The path that registering chose. The reason for staging is logged at the debug level.
+    /// Returns the path that was chosen when the memory was registered. If the memory is staged, the library
+    /// logs the reason at the debug level.
     pub fn path(&self) -> Path {
         match self.whole.direct {
             Some(_) => Path::Direct,
@@ -157,8 +201,11 @@ impl DeviceRegion {
         }
     }
 
-    /// The handle that lets a peer reach this range. For the memory of a halo or a window, it has no key
-    /// and grants no access.
+    /// Returns the handle that a peer needs to read or write this range.
+    ///
+    /// If the memory belongs to a halo or a window, or this is a handle from
+    /// [`without_key`](Self::without_key), the result has no key and grants no access.
+    #[doc(alias = "fi_mr_key")]
     pub fn remote(&self) -> RemoteRegion {
         match self.hides_key {
             true => {
@@ -168,65 +215,152 @@ impl DeviceRegion {
         }
     }
 
-    /// Part of this range, sharing its memory and its key.
+    /// Returns a part of this range, which shares its memory and its key.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if `range` does not lie within it.
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if `range` does not lie within this range.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = within(range, self.len).during("slice a region")?;
         Ok(self.part(range.start, range.len()))
     }
 
-    /// Ends peers' access to the whole region; see [`Region::revoke`]. It does nothing to the memory of a
-    /// halo or a window; drop that instead.
+    /// Ends peers' access to the whole region, for every clone and slice. You can still use the memory
+    /// locally.
+    ///
+    /// On software providers, a peer's transfer that has already begun still runs to its end, and
+    /// [`revoke_and_wait`](Self::revoke_and_wait) waits for that. This method does nothing to the memory of a
+    /// halo or a window, so drop the halo or window instead.
     pub fn revoke(&self) {
         if !self.hides_key {
             self.exposed().revoke();
         }
     }
 
-    /// Like [`Region::release`]. On the direct path, exposed memory may else be quarantined, still
-    /// allocated, until the endpoints that are open have closed.
+    /// Revokes the region immediately, and returns a future that finishes once no peer's transfer can access
+    /// the memory any more.
+    ///
+    /// A peer that is frozen in the middle of a transfer can delay the future until its connection closes.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`PermissionDenied`](crate::ErrorKind::PermissionDenied) if the memory belongs to a halo or a
+    /// window, or this is a handle from [`without_key`](Self::without_key).
+    ///
+    /// # Cancel safety
+    ///
+    /// The region stays revoked if the future is dropped.
+    pub fn revoke_and_wait(&self) -> impl Future<Output = Result<()>> + Send + Sync + use<> {
+        let revoked = (!self.hides_key).then(|| self.exposed().revoke_and_wait());
+        let refusal = || {
+            Error::new(
+                ErrorKind::PermissionDenied,
+                "the memory belongs to a halo or a window",
+            )
+        };
+        async move {
+            revoked.ok_or_else(refusal)?.await;
+            Ok(())
+        }
+    }
+
+    /// Revokes the region, and lets its memory be freed as soon as the last clone is dropped.
+    ///
+    /// This is for protocols that know when their peers have finished. Without it, device memory that peers
+    /// could access on the direct path may stay allocated until the endpoints that are open have closed.
     ///
     /// # Safety
     ///
-    /// As for [`Region::release`].
+    /// No peer's read, write or atomic operation on any part of the region may be in progress.
     pub unsafe fn release(&self) {
         // SAFETY: passed on from the caller.
         unsafe { self.exposed().release() };
     }
 
-    /// Waits for the kernels launched so far, and then lets peers see what this range holds.
+    /// Waits for the kernels that have been launched so far, and then makes the contents of this range
+    /// visible to peers.
     ///
-    /// On the staged path that overwrites what peers have written and was not yet collected.
+    /// On the staged path, this copies the range from the device to the mirror. That overwrites anything that
+    /// peers have written and that you have not yet [collected](Self::collect).
     ///
     /// # Errors
     ///
-    /// Fails if a kernel or the copy does.
+    /// Fails if a kernel or the copy fails.
     ///
     /// # Cancel safety
     ///
-    /// A copy that has begun goes on if the future is dropped, and can undo later changes to the range.
+    /// If the future is dropped, a copy that has already begun continues, and it can overwrite later changes
+    /// to the range.
     pub async fn publish(&self) -> Result<()> {
         let kernels = self.device().kernels();
         (self.reconcile(kernels, Direction::Outgoing).await).during("publish")
     }
 
-    /// Lets kernels launched from now on see what peers have written to this range.
+    /// Makes what peers have written to this range visible to the kernels that you launch afterwards.
     ///
-    /// On the staged path that overwrites what kernels have written and was not yet published.
+    /// On the staged path, this waits for the kernels that have been launched so far, and then copies the
+    /// range from the mirror to the device. That overwrites anything that kernels have written and that you
+    /// have not yet [published](Self::publish).
     ///
     /// # Errors
     ///
-    /// Fails if a kernel or the copy does.
+    /// Fails if a kernel or the copy fails.
     ///
     /// # Cancel safety
     ///
-    /// As for [`publish`](Self::publish).
+    /// If the future is dropped, a copy that has already begun continues, and it can overwrite later changes
+    /// to the range.
     pub async fn collect(&self) -> Result<()> {
         let kernels = (self.path() == Path::Staged).then(|| self.device().kernels());
         (self.reconcile(kernels.flatten(), Direction::Incoming).await).during("collect")
+    }
+
+    /// Waits for the kernels that have been launched so far, and then returns a copy of this range in host
+    /// memory.
+    ///
+    /// The data passes through the mirror. On the staged path, this therefore overwrites anything that peers
+    /// have written and that you have not yet [collected](Self::collect).
+    ///
+    /// # Errors
+    ///
+    /// Fails if a kernel or the copy fails.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, a copy to the mirror that has already begun continues.
+    pub fn download(&self) -> impl Future<Output = Result<Vec<u8>>> + Send + use<> {
+        let (region, kernels) = (self.clone(), self.device().kernels());
+        let copy = async move {
+            if let Some(kernels) = kernels {
+                kernels.await?;
+            }
+            region.start_copy(Direction::Outgoing).await?;
+            Ok(region.mirror()?.to_vec())
+        };
+        async { copy.await.during("download") }
+    }
+
+    /// Waits for the kernels that have been launched so far, and then copies `bytes` to the start of this
+    /// range. The data passes through the mirror.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if `bytes` is longer than this range. It also
+    /// fails if a kernel or the copy fails.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, a copy that has already begun continues.
+    pub async fn upload(&self, bytes: &[u8]) -> Result<()> {
+        let copy = async {
+            let part = self.slice(..bytes.len())?;
+            if let Some(kernels) = self.device().kernels() {
+                kernels.await?;
+            }
+            part.mirror()?.copy_from(0, bytes)?;
+            part.start_copy(Direction::Incoming).await
+        };
+        copy.await.during("upload")
     }
 
     pub(crate) async fn reconcile(
@@ -285,8 +419,11 @@ impl DeviceRegion {
         }
     }
 
-    /// The same memory, as a handle that neither shows its key in [`remote`](Self::remote) nor can
-    /// [`revoke`](Self::revoke) it. A protocol gives this to code that must not let other peers in.
+    /// Returns a handle to the same memory that does not reveal its key in [`remote`](Self::remote), and
+    /// cannot [`revoke`](Self::revoke) it.
+    ///
+    /// A protocol gives such a handle to code that may use the memory, but must not give other peers access
+    /// to it.
     #[must_use]
     pub fn without_key(mut self) -> Self {
         self.hides_key = true;

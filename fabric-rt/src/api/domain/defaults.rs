@@ -4,8 +4,10 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::{Domain, DomainBuilder, Handle};
+use crate::base::environment::{parse_duration, variable};
 use crate::base::error::Result;
-use crate::provider::{EndpointKind, LocalAddresses, Provider, Selection};
+use crate::provider::{EndpointKind, LocalAddresses, Ordering, Provider, Selection};
+use crate::runtime::Policy;
 
 /// The providers to try for traffic from `local`, best first and each once. It blocks.
 ///
@@ -58,25 +60,54 @@ pub fn candidates(name: Option<&str>, kind: EndpointKind, local: IpAddr) -> Resu
     Ok(chosen)
 }
 
-/// The shared domain on one of the [`candidates`], opened if nobody has it. It blocks.
+/// The shared domain on one of the [`candidates`], opened if nobody has it. Streams spread over several, by their
+/// `index`, and all else has the first. It blocks.
 ///
 /// # Errors
 ///
 /// Fails if the domain cannot be opened.
-pub fn default_domain(provider: &Provider) -> Result<Domain> {
-    static OPEN: Mutex<Vec<Weak<Handle>>> = Mutex::new(Vec::new());
+pub fn default_domain(provider: &Provider, index: usize) -> Result<Domain> {
+    static OPEN: Mutex<Vec<(usize, Weak<Handle>)>> = Mutex::new(Vec::new());
     let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-    open.retain(|handle| handle.strong_count() > 0);
+    open.retain(|(_, handle)| handle.strong_count() > 0);
     let fits = |handle: &Arc<Handle>| {
-        handle.shared.provider.is_same_place(provider) && !handle.shared.tasks.is_stopping()
+        *handle.shared.provider == *provider && !handle.shared.tasks.is_stopping()
     };
-    if let Some(handle) = open.iter().filter_map(Weak::upgrade).find(fits) {
+    let alike = open.iter().filter(|(other, _)| *other == index);
+    if let Some(handle) = alike.filter_map(|(_, handle)| handle.upgrade()).find(fits) {
         return Ok(Domain(handle));
     }
     let mut builder = DomainBuilder::default();
     // It may outlive the runtime of whoever happened to need it first.
     builder.thread.avoid_callers_runtime = true;
+    // Streams need no more, and a larger write with immediate data is ordered by other means.
+    builder.selection.ordering = provider
+        .quirks
+        .orders_at_a_cost
+        .then_some(Ordering::SEND_AFTER_SEND);
     let domain = builder.open(builder.selection.negotiate(provider)?)?;
-    open.push(Arc::downgrade(&domain.0));
+    open.push((index, Arc::downgrade(&domain.0)));
     Ok(domain)
+}
+
+/// A new domain on the built-in provider, even if `FI_PROVIDER` rules that out as a way to reach peers.
+///
+/// # Errors
+///
+/// Fails if the domain cannot be opened.
+pub fn built_in_domain() -> Result<Domain> {
+    let mut builder = DomainBuilder::default().provider(fabric_local::NAME);
+    builder.thread.avoid_callers_runtime = true;
+    builder.selection.ignores_environment = true;
+    builder.build()
+}
+
+/// Checks the variables that a shared domain will read when it is opened.
+///
+/// # Errors
+///
+/// Names the variable that has a bad value.
+pub fn check_domain_variables() -> Result<()> {
+    variable("FABRIC_ASYNC_SPIN", str::parse::<Policy>)?;
+    variable("FABRIC_ASYNC_SPIN_WINDOW", parse_duration).map(drop)
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use fabric_sys as sys;
 
 pub use self::builder::DomainBuilder;
-pub use self::defaults::{candidates, default_domain};
+pub use self::defaults::{built_in_domain, candidates, check_domain_variables, default_domain};
 use crate::api::memory::{Access, Registrable, Site};
 use crate::api::{Arrivals, Assist, CancelScope, Counter, Immediate};
 use crate::base::error::{Error, Result};
@@ -19,13 +19,14 @@ use crate::reactor::{Holder, Metrics, Reactor, Ticket};
 use crate::runtime::{JoinHandle, Pace};
 use crate::runtime::{Shared, registry};
 
-/// One provider on one interface, with a thread that keeps it going and runs tasks.
+/// A provider that has been opened on one network interface, with a thread that reads its completion queues
+/// and runs tasks.
 ///
-/// Listeners, connections and endpoints that name no domain share one that is opened on demand. Make
-/// your own to choose the provider or the policy, or to have several.
+/// Listeners, connections and endpoints that are not given a domain share one that the library opens on
+/// demand. Build your own to choose the network card or the spin policy, or to have several domains.
 ///
-/// This is a handle, and cheap to clone. Endpoints and join handles hold one too. When the last is
-/// dropped, the domain [shuts down](Self::shutdown) in the background.
+/// A `Domain` is a handle, and is cheap to clone. Endpoints and join handles also hold one. When the last
+/// handle is dropped, the domain [shuts down](Self::shutdown) in the background.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -38,6 +39,7 @@ use crate::runtime::{Shared, registry};
 /// domain.shutdown().await;
 /// # Ok(()) }
 /// ```
+#[doc(alias("fi_domain", "fid_domain", "fi_fabric"))]
 #[derive(Clone)]
 pub struct Domain(Arc<Handle>);
 
@@ -48,30 +50,37 @@ struct Handle {
     scoped: Option<(CancelScope, Domain)>,
 }
 
-/// libfabric's own objects behind a [`Domain`]; see [`Domain::with_raw`].
+/// Pointers to the libfabric objects behind a [`Domain`]. [`Domain::with_raw`] passes them to its closure.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct RawDomain {
-    /// The fabric.
+    /// The open fabric.
     pub fabric: *mut sys::fid_fabric,
-    /// The domain.
+    /// The open domain.
     pub domain: *mut sys::fid_domain,
-    /// What both were opened with.
+    /// The `fi_info` with which the fabric and the domain were opened.
     pub info: *const sys::fi_info,
 }
 
-/// A snapshot of each domain of this process that is running, oldest first. That includes those which
-/// the library opened for itself.
+/// Returns a snapshot of the metrics of every running domain in this process, oldest domain first.
+///
+/// The list includes the domains that the library opened on demand. This example prints them in Prometheus's
+/// text format:
 ///
 /// ```
-/// // Prometheus's text format.
-/// for domain in fabric_async::metrics() {
-///     let (id, provider) = (domain.domain_id(), domain.provider().name());
-///     for metric in domain.iter() {
+/// # fn main() -> fabric_async::Result<()> {
+/// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+/// let snapshots = fabric_async::metrics();
+/// assert!(snapshots.iter().any(|snapshot| snapshot.provider() == domain.provider()));
+///
+/// for snapshot in snapshots {
+///     let (id, provider) = (snapshot.domain_id(), snapshot.provider().name());
+///     for metric in snapshot.iter() {
 ///         let (name, value) = (metric.name(), metric.value());
 ///         println!(r#"fabric_{name}{{domain="{id}",provider="{provider}"}} {value}"#);
 ///     }
 /// }
+/// # Ok(()) }
 /// ```
 pub fn metrics() -> Vec<Metrics> {
     let mut domains = registry::all();
@@ -80,36 +89,63 @@ pub fn metrics() -> Vec<Metrics> {
 }
 
 impl Domain {
-    /// Opens a domain with the default settings; see [`DomainBuilder::build`].
+    /// Opens a domain with the default settings, on RDMA hardware if there is any and on tcp otherwise.
+    ///
+    /// This blocks for a few milliseconds, or for a few tenths of a second if it has to load libfabric.
     ///
     /// # Errors
     ///
-    /// Fails if libfabric is missing, or has no usable provider.
+    /// Returns [`NoLibrary`](crate::ErrorKind::NoLibrary) if libfabric cannot be loaded,
+    /// [`NoProvider`](crate::ErrorKind::NoProvider) if there is no usable provider, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if one of the library's environment variables has a
+    /// malformed value.
     pub fn new() -> Result<Self> {
         Self::builder().build()
     }
 
-    /// Starts to configure a domain.
+    /// Returns a builder, with which you can choose the provider, the network card and the spin policy.
     pub fn builder() -> DomainBuilder {
         DomainBuilder::default()
     }
 
-    /// The provider, with what it granted to this domain.
+    /// Returns the domain's provider, with the capabilities and limits that it granted to this domain.
     pub fn provider(&self) -> &Provider {
         &self.shared().provider
     }
 
-    /// What the domain has done so far, and what it holds now. [`metrics`](crate::metrics) gives that for
-    /// every domain.
+    /// Returns a snapshot of what the domain has done so far, and of the resources that it holds now. The
+    /// function [`metrics()`] returns one for every domain.
     pub fn metrics(&self) -> Metrics {
         self.shared().metrics()
     }
 
-    /// Runs a task on the domain's thread, where it meets its completions without a change of thread.
+    /// Runs a task on the domain's thread. That thread also reads the completions, so the task gets its
+    /// results without a switch between threads.
     ///
-    /// `tokio::net`, `tokio::time` and `tokio::spawn` work inside it. They use the runtime in which the
-    /// domain was built if that is multi-threaded, and else a small one that the library keeps. A task
-    /// that blocks holds up the whole domain.
+    /// The task must not block, because that would stall the whole domain.
+    ///
+    /// `tokio::net`, `tokio::time` and `tokio::spawn` work inside the task. They use the Tokio runtime in
+    /// which the domain was built if that runtime is multi-threaded. Otherwise they use a small runtime that
+    /// the library keeps.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Endpoint;
+    ///
+    /// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+    /// let builder = Endpoint::builder().domain(&domain);
+    /// let (client, server) = (builder.open().await?, builder.open().await?);
+    /// let to_server = client.insert(server.address())?;
+    ///
+    /// let task = domain.spawn(async move { server.recv().await });
+    /// to_server.send("hello").await?;
+    /// assert_eq!(task.await??.unwrap(), "hello");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the [`JoinHandle`] does not cancel the task. Use [`JoinHandle::abort`] for that.
     pub fn spawn<F>(&self, future: F) -> JoinHandle<F::Output>
     where
         F: Future + Send + 'static,
@@ -118,8 +154,29 @@ impl Domain {
         self.shared().tasks.spawn(future).keeping(self.0.clone())
     }
 
-    /// Like [`spawn`](Self::spawn), for a future that is not `Send`: `make` builds it on the domain's
-    /// thread. From there, [`spawn_local`](crate::spawn_local) starts more.
+    /// Runs a task whose future is not `Send` on the domain's thread.
+    ///
+    /// The closure `make` is sent to that thread, and creates the future there. The task can start further
+    /// such tasks with [`spawn_local`](crate::spawn_local). It must not block, because that would stall the
+    /// whole domain.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use std::rc::Rc;
+    ///
+    /// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+    /// let task = domain.spawn_with(|| async {
+    ///     let not_send = Rc::new(42);
+    ///     std::future::ready(()).await;
+    ///     *not_send
+    /// });
+    /// assert_eq!(task.await?, 42);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the [`JoinHandle`] does not cancel the task. Use [`JoinHandle::abort`] for that.
     pub fn spawn_with<F>(&self, make: impl FnOnce() -> F + Send + 'static) -> JoinHandle<F::Output>
     where
         F: Future + 'static,
@@ -128,12 +185,24 @@ impl Domain {
         self.shared().tasks.spawn_with(make).keeping(self.0.clone())
     }
 
-    /// Runs a future to its end on the calling thread, which drives the domain while it waits. Tokio's
-    /// types work inside it.
+    /// Runs a future to completion on the calling thread, for programs that have no async runtime of their
+    /// own.
+    ///
+    /// The calling thread makes progress on the domain while it waits. Tokio's types work inside the future.
+    ///
+    /// ```
+    /// # fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Domain;
+    ///
+    /// let domain = Domain::builder().provider("local").build()?;
+    /// let buffer = domain.block_on(domain.buffer(64))?;
+    /// assert_eq!(buffer.len(), 64);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Panics
     ///
-    /// Panics if called from asynchronous code, as Tokio's `block_on` does.
+    /// Panics if it is called from asynchronous code, as Tokio's `block_on` does.
     #[track_caller]
     pub fn block_on<F: Future>(&self, future: F) -> F::Output {
         assert!(
@@ -143,13 +212,29 @@ impl Domain {
         self.0.tokio.block_on(future)
     }
 
-    /// Takes a registered buffer of `len` bytes from the pool. At the
-    /// [pool's limit](DomainBuilder::pool_limit) it waits, in order, for others to be dropped.
+    /// Takes a buffer of `len` bytes from the domain's pool. The buffer is already registered, so no provider
+    /// needs to copy it.
+    ///
+    /// The buffer returns to the pool when it is dropped. If the pool is at its
+    /// [limit](DomainBuilder::pool_limit), this waits until other buffers are dropped, and callers are served
+    /// in order.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let builder = fabric_async::Endpoint::builder().provider("local");
+    /// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+    /// let mut buffer = alice.domain().buffer(6).await?;
+    /// buffer.copy_from_slice(b"pooled");
+    /// alice.insert(bob.address())?.send(buffer).await?;
+    /// assert_eq!(bob.recv().await?.unwrap(), "pooled");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`Exhausted`](crate::ErrorKind::Exhausted) if `len` alone is over the limit, or memory cannot
-    /// be mapped or pinned.
+    /// Returns [`Exhausted`](crate::ErrorKind::Exhausted) if `len` alone exceeds the pool's limit, or if
+    /// memory cannot be mapped or pinned. Returns [`Closed`](crate::ErrorKind::Closed) if the domain was shut
+    /// down.
     ///
     /// # Cancel safety
     ///
@@ -161,31 +246,64 @@ impl Domain {
             .on(self.provider())
     }
 
-    /// Like [`buffer`](Self::buffer), without waiting.
+    /// Takes a registered buffer of `len` bytes from the domain's pool, without waiting.
+    ///
+    /// ```
+    /// # fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Domain, ErrorKind};
+    ///
+    /// let domain = Domain::builder().provider("local").pool_limit(1 << 20).build()?;
+    /// let (first, _second) = (domain.try_buffer(1 << 19)?, domain.try_buffer(1 << 19)?);
+    /// assert_eq!(domain.try_buffer(64).unwrap_err().kind(), ErrorKind::WouldBlock);
+    ///
+    /// drop(first);
+    /// assert!(domain.try_buffer(64).is_ok());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// Also [`WouldBlock`](crate::ErrorKind::WouldBlock) at the pool's limit.
+    /// Returns [`WouldBlock`](crate::ErrorKind::WouldBlock) if the pool is at its
+    /// [limit](DomainBuilder::pool_limit). Returns [`Exhausted`](crate::ErrorKind::Exhausted) if `len` alone
+    /// exceeds that limit, or if memory cannot be mapped or pinned. Returns [`Closed`](crate::ErrorKind::Closed)
+    /// if the domain has been shut down.
     pub fn try_buffer(&self, len: usize) -> Result<Buffer> {
         Pool::try_take(self.shared(), len)
             .during("try_buffer")
             .on(self.provider())
     }
 
-    /// Registers new zeroed memory, given a length, or [other memory](Registrable). Peers
-    /// on any of the domain's endpoints get `access` to it, which may be empty. Large regions are
-    /// faulted in and pinned on another thread.
+    /// Registers memory, and gives `access` to the peers of all the domain's endpoints.
+    ///
+    /// Pass a length to get new zeroed memory, or pass [memory that you already have](Registrable). If
+    /// `access` is empty, only your own transfers can use the memory. The pages of a large region are faulted
+    /// in and pinned on another thread, so that your task does not block.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Access;
+    ///
+    /// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+    /// let zeroed = domain.register(4096, Access::READ_WRITE).await?;
+    /// assert_eq!(zeroed.to_vec(), [0; 4096]);
+    ///
+    /// let existing = domain.register(b"weights".to_vec(), Access::READ).await?;
+    /// assert_eq!(existing.to_vec(), b"weights");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) on providers that tie a region to one endpoint,
-    /// such as cxi; an endpoint's own `register` works everywhere.
-    /// [`Exhausted`](crate::ErrorKind::Exhausted) if memory cannot be mapped or pinned, or at the
-    /// [held-back limit](DomainBuilder::held_back_limit).
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) on providers that tie each region to one endpoint,
+    ///   such as cxi. The `register` method of a connection or an endpoint works on every provider.
+    /// - [`Exhausted`](crate::ErrorKind::Exhausted) if the memory cannot be mapped or pinned, or if the
+    ///   domain has reached its [held-back limit](DomainBuilder::held_back_limit).
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the memory is empty.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future drops the memory.
+    #[doc(alias("fi_mr_reg", "fi_mr_regattr"))]
     pub async fn register<M: Registrable>(
         &self,
         memory: M,
@@ -201,62 +319,137 @@ impl Domain {
             .await
     }
 
-    /// Opens a counter, to be given to an endpoint's builder.
+    /// Opens a counter of completed operations. To make it count, pass it to the `count` method of a builder
+    /// for a listener, a connection or an endpoint.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Access, CounterEvents, Endpoint};
+    ///
+    /// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+    /// # let target = Endpoint::builder().domain(&domain).open().await?;
+    /// # let region = target.register(64, Access::WRITE).await?;
+    /// let writes = domain.counter()?;
+    /// let endpoint = Endpoint::builder().domain(&domain).count(CounterEvents::WRITE, &writes).open().await?;
+    ///
+    /// endpoint.insert(target.address())?.write("hello", region.remote()).await?;
+    /// assert_eq!(writes.wait(1).await?, 1);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the provider has no counters.
+    /// Returns [`Unsupported`](crate::ErrorKind::Unsupported) if the provider has no counters.
+    #[doc(alias = "fi_cntr_open")]
     pub fn counter(&self) -> Result<Counter> {
         Counter::open(self)
     }
 
-    /// The same domain, as a handle that is tied to no stream or group.
+    /// Returns a handle to the same domain that is not tied to any stream or group.
     ///
-    /// The handle that a stream's link or a group gives you is tied to it: a wait for its
-    /// [`arrivals`](Self::arrivals), or for an [`Immediate`] that it made, fails once that stream has ended
-    /// or that group has failed. Use this one for waits that serve other peers too.
+    /// A domain handle that you get from a stream's link or from a group is tied to that stream or group.
+    /// Waiting for its [`arrivals`](Self::arrivals), or for an [`Immediate`] that it created, fails once the
+    /// stream has ended or the group has failed. Use the unscoped handle for waits that also serve other
+    /// peers.
     pub fn unscoped(&self) -> &Self {
         self.0.scoped.as_ref().map_or(self, |(_, owner)| owner)
     }
 
-    /// The immediate data of peers' writes into this domain, apart from values that are reserved.
+    /// Returns a receiver for the immediate data of peers' writes into this domain. Values that are reserved
+    /// by an [`Immediate`] go there instead.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Access;
+    ///
+    /// # let builder = fabric_async::Endpoint::builder().provider("local");
+    /// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+    /// let region = bob.register(5, Access::WRITE).await?;
+    /// let arrivals = bob.domain().arrivals();
+    /// alice.insert(bob.address())?.write("hello", region.remote()).immediate(42).await?;
+    ///
+    /// // When the value arrives, all of the data is in the region.
+    /// assert_eq!(arrivals.recv().await?, 42);
+    /// assert_eq!(region.to_vec(), b"hello");
+    /// # Ok(()) }
+    /// ```
     pub fn arrivals(&self) -> Arrivals {
         Arrivals::new(self)
     }
 
-    /// Reserves an immediate value that nobody else on this domain has, to be told to the writer.
+    /// Reserves an immediate value that nothing else on this domain uses. Tell the value to the writers, and
+    /// then wait for their writes with the [`Immediate`].
     ///
-    /// Such values are at least 2³¹, and fit 32 bits. Keep those that you choose yourself below 2³¹.
+    /// Assigned values are at least 2³¹, and fit in 32 bits. Keep the values that you choose yourself below
+    /// 2³¹.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Access;
+    ///
+    /// # let builder = fabric_async::Endpoint::builder().provider("local");
+    /// # let (alice, bob) = (builder.open().await?, builder.open().await?);
+    /// # let to_bob = alice.insert(bob.address())?;
+    /// let region = bob.register(4, Access::WRITE).await?;
+    /// let done = bob.domain().assign_immediate();
+    /// for (offset, part) in [(0, "ab"), (2, "cd")] {
+    ///     to_bob.write(part, region.remote().slice(offset..)?).immediate(done.value()).await?;
+    /// }
+    /// done.wait(2).await?;
+    /// assert_eq!(region.to_vec(), b"abcd");
+    /// # Ok(()) }
+    /// ```
     pub fn assign_immediate(&self) -> Immediate {
         Immediate::assign(self, Holder::User)
     }
 
-    /// Like [`assign_immediate`](Self::assign_immediate), but safe code cannot send the value: that takes
-    /// [`Transfer::protected_immediate`](crate::Transfer::protected_immediate). A protocol needs this if
-    /// it lends memory as a slice once the value has arrived. Waits for it do not fail with a stream or a group.
+    /// Reserves an unused immediate value that safe code cannot send.
+    ///
+    /// A writer must use the unsafe [`Transfer::protected_immediate`](crate::Transfer::protected_immediate)
+    /// to send it. A protocol needs such a value if it exposes memory as a slice once the value has arrived,
+    /// because a false signal would then be unsound. Waiting for the value does not fail when a stream or a
+    /// group does.
     pub fn assign_protected_immediate(&self) -> Immediate {
         Immediate::assign(self.unscoped(), Holder::Library)
     }
 
-    /// Reserves the immediate `value`. Arrivals of it that nobody has read yet are counted.
+    /// Reserves the immediate `value`, so that writes which carry it are counted by the returned
+    /// [`Immediate`].
+    ///
+    /// The count includes earlier arrivals of the value that nobody has read yet.
+    ///
+    /// ```
+    /// # fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::ErrorKind;
+    ///
+    /// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+    /// let reserved = domain.reserve_immediate(7)?;
+    /// assert_eq!(reserved.value(), 7);
+    /// assert_eq!(domain.reserve_immediate(7).unwrap_err().kind(), ErrorKind::AddrInUse);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`AddrInUse`](crate::ErrorKind::AddrInUse) if it is reserved or was ever assigned, and
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the provider cannot carry it, or it is one
-    /// of the library's own, from `0xFA00_0000` to `0xFAFF_FFFF`.
+    /// Returns [`AddrInUse`](crate::ErrorKind::AddrInUse) if the value is already reserved, or if the domain
+    /// has ever assigned it. Returns [`InvalidInput`](crate::ErrorKind::InvalidInput) if the provider cannot
+    /// carry the value, or if it lies in the library's own range, from `0xFA00_0000` to `0xFAFF_FFFF`.
     pub fn reserve_immediate(&self, value: u64) -> Result<Immediate> {
         Immediate::reserve(self, value)
     }
 
-    /// Lets a future of your own wait as ours do, by reading the domain's queues itself.
+    /// Returns an [`Assist`], with which a future of your own can poll the domain's completion queues while
+    /// it waits, as the library's futures do.
     pub fn assist(&self) -> Assist {
-        Assist::new(self)
+        Assist::new(self, false)
     }
 
-    /// Reads the domain's queues now, and has its thread look often for a while. Call it on hearing by
-    /// other means that a peer has sent something, where the provider
-    /// [wakes no sleeper](Provider::wakes_sleepers).
+    /// Polls the domain's completion queues now, and makes the domain's thread poll them frequently for a
+    /// while.
+    ///
+    /// This is for providers on which incoming traffic does not [wake a sleeping
+    /// thread](Provider::wakes_sleepers). Call it when you learn by other means that a peer has sent
+    /// something.
     pub fn rouse(&self) {
         let mut reactor = self.shared().lock();
         reactor.progress();
@@ -264,15 +457,30 @@ impl Domain {
         reactor.core.waiters.activity.replan();
     }
 
-    /// Shuts the domain down, whoever else has a handle, and waits until libfabric is closed.
+    /// Shuts the domain down, even if other handles to it exist, and waits until its libfabric objects are
+    /// closed.
     ///
-    /// Its tasks are cancelled first. Then each endpoint closes in good order within its time limit,
-    /// so what was sent is delivered. Whatever else is pending or comes later fails with
+    /// The domain's tasks are cancelled first. Then each endpoint delivers what was sent and closes, within
+    /// its own time limit. Any other operation that is pending, or that starts later, fails with
     /// [`Closed`](crate::ErrorKind::Closed).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::ErrorKind;
+    ///
+    /// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+    /// let task = domain.spawn(std::future::pending::<()>());
+    /// domain.shutdown().await;
+    ///
+    /// assert!(task.await.unwrap_err().is_cancelled());
+    /// assert_eq!(domain.buffer(64).await.unwrap_err().kind(), ErrorKind::Closed);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Cancel safety
     ///
-    /// Once polled, the shutdown goes on.
+    /// Once the future has been polled, the shutdown continues even if the future is dropped.
+    #[doc(alias = "fi_close")]
     pub async fn shutdown(&self) {
         let shared = self.shared();
         shared.tasks.request_stop();
@@ -281,16 +489,28 @@ impl Domain {
             .await;
     }
 
-    /// Lends libfabric's own objects to `work`, under the domain's lock.
+    /// Calls `work` with pointers to the domain's libfabric objects, while the domain's lock is held.
+    ///
+    /// ```
+    /// # fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::Domain;
+    ///
+    /// let domain = Domain::builder().provider("tcp").address([127, 0, 0, 1]).build()?;
+    /// // SAFETY: the closure only reads the domain's `fi_info`.
+    /// let depth = unsafe { domain.with_raw(|raw| (*(*raw.info).tx_attr).size) }?;
+    /// assert!(depth > 0);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`Closed`](crate::ErrorKind::Closed) if the domain was shut down.
+    /// Returns [`Closed`](crate::ErrorKind::Closed) if the domain was shut down.
     ///
     /// # Safety
     ///
-    /// `work` must not close or change these objects, nor call or drop anything of this library. What
-    /// it opens on them may be used only inside such a call, and must be closed before the domain is.
+    /// `work` must not close or change these objects, and must not call or drop anything that belongs to this
+    /// library. Any object that it opens on them may be used only inside a call to `with_raw`, and must be
+    /// closed before the domain is.
     pub unsafe fn with_raw<T>(&self, work: impl FnOnce(RawDomain) -> T) -> Result<T> {
         let mut reactor = self.shared().lock();
         let roots = reactor

@@ -8,32 +8,74 @@ use crate::api::device::{DeviceRegion, Work};
 use crate::base::error::{Error, Result};
 use crate::mem::{Body, Buffer, Direction, Memory, Message, Place};
 
-/// An owned buffer that can be sent, or written to a peer.
+/// An owned buffer that can be sent as a message or written to a peer's memory.
 ///
-/// A transfer takes its buffer by value, because the provider may go on reading it after the future
-/// is dropped. The trait is sealed.
+/// A transfer takes its buffer by value, because the provider may go on reading it after the future has been
+/// dropped. To send borrowed bytes, use [`Peer::send_slice`](crate::Peer::send_slice).
+///
+/// The trait is sealed. These types implement it:
+///
+/// - `Vec<u8>`, `[u8; N]`, `String`, `Arc<[u8]>`, [`Bytes`] and [`BytesMut`];
+/// - `&'static str`, `&'static [u8]` and `&'static [u8; N]`;
+/// - [`Buffer`], [`Message`], [`Region`](crate::Region) and [`DeviceRegion`];
+/// - `cuda::CudaBuffer`, which needs the `cuda` feature.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, receiver) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(receiver.address())?;
+/// use fabric_async::{Peer, Result, Source};
+///
+/// async fn send_counted(peer: &Peer, buffer: impl Source) -> Result<usize> {
+///     Ok(peer.send(buffer).await?.byte_len())
+/// }
+///
+/// assert_eq!(send_counted(&peer, "hello").await?, 5);
+/// assert_eq!(send_counted(&peer, 7u64.to_le_bytes()).await?, 8);
+/// # assert_eq!(receiver.recv().await?.unwrap(), "hello");
+/// # Ok(()) }
+/// ```
 #[diagnostic::on_unimplemented(
     note = "a transfer takes bytes that it can own, such as a `Vec<u8>`, an array, `Bytes` or `Buffer`; \
             `send_slice` copies borrowed ones, and `Group::send` takes numbers"
 )]
 pub trait Source: Part {
-    /// The number of bytes that a transfer of it moves.
+    /// Returns the number of bytes that sending or writing this buffer transfers.
     #[inline]
     fn byte_len(&self) -> usize {
         self.contents().len()
     }
 
-    /// Whether it is in a device's memory. A transfer of it then waits for the device, and fails if a
-    /// kernel or a copy does.
+    /// Returns whether the buffer is in the memory of a device, such as a GPU. A transfer of such a buffer
+    /// waits for the device, and fails if a kernel or a copy on the device fails.
     #[inline]
     fn is_on_device(&self) -> bool {
         self.contents().place() == Place::Device
     }
 }
 
-/// An owned buffer that can be received or read into.
+/// An owned buffer that a receive or a read can fill.
 ///
-/// Its whole capacity is offered, and afterwards its length is that of the data. The trait is sealed.
+/// The operation may use the buffer's whole capacity, and it overwrites the contents from the start.
+/// Afterwards the buffer's length is that of the data, except that regions and device buffers keep their own
+/// length. A buffer never grows, so `Vec::new()` can hold only an empty message.
+///
+/// The trait is sealed. `Vec<u8>`, [`BytesMut`], [`Buffer`], [`Region`](crate::Region) and [`DeviceRegion`]
+/// implement it. So does `cuda::CudaBuffer`, which needs the `cuda` feature.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, target) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(target.address())?;
+/// use fabric_async::Access;
+///
+/// let region = target.register(b"new".to_vec(), Access::READ).await?;
+/// let buffer = peer.read(b"old contents".to_vec(), region.remote()).await?;
+/// assert_eq!(buffer, b"new");
+/// # Ok(()) }
+/// ```
 #[diagnostic::on_unimplemented(
     note = "a transfer must own what it writes into, such as a `Vec<u8>`, `BytesMut` or `Buffer`"
 )]

@@ -9,7 +9,7 @@ mod staging;
 
 pub(crate) use lend::Part;
 pub use lend::{Source, Target};
-pub use region::Region;
+pub use region::{Region, Revocation};
 pub use region_memory::{ForeignMemory, RegionMemory};
 pub use registrable::Registrable;
 pub(crate) use registrable::Site;

@@ -13,36 +13,83 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fork::unblock;
 use crate::mem::{Backing, Hmem, Memory, Registrar, Span};
 use crate::provider::Annotate;
+use crate::reactor::Reactor;
 use crate::runtime::{Pace, Registration, Shared};
 
-/// Registered memory, or a range of it, that peers can reach through a [`RemoteRegion`].
+/// A memory region, or a range of one, that peers can read or write.
 ///
-/// A peer may write at any moment, so safe code gets copies and atomics, never a slice. Clones and
-/// [slices](Self::slice) share the memory. Each is also a [`Source`] and a [`Target`] that needs no
-/// copy, so several ranges of one region can be in flight at once.
+/// You get a region from [`Domain::register`], or from the `register` method of a connection or an endpoint.
+/// Give its [`remote`](Self::remote) handle to the peers that should access it.
 ///
-/// Access ends when the last of them is dropped, or on [`revoke`](Self::revoke). That is safe while
-/// a peer is still reading or writing: the memory is not reused until the peer has finished. On tcp and
-/// verbs it is then freed. Other providers do not show when that is; see [`RegionMemory`].
+/// A peer may write at any moment, so safe code accesses the memory through copies and atomics, never through
+/// a slice. Clones and [slices](Self::slice) of a region share its memory. Each of them is also a [`Source`]
+/// and a [`Target`], so it can be the local buffer of a transfer without a copy, and several ranges of one
+/// region can be in flight at once.
+///
+/// Peers lose access when you drop the last clone or slice, or call [`revoke`](Self::revoke). Both are safe
+/// while a peer is still reading or writing, because the library does not free the memory until no peer can
+/// touch it. [`Revocation`] describes when that is on each provider.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
-/// # let domain = fabric_async::Domain::builder().address([127, 0, 0, 1]).build()?;
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, target) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(target.address())?;
 /// use fabric_async::Access;
 ///
-/// let region = domain.register(4096, Access::READ_WRITE).await?;
+/// let region = target.register(4096, Access::READ).await?;
 /// region.copy_from(100, b"hello")?;
-/// let part = region.slice(100..105)?;
-/// assert_eq!(part.to_vec(), b"hello");
-/// // This is what a peer needs to reach those bytes.
-/// assert_eq!(part.remote().len(), 5);
+///
+/// // A real program would send this handle to the other process.
+/// let remote = region.slice(100..105)?.remote();
+/// assert_eq!(peer.read(Vec::with_capacity(5), remote).await?, b"hello");
 /// # Ok(()) }
 /// ```
+#[doc(alias = "fid_mr")]
 #[derive(Clone)]
 pub struct Region {
     whole: Arc<Whole>,
     offset: usize,
     len: usize,
+}
+
+/// What must happen before no peer can touch a revoked or dropped [`Region`] any more.
+///
+/// It depends on the provider, and [`Domain::revocation`] returns it. Until then the library keeps the memory
+/// of a dropped region allocated, and [`Region::revoke_and_wait`] keeps waiting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Revocation {
+    /// Access ends as soon as the region is revoked. This is the case on local and verbs.
+    Immediate,
+    /// The transfers that had already begun must finish, or their connections must close. This is the case on
+    /// tcp.
+    AfterTransfers,
+    /// Every endpoint that was open at the time must close, because the provider does not report when a peer
+    /// has finished. On such a provider, reuse regions instead of registering a new one for each transfer.
+    AfterEndpoints,
+}
+
+impl Domain {
+    /// Returns what must happen on this domain before no peer can touch a revoked or dropped region.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Endpoint, Revocation};
+    ///
+    /// let endpoint = Endpoint::builder().provider("local").open().await?;
+    /// assert_eq!(endpoint.domain().revocation(), Revocation::Immediate);
+    /// # Ok(()) }
+    /// ```
+    pub fn revocation(&self) -> Revocation {
+        if self.provider().quirks.region_close_lets_go {
+            Revocation::Immediate
+        } else if self.shared().lock().core.workarounds.follows_keys() {
+            Revocation::AfterTransfers
+        } else {
+            Revocation::AfterEndpoints
+        }
+    }
 }
 
 struct Whole {
@@ -141,27 +188,63 @@ impl Region {
         })
     }
 
-    /// The number of bytes.
+    /// Returns the length of this range in bytes.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it has no bytes, which only a slice can.
+    /// Returns whether this range has no bytes. Only a slice can be empty, because a whole region cannot.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// The handle that lets a peer reach this range.
+    /// Returns the handle that a peer needs to read or write this range.
+    ///
+    /// The handle of a slice has the same key as the whole region. A peer that has it must therefore be
+    /// trusted with all of the region.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// use fabric_async::{Access, RemoteRegion};
+    ///
+    /// // The target sends the handle in a message.
+    /// let region = target.register(b"published".to_vec(), Access::READ).await?;
+    /// target.insert(sender.address())?.send(region.remote().to_bytes()).await?;
+    ///
+    /// // The other side decodes it, and reads the region.
+    /// let remote = RemoteRegion::from_bytes(&sender.recv().await?.unwrap())?;
+    /// assert_eq!(peer.read(Vec::with_capacity(remote.len()), remote).await?, b"published");
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "fi_mr_key")]
     pub fn remote(&self) -> RemoteRegion {
         let range = self.offset..self.offset + self.len;
         (self.whole.remote.slice(range)).expect("a slice lies within its region")
     }
 
-    /// Part of this range, sharing its memory and its key.
+    /// Returns a part of this range, which shares its memory and its key. `range` is relative to the start of
+    /// this range.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// use fabric_async::Access;
+    ///
+    /// let region = sender.register(b"hello, world".to_vec(), Access::empty()).await?;
+    /// // A slice can be the buffer of a transfer.
+    /// peer.send(region.slice(7..)?).await?;
+    /// assert_eq!(receiver.recv().await?.unwrap(), "world");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if `range` does not lie within it.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if `range` is out of bounds.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = within(range, self.len).during("slice a region")?;
         Ok(Self {
@@ -171,19 +254,89 @@ impl Region {
         })
     }
 
-    /// Ends peers' access to the whole region, for every clone and slice. The memory stays usable
-    /// here. On software providers, a transfer that has already begun still runs to its end.
+    /// Ends peers' access to the whole region, including all its clones and slices.
+    ///
+    /// You can still use the memory locally, also as the buffer of a transfer. On some providers, such as
+    /// tcp, a peer's transfer that has already begun runs to its end. Use
+    /// [`revoke_and_wait`](Self::revoke_and_wait) to wait for that.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// peer.write("hello", remote).await?;
+    /// region.revoke();
+    ///
+    /// assert!(peer.write("again", remote).await.is_err());
+    /// assert_eq!(region.slice(..5)?.to_vec(), b"hello");
+    /// # Ok(()) }
+    /// ```
     pub fn revoke(&self) {
         let exposure = self.whole.exposure().take();
         drop(exposure);
     }
 
-    /// Like [`revoke`](Self::revoke), and lets the memory go with the last clone rather than be held
-    /// back, for protocols that know when their peers are done.
+    /// [Revokes](Self::revoke) the region at once, and returns a future that completes when no peer's
+    /// transfer can touch the memory any more.
+    ///
+    /// The domain's [`Revocation`] says what the future waits for. A peer that has frozen during a transfer
+    /// can delay it until that peer's connection closes.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// peer.write("hello", remote).await?;
+    /// region.revoke_and_wait().await;
+    ///
+    /// // No peer can change the memory now.
+    /// assert_eq!(region.slice(..5)?.to_vec(), b"hello");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Cancel safety
+    ///
+    /// The region stays revoked if the future is dropped, even if it was never polled.
+    pub fn revoke_and_wait(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
+        self.revoke();
+        let Whole { shared, remote, .. } = &*self.whole;
+        let (sender, released) = tokio::sync::oneshot::channel::<()>();
+        if !remote.access().is_empty() && !shared.provider.quirks.region_close_lets_go {
+            let marker = Backing::Foreign {
+                len: 0,
+                _owner: Box::new(sender),
+            };
+            shared.with(
+                |Reactor {
+                     registrations,
+                     core,
+                     ..
+                 }| {
+                    if let Some(marker) =
+                        registrations.quarantine_while_in_use(core, remote.key(), marker)
+                    {
+                        registrations.quarantine(core, marker);
+                    }
+                },
+            );
+        }
+        async { _ = released.await }
+    }
+
+    /// [Revokes](Self::revoke) the region, and declares that no peer is using it.
+    ///
+    /// The memory is then freed as soon as the last clone is dropped, whatever the domain's [`Revocation`].
+    /// Use this in a protocol whose acknowledgements show that the peers have finished.
     ///
     /// # Safety
     ///
-    /// No peer's read, write or atomic on any part of the region may be under way.
+    /// No peer's read, write or atomic operation on any part of the region may be in progress.
     pub unsafe fn release(&self) {
         if let Some(exposure) = &mut *self.whole.exposure() {
             exposure.is_at_risk = false;
@@ -192,12 +345,28 @@ impl Region {
         self.whole.is_released.store(true, Ordering::Relaxed);
     }
 
-    /// Fills `bytes` with a copy of what starts at `offset`. What a peer writes meanwhile may be
-    /// seen in part.
+    /// Copies bytes out of the region, starting at `offset`, until `bytes` is full.
+    ///
+    /// If a peer writes during the copy, the result may contain only part of that write.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let endpoint = local.open().await?;
+    /// # let domain = endpoint.domain();
+    /// use fabric_async::Access;
+    ///
+    /// let region = domain.register(b"hello, world".to_vec(), Access::READ).await?;
+    /// let mut word = [0; 5];
+    /// region.copy_to(7, &mut word)?;
+    /// assert_eq!(&word, b"world");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if that range does not lie within this one.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if `offset + bytes.len()` exceeds the length of this
+    /// range.
     pub fn copy_to(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let source = self
             .part(offset, bytes.len())
@@ -208,12 +377,28 @@ impl Region {
         Ok(())
     }
 
-    /// Copies `bytes` into the region, starting at `offset`.
+    /// Copies `bytes` into the region, starting at `offset`. The region's [`Access`] restricts only peers, so
+    /// this also works on a region that they may not write.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let endpoint = local.open().await?;
+    /// # let domain = endpoint.domain();
+    /// use fabric_async::Access;
+    ///
+    /// let region = domain.register(4, Access::READ).await?;
+    /// region.copy_from(1, &[7, 8])?;
+    /// assert_eq!(region.to_vec(), [0, 7, 8, 0]);
+    /// assert!(region.copy_from(3, &[7, 8]).is_err());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if that range does not lie within this one, and
-    /// [`PermissionDenied`](ErrorKind::PermissionDenied) if the memory is read-only.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if `offset + bytes.len()` exceeds the length of this
+    /// range, and [`PermissionDenied`](ErrorKind::PermissionDenied) if the memory is
+    /// [read-only](crate::ForeignMemory::read_only).
     pub fn copy_from(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let target = self.writable_part(offset, bytes.len());
         let target = target.during("copy into a region")?;
@@ -223,21 +408,38 @@ impl Region {
         Ok(())
     }
 
-    /// A copy of the whole range.
+    /// Copies the whole range into a new vector. If a peer writes during the copy, the result may contain
+    /// only part of that write.
     pub fn to_vec(&self) -> Vec<u8> {
         let mut bytes = vec![0; self.len];
         (self.copy_to(0, &mut bytes)).expect("the copy is as long as the region");
         bytes
     }
 
-    /// The eight bytes at `offset`, as an atomic.
+    /// Borrows the eight bytes at `offset` as an [`AtomicU64`].
     ///
-    /// Loads and stores are whole. libfabric does not promise that a peer's atomics and this host's
-    /// exclude each other, so let one side do all the updating.
+    /// Loads and stores are never torn. However, libfabric does not promise that a peer's atomic operations
+    /// are atomic with respect to this host's own, so let only one side update the word.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// use std::sync::atomic::Ordering;
+    ///
+    /// peer.atomic::<u64>(remote).fetch_add(5).await?;
+    /// assert_eq!(region.atomic_u64(0)?.load(Ordering::Acquire), 5);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// As for [`copy_from`](Self::copy_from), and if the address is not a multiple of eight.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if the eight bytes are out of bounds or their
+    /// address is not a multiple of eight, and [`PermissionDenied`](ErrorKind::PermissionDenied) if the
+    /// memory is read-only.
     pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
         let word = self.writable_part(offset, 8).during("atomic_u64")?;
         let word = word.start.cast::<AtomicU64>();
@@ -250,17 +452,37 @@ impl Region {
         Ok(unsafe { &*word })
     }
 
-    /// Waits until the [`atomic_u64`](Self::atomic_u64) at `offset` is at least `threshold`, and gives
-    /// its value. Nothing announces a peer's atomic, so the domain polls meanwhile.
+    /// Waits until the [word](Self::atomic_u64) at `offset` is at least `threshold`, and returns its value.
+    ///
+    /// Providers do not signal a peer's atomic operation, so the domain polls the word while a task is
+    /// waiting. The wait has no time limit.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// let finished = peer.atomic::<u64>(remote);
+    /// let workers = async {
+    ///     finished.fetch_add(1).await?;
+    ///     finished.fetch_add(1).await
+    /// };
+    /// let (value, _) = tokio::try_join!(region.wait_u64(0, 2), workers)?;
+    /// assert_eq!(value, 2);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// As for [`atomic_u64`](Self::atomic_u64), and [`Closed`](ErrorKind::Closed) if the domain was
-    /// shut down.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if the word is out of bounds or its address is not a
+    /// multiple of eight, [`PermissionDenied`](ErrorKind::PermissionDenied) if the memory is read-only, and
+    /// [`Closed`](ErrorKind::Closed) if the domain has been shut down.
     ///
     /// # Cancel safety
     ///
-    /// It takes nothing, so dropping it loses nothing.
+    /// This method is cancel safe, because it does not change the word.
     pub async fn wait_u64(&self, offset: usize, threshold: u64) -> Result<u64> {
         let word = self.atomic_u64(offset)?;
         let make_test = || {
@@ -278,17 +500,34 @@ impl Region {
         waited.await.during("wait_u64").on(&shared.provider)
     }
 
-    /// The address of the first byte.
+    /// Returns a pointer to the first byte of this range. It is valid while any clone or slice of the region
+    /// exists, but peers and transfers may be accessing the memory at the same time.
     pub fn as_ptr(&self) -> *mut u8 {
         self.span().start
     }
 
-    /// Lends the range as a plain slice, for protocols that know when nobody else is using it.
+    /// Borrows the range as a plain slice. Use this in a protocol that knows when nothing else is accessing
+    /// the memory.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let endpoint = local.open().await?;
+    /// # let domain = endpoint.domain();
+    /// use fabric_async::Access;
+    ///
+    /// let mut region = domain.register(4, Access::READ).await?;
+    /// // SAFETY: the memory is writable, no peer has the key yet, and the region has no clones.
+    /// let bytes = unsafe { region.lend() };
+    /// bytes.fill(7);
+    /// assert_eq!(region.to_vec(), [7; 4]);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Safety
     ///
-    /// The memory must not be read-only. While the slice lives, nothing else may touch the range: no
-    /// peer, no transfer, and no clone or slice of this region.
+    /// The memory must not be read-only. While the slice exists, no peer, no transfer and no clone or slice
+    /// of this region may access the range.
     pub unsafe fn lend(&mut self) -> &mut [u8] {
         // SAFETY: the range is alive and initialised, and the caller keeps all others out (rule 6).
         unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.len) }

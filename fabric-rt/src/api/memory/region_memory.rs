@@ -8,7 +8,28 @@ use bytes::Bytes;
 use crate::base::error::{Error, Result};
 use crate::mem::{Backing, Hmem, Mapping, Span};
 
-/// Memory that something else allocated: a mapped file, or another library's pool.
+/// Memory that was allocated outside this library, such as a mapped file or another library's pool.
+///
+/// Pass it to [`Domain::register`](crate::Domain::register) to make a [`Region`](crate::Region) of it without
+/// a copy. A `Vec<u8>` needs no `ForeignMemory`, because you can register it directly.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let endpoint = local.open().await?;
+/// # let domain = endpoint.domain();
+/// use fabric_async::{Access, ForeignMemory};
+///
+/// let mut numbers = vec![1u32, 2, 3];
+/// let len = size_of_val(numbers.as_slice());
+/// let start = numbers.as_mut_ptr().cast::<u8>();
+/// // SAFETY: the vector keeps the bytes in place, and from now on only the region accesses them.
+/// let memory = unsafe { ForeignMemory::new(start, len, numbers) };
+///
+/// let region = domain.register(memory, Access::READ).await?;
+/// assert_eq!(region.slice(4..8)?.to_vec(), 2u32.to_ne_bytes());
+/// # Ok(()) }
+/// ```
 pub struct ForeignMemory {
     span: Span,
     writable: bool,
@@ -16,32 +37,55 @@ pub struct ForeignMemory {
     owner: Box<dyn Send + Sync>,
 }
 
-/// Where a new region's memory comes from. It converts from a length, a `Vec<u8>`, `Bytes` and
-/// [`ForeignMemory`]. Only `Bytes` that is shared is copied.
+/// The host memory from which a new [`Region`](crate::Region) is made.
 ///
-/// On tcp and verbs, a dropped region's memory is freed as soon as no peer is in the midst of a transfer with
-/// it. Other providers do not show when that is, so there it stays allocated until every endpoint that is open
-/// has closed. A region that was made from a length then gives its pages back at once, and keeps only its
-/// addresses, so a read that has begun may get zeros for the rest.
+/// You rarely need to name this type, because [`Domain::register`](crate::Domain::register) accepts
+/// everything that converts into it: a length, a `Vec<u8>`, [`Bytes`] or [`ForeignMemory`]. The contents are
+/// copied only for a `Bytes` that is not the sole owner of its memory. The memory must not be empty.
+///
+/// On local, tcp and verbs, the memory of a dropped region is freed as soon as no peer's transfer is using
+/// it. Other providers do not report when that is, so the memory stays allocated until every endpoint that
+/// was open at the time has closed. While it waits, a region that was made from a length keeps only its
+/// address range, and returns its pages to the system at once. A peer's read that had already begun may then
+/// get zeros for the remaining bytes.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let endpoint = local.open().await?;
+/// # let domain = endpoint.domain();
+/// use fabric_async::Access;
+///
+/// let zeroed = domain.register(3, Access::READ_WRITE).await?;
+/// assert_eq!(zeroed.to_vec(), [0, 0, 0]);
+///
+/// let filled = domain.register(vec![1u8, 2, 3], Access::READ).await?;
+/// assert_eq!(filled.to_vec(), [1, 2, 3]);
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum RegionMemory {
-    /// This many new bytes.
+    /// The library allocates this many bytes, filled with zeros.
     Zeroed(usize),
-    /// The user's own.
+    /// The region uses memory that you supply.
     Foreign(ForeignMemory),
 }
 
 impl ForeignMemory {
-    /// Describes `len` bytes at `start`, which `owner` keeps alive. The library drops `owner` once
-    /// neither the provider nor a peer can touch them, which can be long after the region is dropped.
+    /// Describes `len` bytes of writable memory at `start`, which `owner` keeps alive.
+    ///
+    /// The library drops `owner` once neither the provider nor a peer can touch the memory. That can be long
+    /// after the region has been dropped.
     ///
     /// # Safety
     ///
-    /// - Until `owner` is dropped, the range must be initialised, mapped to the same pages, and
-    ///   valid for reads and writes from any thread.
-    /// - While the region's methods, a transfer or a peer may be writing to part of it, no reference
-    ///   to that part may exist; while they may be reading it, no mutable one.
+    /// - Until `owner` is dropped, the range must be initialised, must stay mapped to the same pages, and
+    ///   must be valid for reads and writes from any thread.
+    /// - While a peer, a transfer or one of the region's methods may be writing to a part of the range, no
+    ///   reference to that part may exist. While they may be reading it, no mutable reference may exist.
+    /// - A page pool lends its pages as slices. If you give the memory to a pool, nothing else may write to a
+    ///   page that is borrowed from the pool, or read a page that is borrowed mutably.
     pub unsafe fn new(start: *mut u8, len: usize, owner: impl Send + 'static) -> Self {
         Self {
             span: Span::new(start, len),
@@ -51,18 +95,54 @@ impl ForeignMemory {
         }
     }
 
-    /// Like [`new`](Self::new), for memory that must not be written.
+    /// Describes `len` bytes of read-only memory at `start`, which `owner` keeps alive until the library
+    /// drops it.
+    ///
+    /// Registering the memory with [`Access::WRITE`](crate::Access::WRITE), or writing to the resulting
+    /// region, returns [`PermissionDenied`](crate::ErrorKind::PermissionDenied).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let endpoint = local.open().await?;
+    /// # let domain = endpoint.domain();
+    /// use fabric_async::{Access, ForeignMemory};
+    ///
+    /// static TABLE: [u8; 4] = [1, 2, 3, 4];
+    /// // SAFETY: a static lives for ever, nothing writes to it, and no peer gets access.
+    /// let memory = unsafe { ForeignMemory::read_only(TABLE.as_ptr(), TABLE.len(), ()) };
+    ///
+    /// let region = domain.register(memory, Access::empty()).await?;
+    /// assert_eq!(region.to_vec(), TABLE);
+    /// assert!(region.copy_from(0, &[9]).is_err());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Safety
     ///
-    /// As for [`new`](Self::new), except that the range need only be valid for reads. If peers get
-    /// access, they or the provider must be trusted to keep to reading.
+    /// - Until `owner` is dropped, the range must be initialised, must stay mapped to the same pages, and
+    ///   must be valid for reads from any thread.
+    /// - While a peer, a transfer or one of the region's methods may be reading a part of the range, no
+    ///   mutable reference to that part may exist.
+    /// - If you give the memory to a page pool, nothing may write to a page that is borrowed from the pool.
+    /// - Not every provider stops a peer from writing. If peers get access, you must be able to trust either
+    ///   them or the provider to prevent writes.
     pub unsafe fn read_only(start: *const u8, len: usize, owner: impl Send + 'static) -> Self {
         Self {
             writable: false,
             // SAFETY: passed on from the caller; `writable` keeps every write away.
             ..unsafe { Self::new(start.cast_mut(), len, owner) }
         }
+    }
+
+    /// Returns a pointer to the whole range, which is valid for as long as this value exists.
+    pub fn as_ptr(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.span.start, self.span.len)
+    }
+
+    /// Returns `false` if the memory was described with [`read_only`](Self::read_only), and `true` otherwise.
+    pub fn is_writable(&self) -> bool {
+        self.writable
     }
 
     /// # Safety

@@ -5,15 +5,17 @@ use crate::api::memory::{Access, Region, RegionMemory};
 use crate::api::{Domain, EndpointHandle};
 use crate::base::error::Result;
 
-/// Memory that [`Domain::register`] takes. The trait is sealed.
+/// Memory that can be passed to [`Domain::register`]. The type of the memory decides the type of the result.
 ///
-/// | Given | It becomes |
+/// | You pass | You get |
 /// |---|---|
-/// | a length, or [`ForeignMemory`](crate::ForeignMemory) | a [`Region`] |
-/// | [`DeviceMemory`] | a [`DeviceRegion`] |
-/// | cudarc's `CudaSlice`, or `cuda::Allocation` | a `cuda::CudaBuffer` |
+/// | A length, a `Vec<u8>`, `Bytes` or [`ForeignMemory`](crate::ForeignMemory) | A [`Region`] |
+/// | [`DeviceMemory`] | A [`DeviceRegion`] |
+/// | cudarc's `CudaSlice`, or a `cuda::Allocation` | A `cuda::CudaBuffer` |
+///
+/// The last row needs the `cuda` feature. The trait is sealed, so other crates cannot implement it.
 pub trait Registrable: Send + Sized {
-    /// What registering gives.
+    /// The type that registering this memory returns.
     type Registered;
 
     #[doc(hidden)]

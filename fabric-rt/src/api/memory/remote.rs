@@ -14,33 +14,61 @@ const TEXT_PREFIX: &str = "region:";
 const MAX_ALIGNMENT: u64 = 16;
 
 bitflags::bitflags! {
-    /// What peers may do to a region.
+    /// The rights that peers have to a [`Region`](crate::Region).
+    ///
+    /// The rights do not restrict local use. `Access::empty()` gives a region that serves only as a local
+    /// buffer. The library checks the rights on the side that starts a transfer, and not every provider
+    /// checks them again at the target, so they do not protect against a hostile peer.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// use fabric_async::{Access, ErrorKind};
+    ///
+    /// let region = target.register(64, Access::READ).await?;
+    /// let error = peer.write("hello", region.remote()).await.unwrap_err();
+    /// assert_eq!(error.kind(), ErrorKind::PermissionDenied);
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "FI_REMOTE_READ")]
+    #[doc(alias = "FI_REMOTE_WRITE")]
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct Access: u8 {
-        /// Read it. Atomics that fetch need this.
+        /// Peers may read the region. Atomic operations that return a value need this right.
         const READ = 1;
-        /// Write it. Atomics that change it need this.
+        /// Peers may write to the region. Atomic operations that change a value need this right.
         const WRITE = 2;
-        /// Both.
+        /// Peers may both read and write the region.
         const READ_WRITE = 3;
     }
 }
 
-/// A range of a peer's memory with the key to it: all that a read, write or atomic needs.
+/// A handle to a range of a peer's memory, with the key that a read, a write or an atomic operation needs.
 ///
-/// It can travel as bytes or as text, over the fabric or any other way. Both forms are stable across
-/// releases and architectures. Whoever has the key can reach the whole region that it was cut from.
+/// The owner of the memory gets it from [`Region::remote`](crate::Region::remote), and sends it to you over
+/// the fabric or by any other means. The handle can be encoded as [bytes](Self::to_bytes), or as text with
+/// `to_string` and `parse`. Both encodings are stable across releases and architectures. With the `serde`
+/// feature, it is serialised as its text.
+///
+/// Whoever has the key can access the whole region, even if the handle describes only a slice of it. The
+/// handle does not keep the region alive.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
-/// # let domain = fabric_async::Domain::builder().address([127, 0, 0, 1]).build()?;
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let endpoint = local.open().await?;
+/// # let domain = endpoint.domain();
 /// use fabric_async::{Access, RemoteRegion};
 ///
 /// let region = domain.register(4096, Access::READ).await?;
 /// let remote = region.remote();
-/// assert_eq!(RemoteRegion::from_bytes(&remote.to_bytes())?, remote);
-/// assert_eq!(remote.to_string().parse::<RemoteRegion>()?, remote);
-/// assert!(remote.slice(4000..5000).is_err());
+/// assert_eq!((remote.len(), remote.access()), (4096, Access::READ));
+///
+/// let text = remote.to_string();
+/// assert!(text.starts_with("region:"));
+/// assert_eq!(text.parse::<RemoteRegion>()?, remote);
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -54,15 +82,27 @@ pub struct RemoteRegion {
 }
 
 impl RemoteRegion {
-    /// The length of [`to_bytes`](Self::to_bytes).
+    /// The number of bytes that [`to_bytes`](Self::to_bytes) returns.
     pub const ENCODED_LEN: usize = 27;
 
-    /// Makes a handle from what a program that uses libfabric directly has told us. `address` is
-    /// virtual or an offset, as the provider wants it, and is taken to be aligned like the memory.
+    /// Creates a handle from the key and address of a region that another program registered directly with
+    /// libfabric.
+    ///
+    /// `address` is a virtual address if the provider uses `FI_MR_VIRT_ADDR`, and an offset into the region
+    /// otherwise. When it checks an atomic operation, the library assumes that `address` has the same
+    /// alignment as the real memory.
+    ///
+    /// ```
+    /// use fabric_async::{Access, RemoteRegion};
+    ///
+    /// let remote = RemoteRegion::new(0x1234, 0, 4096, Access::READ_WRITE)?;
+    /// assert_eq!((remote.key(), remote.address(), remote.len()), (0x1234, 0, 4096));
+    /// # Ok::<(), fabric_async::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range runs past the end of the addresses.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if `address + len` overflows a `u64`.
     pub fn new(key: u64, address: u64, len: usize, access: Access) -> Result<Self> {
         Self::located(key, address, len, access, address)
     }
@@ -86,36 +126,47 @@ impl RemoteRegion {
         })
     }
 
-    /// The key.
+    /// Returns the key with which the peer's provider identifies the region.
     pub fn key(&self) -> u64 {
         self.key
     }
 
-    /// The address of the first byte, as the provider wants it: virtual, or an offset.
+    /// Returns the address of the first byte. Depending on the provider, that is a virtual address or an
+    /// offset into the region.
     pub fn address(&self) -> u64 {
         self.address
     }
 
-    /// The number of bytes.
+    /// Returns the length of the range in bytes.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it has no bytes.
+    /// Returns whether the range has no bytes.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// What the handle allows.
+    /// Returns the rights that the handle grants.
     pub fn access(&self) -> Access {
         self.access
     }
 
-    /// A handle to part of this range.
+    /// Returns a handle to a part of this range, with the same key and rights. `range` is relative to the
+    /// start of this range.
+    ///
+    /// ```
+    /// # use fabric_async::{Access, RemoteRegion};
+    /// # let remote = RemoteRegion::new(0x1234, 0, 4096, Access::READ)?;
+    /// let part = remote.slice(1024..2048)?;
+    /// assert_eq!((part.address(), part.len()), (remote.address() + 1024, 1024));
+    /// assert!(part.slice(..1025).is_err());
+    /// # Ok::<(), fabric_async::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if `range` does not lie within it.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if `range` is out of bounds.
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = within(range, self.len).during("slice a remote region")?;
@@ -128,8 +179,20 @@ impl RemoteRegion {
         })
     }
 
-    /// Serialises the handle: a version, the access and the alignment, a byte each, then the key,
-    /// the address and the length as little-endian `u64`.
+    /// Encodes the handle as bytes, which [`from_bytes`](Self::from_bytes) decodes.
+    ///
+    /// The first three bytes are the format's version, the access rights and the real address modulo 16. The
+    /// key, the address and the length follow, each as a little-endian `u64`.
+    ///
+    /// ```
+    /// # use fabric_async::Access;
+    /// use fabric_async::RemoteRegion;
+    ///
+    /// # let remote = RemoteRegion::new(0x1234, 0, 4096, Access::READ)?;
+    /// let bytes = remote.to_bytes();
+    /// assert_eq!(RemoteRegion::from_bytes(&bytes)?, remote);
+    /// # Ok::<(), fabric_async::Error>(())
+    /// ```
     pub fn to_bytes(&self) -> [u8; Self::ENCODED_LEN] {
         let mut bytes = [0; Self::ENCODED_LEN];
         bytes[..3].copy_from_slice(&[FORMAT_VERSION, self.access.bits(), self.phase]);
@@ -138,11 +201,12 @@ impl RemoteRegion {
         bytes
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    /// Decodes a handle that [`to_bytes`](Self::to_bytes) encoded. It does not check that the region exists.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the bytes are malformed or of an unknown version.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if `bytes` is not exactly
+    /// [`ENCODED_LEN`](Self::ENCODED_LEN) bytes long, is malformed, or has an unknown version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         Self::decode(bytes).during("read a remote region")
     }

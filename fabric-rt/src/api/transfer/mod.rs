@@ -21,45 +21,79 @@ use crate::provider::Annotate;
 use crate::reactor::{Handoff, Outcome, Reactor, Ticket};
 use crate::runtime::{Pace, Wait, budget};
 
-/// What it means for a send or a write to have completed.
+/// How far a send or a write must have got before its [`Transfer`] completes. Choose a level with
+/// [`Transfer::completion`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CompletionLevel {
-    /// The provider has taken it, and the buffer is free. A transfer of up to the
-    /// [inject size](crate::Provider::inject_size) completes at once. The default for sends.
+    /// The provider has taken the data, and the buffer can be reused. A transfer of up to the [inject
+    /// size](crate::Provider::inject_size) completes at once, unless it has to be queued. This is the default
+    /// for sends.
+    #[doc(alias = "FI_INJECT_COMPLETE")]
     Injected,
-    /// It has reached the peer's host, as far as the provider can tell.
+    /// The data has reached the peer's host, as far as the provider can tell.
+    #[doc(alias = "FI_TRANSMIT_COMPLETE")]
     Transmitted,
-    /// It is in the peer's memory. The default for writes, because at the lower levels a wrong key
-    /// can pass for success.
+    /// The data is in the peer's memory. This is the default for writes, because at the other levels a write
+    /// with a wrong key can appear to succeed.
+    #[doc(alias = "FI_DELIVERY_COMPLETE")]
     Delivered,
 }
 
-/// A send, a write, a read or a batch of them. It gives its buffer back when it is over.
+/// The future of a send, a write, a read or a [`Batch`](crate::Batch). It owns the buffer, and returns it on
+/// completion.
 ///
-/// It does nothing until it is polled or [started](Self::start). That gives it its place among the
-/// transfers to the same peer, and from then on it proceeds whether or not it is polled again. If too
-/// many are in flight, it waits for its turn.
+/// The methods of [`Peer`] create transfers, and the methods here set their options. A transfer does nothing
+/// until it is first polled or [started](Self::start). That moment fixes its order among the transfers to the
+/// same peer, and from then on it proceeds even if it is not polled again. If too many transfers are in
+/// flight to the peer, the library queues it until there is room.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let local = fabric_async::Endpoint::builder().provider("local");
+/// # let (sender, receiver) = (local.open().await?, local.open().await?);
+/// # let peer = sender.insert(receiver.address())?;
+/// use std::time::Duration;
+///
+/// use fabric_async::CompletionLevel;
+///
+/// let buffer = peer
+///     .send(b"hello".to_vec())
+///     .immediate(7)
+///     .completion(CompletionLevel::Delivered)
+///     .timeout(Duration::from_secs(10))
+///     .await?;
+/// assert_eq!(buffer, b"hello");
+/// assert_eq!(receiver.recv().await?.unwrap().envelope().immediate(), Some(7));
+/// # Ok(()) }
+/// ```
 ///
 /// # Errors
 ///
-/// The [`TransferError`] has the buffer too, unless the provider may still be using it.
+/// The [`TransferError`] contains the buffer, unless the provider may still be using it.
 ///
 /// | Kind | Cause |
 /// |---|---|
-/// | `InvalidInput`, `PermissionDenied` | The remote range is too short, or lacks the right |
-/// | `MessageTooLarge`, `Unsupported` | The provider cannot do it, or an untagged message exceeds `max_send_size` |
-/// | `TimedOut` | Its [time limit](Self::timeout) ran out. It may still happen |
+/// | `InvalidInput` | The remote range or the buffer is too short, an option is invalid, or the peer was removed |
+/// | `PermissionDenied` | The remote range lacks the necessary right |
+/// | `MessageTooLarge` | The message exceeds the provider's limit, or has no tag and exceeds `max_send_size` |
+/// | `Unsupported` | The provider lacks the operation or one of its options |
+/// | `Exhausted` | There was no memory for a copy that the provider needs |
+/// | `TimedOut` | The [time limit](Self::timeout) expired. The transfer may still take effect |
 /// | `ConnectionLost`, `Closed` | The link broke, or was closed on this side |
 ///
-/// If the peer came from a stream's link or from a group, the transfer also fails when that does, with the
-/// same error. The part of it that had been posted may still happen.
+/// Providers report a wrong or revoked key differently: `local` returns `PermissionDenied`, whereas tcp and
+/// verbs drop the link and return `ConnectionLost`.
+///
+/// If the peer came from a stream's link or from a group, the transfer also fails when that stream or group
+/// does, with the same error. Any part that had already been posted may still take effect.
 ///
 /// # Cancel safety
 ///
-/// Dropping it is always safe: the library keeps the buffer for as long as the provider needs it. A
-/// transfer that was still waiting for its turn does not happen; any other happens whole. To know
-/// which, use [`try_detach`](Self::try_detach).
+/// Dropping a transfer is always memory safe, because the library keeps the buffer for as long as the
+/// provider needs it. If the transfer was still queued, it does not happen. If any part had been posted, all
+/// of it goes ahead. Dropping does not tell you which was the case; use [`try_detach`](Self::try_detach) if
+/// you need to know.
 #[must_use = "a transfer does nothing until it is awaited"]
 pub struct Transfer<B: Send + 'static> {
     // Declared before the buffers, so that their registrations close first.
@@ -116,20 +150,66 @@ impl<B: Send + 'static> Transfer<B> {
         }
     }
 
-    /// Gives a send a tag, so that only a receive for that tag takes it. It needs
-    /// [`TAGGED`](crate::Capabilities::TAGGED). To a rank of a group, it must be below `Group::TAG_LIMIT`.
+    /// Gives a send a tag, so that only a receive whose [`Filter`](crate::Filter) accepts that tag gets the
+    /// message.
+    ///
+    /// The transfer fails with [`Unsupported`](ErrorKind::Unsupported) if the provider lacks the
+    /// [`TAGGED`](crate::Capabilities::TAGGED) capability. It fails with
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if it is not a send, or if the tag has more bits than the
+    /// provider supports. On a group's endpoint, the tag must be below `Group::TAG_LIMIT`.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// use fabric_async::Filter;
+    ///
+    /// let one = receiver.recv_matching(Vec::with_capacity(64), Filter::tag(1));
+    /// let two = receiver.recv_matching(Vec::with_capacity(64), Filter::tag(2));
+    /// peer.send("for two").tag(2).await?;
+    /// peer.send("for one").tag(1).await?;
+    ///
+    /// assert_eq!(one.await?.unwrap().buffer(), b"for one");
+    /// assert_eq!(two.await?.unwrap().buffer(), b"for two");
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "fi_tsend")]
+    #[doc(alias = "fi_tsendmsg")]
+    #[doc(alias = "fi_tinject")]
     #[inline]
     pub fn tag(mut self, tag: u64) -> Self {
         self.options.tag = Some(tag);
         self
     }
 
-    /// Attaches immediate data, which must fit the provider's
-    /// [`immediate_size`](crate::Provider::immediate_size).
+    /// Attaches immediate data, a number that the peer receives separately from the bytes.
     ///
-    /// On a send, it comes with the message. On a write, the peer sees one [arrival](crate::Arrivals)
-    /// once every byte has landed, even if the write was split or is a batch. A write cannot have a
-    /// value from `0xFA00_0000` to `0xFAFF_FFFF`, which halos, rings and epochs use.
+    /// The receiver of a send finds the value in the message's [`Envelope`](crate::Envelope). The target of a
+    /// write gets it once through [`Arrivals`](crate::Arrivals) or an [`Immediate`](crate::Immediate), after
+    /// every byte is in memory. That is also so if the write was split or is a batch.
+    ///
+    /// The transfer fails with [`InvalidInput`](ErrorKind::InvalidInput) if it is a read or a batch that ends
+    /// in one, or if the value does not fit the provider's
+    /// [`immediate_size`](crate::Provider::immediate_size). A write also fails if its value is from
+    /// `0xFA00_0000` to `0xFAFF_FFFF`, because halos, rings and epochs use that range.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// peer.write("hello", remote).immediate(42).await?;
+    ///
+    /// assert_eq!(target.domain().arrivals().recv().await?, 42);
+    /// assert_eq!(region.slice(..5)?.to_vec(), b"hello");
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "fi_senddata")]
+    #[doc(alias = "fi_writedata")]
+    #[doc(alias = "FI_REMOTE_CQ_DATA")]
     #[inline]
     pub fn immediate(mut self, value: u64) -> Self {
         self.options.immediate = Some(value);
@@ -137,44 +217,124 @@ impl<B: Send + 'static> Transfer<B> {
         self
     }
 
-    /// Sets what completion means for a send or a write.
+    /// Sets how far a send or a write must have got before the transfer completes.
+    ///
+    /// The default is [`CompletionLevel::Injected`] for sends and [`CompletionLevel::Delivered`] for writes.
+    /// Reads ignore the setting. On a datagram endpoint, `Delivered` makes the transfer fail with
+    /// [`Unsupported`](ErrorKind::Unsupported).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// use fabric_async::CompletionLevel;
+    ///
+    /// // This completes only when the message is in the receiver's memory.
+    /// peer.send("hello").completion(CompletionLevel::Delivered).await?;
+    /// assert_eq!(receiver.recv().await?.unwrap(), "hello");
+    /// # Ok(()) }
+    /// ```
     #[inline]
     pub fn completion(mut self, level: CompletionLevel) -> Self {
         self.options.level = Some(level);
         self
     }
 
-    /// Holds the transfer until all earlier ones to this peer have completed there. It needs
-    /// [`FENCE`](crate::Capabilities::FENCE).
+    /// Delays the transfer until all earlier transfers to this peer have completed at the peer.
+    ///
+    /// The transfer fails with [`Unsupported`](ErrorKind::Unsupported) if the provider lacks the
+    /// [`FENCE`](crate::Capabilities::FENCE) capability, or if it is a write with immediate data on cxi.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// let write = peer.write("hello", remote).start();
+    /// peer.send("written").fence().await?;
+    ///
+    /// assert_eq!(target.recv().await?.unwrap(), "written");
+    /// assert_eq!(region.slice(..5)?.to_vec(), b"hello");
+    /// write.await?;
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "FI_FENCE")]
     pub fn fence(mut self) -> Self {
         self.options.is_fenced = true;
         self
     }
 
-    /// Sets a time limit in place of the endpoint's. A send on a connection has none otherwise. The
-    /// limit fires up to 50 ms late, and a transfer that had been posted may still happen.
+    /// Sets a time limit for this transfer, which replaces that of the peer or the endpoint. Without this
+    /// call, a send on a connection has no limit.
+    ///
+    /// The time counts from the start of the transfer. When it expires, the transfer fails with
+    /// [`TimedOut`](ErrorKind::TimedOut), up to 50 ms late. A transfer that had already been posted may still
+    /// take effect.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// use std::time::Duration;
+    ///
+    /// use fabric_async::ErrorKind;
+    ///
+    /// // This send waits for a condition that is never met.
+    /// let send = peer.send("hello").after(std::future::pending());
+    /// let error = send.timeout(Duration::from_millis(10)).await.unwrap_err();
+    /// assert_eq!(error.kind(), ErrorKind::TimedOut);
+    /// # Ok(()) }
+    /// ```
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.options.limit = Some(limit);
         self
     }
 
-    /// Holds the transfer until `condition` has ended, and fails it if that does. The transfer has its
-    /// place in the order meanwhile, so later ones to the same peer wait too, and its time limit runs.
+    /// Delays posting the transfer until the future `condition` has completed. If `condition` returns an
+    /// error, the transfer fails with that error.
     ///
-    /// The condition is polled on the domain's thread. It may be a kernel's end, or a
-    /// [word](crate::Region::wait_u64) that a kernel sets. A second call replaces the first.
+    /// The transfer keeps its place in the order while it waits, so later transfers to the same peer wait
+    /// too. Its time limit also runs.
+    ///
+    /// The domain's thread polls the condition. Typical conditions are the end of a GPU kernel, or a [word in
+    /// memory](crate::Region::wait_u64) that a kernel sets. A second call replaces the first condition.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// let (release, released) = tokio::sync::oneshot::channel::<()>();
+    /// let condition = async move {
+    ///     let _ = released.await;
+    ///     Ok(())
+    /// };
+    /// let mut send = peer.send("hello").after(condition).start();
+    /// assert!(send.try_finish().is_none());
+    ///
+    /// release.send(()).unwrap();
+    /// send.await?;
+    /// assert_eq!(receiver.recv().await?.unwrap(), "hello");
+    /// # Ok(()) }
+    /// ```
     pub fn after(mut self, condition: impl Future<Output = Result<()>> + Send + 'static) -> Self {
         self.options.condition = Some(Box::new(Mutex::new(Box::pin(condition))));
         self
     }
 
-    /// Like [`immediate`](Self::immediate), for a value from the peer's
-    /// [`assign_protected_immediate`](crate::Domain::assign_protected_immediate).
+    /// Attaches an immediate value that the peer obtained from
+    /// [`Domain::assign_protected_immediate`](crate::Domain::assign_protected_immediate). The safe method
+    /// [`immediate`](Self::immediate) refuses such values on a write.
     ///
     /// # Safety
     ///
-    /// The peer may lend memory as a slice once such a value arrives. So it must have given `value` to the
-    /// caller, and the write must be one that its protocol allows now.
+    /// When a protected value arrives, the peer may start to use the written memory as a plain slice. The
+    /// peer must therefore have given `value` to the caller, and its protocol must allow this write at this
+    /// moment.
     #[inline]
     pub unsafe fn protected_immediate(mut self, value: u64) -> Self {
         self = self.immediate(value);
@@ -182,27 +342,81 @@ impl<B: Send + 'static> Transfer<B> {
         self
     }
 
-    /// Keeps a write from a device from being staged in chunks, each of which the peer's
-    /// [`Counter`](crate::Counter) would count. Copying and writing then no longer overlap.
+    /// Stops the library from splitting a transfer of device memory into chunks.
+    ///
+    /// When device memory is staged through the host, the library normally uses chunks so that copying
+    /// overlaps with transmission. The peer's [`Counter`](crate::Counter) counts each chunk as an operation.
+    /// Use this option if the peer relies on that count, at the cost of the overlap. A transfer above the
+    /// provider's largest message is still split.
     pub fn unchunked(mut self) -> Self {
         self.options.is_unchunked = true;
         self
     }
 
-    /// Starts the transfer now, rather than at its first poll. Settings made later have no effect.
+    /// Allows several ranges of a [`Batch`](crate::Batch) to share one libfabric operation, if the provider
+    /// accepts a list of remote ranges.
+    ///
+    /// A [`Counter`](crate::Counter) then counts those ranges as one. The option has no effect on other
+    /// transfers.
+    pub fn coalesced(mut self) -> Self {
+        self.options.is_coalesced = matches!(self.action, Action::Batch(_));
+        self
+    }
+
+    /// Starts the transfer now instead of at its first poll. Options that are set afterwards have no effect.
+    ///
+    /// Use it to have several transfers in flight in a known order. You must still await the transfer to get
+    /// its buffer or its error.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// let first = peer.send("first").start();
+    /// let second = peer.send("second").start();
+    /// // The order in which they are awaited no longer matters.
+    /// second.await?;
+    /// first.await?;
+    ///
+    /// assert_eq!(receiver.recv().await?.unwrap(), "first");
+    /// assert_eq!(receiver.recv().await?.unwrap(), "second");
+    /// # Ok(()) }
+    /// ```
     #[inline]
     pub fn start(mut self) -> Self {
         self.ensure_started();
         self
     }
 
-    /// Starts the transfer if it need not wait for its turn, and lets it run with nobody waiting.
-    /// Closing the endpoint waits for it, and reports if it failed.
+    /// Starts the transfer if it need not be queued, and lets it finish in the background.
+    ///
+    /// The library drops the buffer when the transfer completes. Shutting the endpoint down waits for the
+    /// transfer, and reports a failure. A transfer that has already started is detached even if it is queued.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, target) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(target.address())?;
+    /// # let region = target.register(64, fabric_async::Access::READ_WRITE).await?;
+    /// # let remote = region.remote();
+    /// peer.ready().await?;
+    /// peer.write("hello", remote).immediate(1).try_detach()?;
+    ///
+    /// assert_eq!(target.domain().arrivals().recv().await?, 1);
+    /// assert_eq!(region.slice(..5)?.to_vec(), b"hello");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`WouldBlock`](ErrorKind::WouldBlock) if it would have to wait; await `ready` and try again.
-    /// That, or an error in its arguments, means that nothing was sent.
+    /// Returns [`WouldBlock`](ErrorKind::WouldBlock) if the transfer would have to be queued. Await
+    /// [`Peer::ready`] and then try again. It returns [`InvalidInput`](ErrorKind::InvalidInput),
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied), [`MessageTooLarge`](ErrorKind::MessageTooLarge) or
+    /// [`Unsupported`](ErrorKind::Unsupported) if the transfer's arguments are refused. In those cases
+    /// nothing was sent, and the error contains the buffer. If the link or the transfer has already failed,
+    /// it returns that failure.
     pub fn try_detach(mut self) -> std::result::Result<(), TransferError<B>> {
         if let State::Unstarted = self.state {
             self.state = self
@@ -232,12 +446,32 @@ impl<B: Send + 'static> Transfer<B> {
         }
     }
 
-    /// Starts the transfer if need be, and gives its result if it is over. It reads no queue, so it
-    /// sees only the completions that somebody else has found.
+    /// Starts the transfer if necessary, and returns its result if it has completed, or `None` if it has not.
+    ///
+    /// This does not read the completion queue, so it sees only completions that the domain's thread or
+    /// another future has found. Do not use the transfer again once it has returned a result.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let local = fabric_async::Endpoint::builder().provider("local");
+    /// # let (sender, receiver) = (local.open().await?, local.open().await?);
+    /// # let peer = sender.insert(receiver.address())?;
+    /// let mut send = peer.send("hello");
+    /// let buffer = match send.try_finish() {
+    ///     Some(result) => result?,
+    ///     None => send.await?,
+    /// };
+    /// assert_eq!(receiver.recv().await?.unwrap(), buffer);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// Those of awaiting it.
+    /// The result is the same as that of awaiting the transfer: [`InvalidInput`](ErrorKind::InvalidInput),
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied), [`MessageTooLarge`](ErrorKind::MessageTooLarge) or
+    /// [`Unsupported`](ErrorKind::Unsupported) if the transfer was refused, and
+    /// [`TimedOut`](ErrorKind::TimedOut), [`ConnectionLost`](ErrorKind::ConnectionLost) or
+    /// [`Closed`](ErrorKind::Closed) if it failed later.
     #[inline]
     pub fn try_finish(&mut self) -> Option<TransferResult<B>> {
         self.ensure_started();
@@ -248,12 +482,20 @@ impl<B: Send + 'static> Transfer<B> {
         Some(self.take_result())
     }
 
-    /// Polls it without spinning, reading a queue or yielding, so that a waker or a
-    /// [handler](crate::Messages::dispatch) may call this. Whoever finds the completion wakes `waker`.
+    /// Starts the transfer if necessary, and returns its result if it has completed. Otherwise it registers
+    /// `waker`.
+    ///
+    /// Unlike an ordinary poll, this does not read the completion queue, spin or yield, so a waker or a
+    /// [message handler](crate::Messages::dispatch) may call it. The thread that finds the completion wakes
+    /// `waker`.
     ///
     /// # Errors
     ///
-    /// Those of awaiting it.
+    /// The result is the same as that of awaiting the transfer: [`InvalidInput`](ErrorKind::InvalidInput),
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied), [`MessageTooLarge`](ErrorKind::MessageTooLarge) or
+    /// [`Unsupported`](ErrorKind::Unsupported) if the transfer was refused, and
+    /// [`TimedOut`](ErrorKind::TimedOut), [`ConnectionLost`](ErrorKind::ConnectionLost) or
+    /// [`Closed`](ErrorKind::Closed) if it failed later.
     pub fn poll_passive(&mut self, waker: &Waker) -> Poll<TransferResult<B>> {
         self.ensure_started();
         if let State::InFlight(id) = self.state {
@@ -325,7 +567,7 @@ impl<B: Send + 'static> Transfer<B> {
             return Ok(State::Over(Ok(())));
         }
 
-        let mut planner = Planner::new(self.peer.endpoint(), &mut self.options, &mut self.staging);
+        let mut planner = Planner::new(&self.peer, &mut self.options, &mut self.staging);
         // SAFETY: the buffers stay ours, untouched, for as long as the staging does.
         unsafe { planner.lay_out(&self.action, buffers, self.part)? };
         let is_patient = is_send && self.peer.is_connection();
@@ -334,6 +576,9 @@ impl<B: Send + 'static> Transfer<B> {
             .options
             .limit
             .or((!is_patient).then(|| self.peer.time_limit()));
+        plan.is_limit_renewed = to.is_bulk
+            && self.options.limit.is_none()
+            && self.peer.time_limit() == self.peer.endpoint().time_limit();
         let mut locked = shared.lock();
         let Reactor { tx, core, .. } = &mut *locked;
         if let Some(scope) = scope {

@@ -38,6 +38,7 @@ pub(super) struct Options {
     /// The mutex only makes it `Sync`.
     pub(super) condition: Option<Box<Mutex<Work>>>,
     pub(super) is_unchunked: bool,
+    pub(super) is_coalesced: bool,
 }
 
 impl Action {
@@ -156,6 +157,7 @@ impl Options {
             flags,
             data: 0,
             after_the_rest: false,
+            is_scattered: false,
         }
     }
 

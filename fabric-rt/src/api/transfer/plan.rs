@@ -7,13 +7,13 @@ use smallvec::SmallVec;
 
 use super::staging_task::StagingPlan;
 use super::{Action, Options, PartAt};
-use crate::api::EndpointHandle;
 use crate::api::device::DeviceRegion;
 use crate::api::memory::{Access, Part, RemoteRegion, Staging};
+use crate::api::{EndpointHandle, Peer};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::mem::{Direction, Memory, Place, Span};
 use crate::provider::Ordering;
-use crate::reactor::{AtomicForm, AtomicKind, Plan, PostGate, Step, Verb};
+use crate::reactor::{AtomicForm, AtomicKind, BULK_STEP, Plan, PostGate, Step, Verb};
 use crate::runtime::Shared;
 
 /// A staged transfer takes as long as its slower leg, and one chunk of the other.
@@ -28,6 +28,8 @@ pub(super) struct Planner<'a> {
     staging: &'a mut Staging,
     plan: Plan,
     staging_plan: Option<Box<StagingPlan>>,
+    /// The most bytes in one read or write.
+    largest_step: usize,
 }
 
 /// How far a read or a write has got within its remote range.
@@ -41,14 +43,15 @@ struct Cursor<'a> {
 
 impl<'a> Planner<'a> {
     #[inline]
-    pub(super) fn new(
-        endpoint: &'a EndpointHandle,
-        options: &'a mut Options,
-        staging: &'a mut Staging,
-    ) -> Self {
+    pub(super) fn new(peer: &'a Peer, options: &'a mut Options, staging: &'a mut Staging) -> Self {
+        let largest = peer.shared().provider.max_message_size();
         Self {
-            endpoint,
-            shared: endpoint.shared(),
+            endpoint: peer.endpoint(),
+            shared: peer.shared(),
+            largest_step: match peer.destination().is_bulk {
+                true => largest.min(BULK_STEP),
+                false => largest,
+            },
             options,
             staging,
             plan: Plan::default(),
@@ -151,6 +154,11 @@ impl<'a> Planner<'a> {
                 }
             }
         }
+        let parts = self.shared.provider.remote_parts;
+        // A staging plan counts steps.
+        if self.options.is_coalesced && parts > 1 && self.staging_plan.is_none() {
+            self.plan.coalesce(parts, self.largest_step);
+        }
         if self.shared.provider.quirks.delivers_sends_early
             && let [send] = &self.plan.steps[..]
             && matches!(send.verb, Verb::Send { .. })
@@ -173,12 +181,8 @@ impl<'a> Planner<'a> {
             return true;
         };
         let is_ordered = |step: &Step| {
-            let len: usize = plan.spans[step.spans.clone()]
-                .iter()
-                .map(|span| span.len)
-                .sum();
             matches!(step.verb, Verb::Write { key, .. } if key == last_key)
-                && len <= provider.ordered_write_size
+                && plan.len_of(step) <= provider.ordered_write_size
         };
         provider.ordering().contains(Ordering::WRITE_AFTER_WRITE)
             && plan.steps.iter().all(is_ordered)
@@ -267,7 +271,7 @@ impl<'a> Planner<'a> {
             )?
         };
         let is_staged = memory.place() == Place::Mirror;
-        let mut chunk = self.shared.provider.max_message_size();
+        let mut chunk = self.largest_step;
         if is_staged && !self.options.is_unchunked {
             chunk = chunk.min(
                 (len / CHUNKS)
@@ -334,7 +338,7 @@ impl<'a> Planner<'a> {
         };
 
         let provider = &self.shared.provider;
-        let most_bytes = provider.max_message_size();
+        let most_bytes = self.largest_step;
         let most_parts = match provider.quirks.needs_writedata && self.options.immediate.is_some() {
             true => 1,
             false => provider.transmit_parts,

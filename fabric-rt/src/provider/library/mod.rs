@@ -11,7 +11,7 @@ use fabric_sys::{self as sys, Library};
 
 pub(crate) use self::cache::without_registration_cache;
 pub(crate) use self::log::mute_log;
-use super::quirks::EARLY_VARIABLES;
+use super::quirks::early_variables;
 use crate::base::error::{Error, ErrorKind, Result};
 
 /// The library that has this provider, or else libfabric. The first call for libfabric blocks.
@@ -27,9 +27,7 @@ pub(crate) fn of(provider: Option<&str>) -> Result<&'static Library> {
     PREPARED.call_once(|| {
         crate::provider::workarounds::interpose::install(library);
         log::route_to_tracing(library);
-        EARLY_VARIABLES
-            .into_iter()
-            .for_each(sys::set_default_variable);
+        early_variables(library.version()).for_each(sys::set_default_variable);
     });
     Ok(library)
 }

@@ -5,17 +5,14 @@ use std::net::SocketAddr;
 use fabric_sys as sys;
 
 use super::tcp::Tracker;
-use super::{Workarounds, interpose, rxm};
+use super::{Workarounds, interpose, rxm, shm};
 use crate::base::error::{Error, Result};
 use crate::base::fid::Fid;
 use crate::base::foreign::log;
 use crate::base::ids::PerEndpoint;
 use crate::base::{descriptors, platform};
 use crate::provider::library::without_registration_cache;
-use crate::provider::{Info, Provider};
-
-/// How many of shm's names are tried.
-const NAME_ATTEMPTS: usize = 256;
+use crate::provider::{Capabilities, Info, Provider};
 
 impl Workarounds {
     /// Opens the fabric and the domain that `info` describes.
@@ -97,6 +94,23 @@ impl Workarounds {
         }
     }
 
+    /// Sets the options that must precede `fi_enable`.
+    pub(crate) fn configure(provider: &Provider, endpoint: &Fid<sys::fid_ep>) -> Result<()> {
+        if provider.capabilities().contains(Capabilities::HMEM)
+            && provider.library_version() >= (1, 18)
+        {
+            // A call of CUDA's can wait for a kernel, which may wait for a transfer. Providers without CUDA refuse this.
+            _ = endpoint.set_option(sys::FI_OPT_CUDA_API_PERMITTED, false);
+        }
+        if provider.quirks.endpoints_are_files {
+            shm::make_name_unique(endpoint)?;
+        }
+        if provider.quirks.can_avoid_shm {
+            endpoint.set_option(sys::FI_OPT_SHARED_MEMORY_PERMITTED, false)?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn explain_enable_error(&self, error: Error) -> Error {
         match self.quirks.enable_hint {
             Some(hint) if error.code() == Some(libc::EINVAL) => error.with_hint(hint),
@@ -109,21 +123,16 @@ impl Workarounds {
 pub(crate) fn open_endpoint<T>(
     provider: &Provider,
     address: Option<SocketAddr>,
-    open: impl Fn() -> Result<T>,
+    open: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     // shm installs handlers that unlink its files even when the program catches the signal.
-    let open = || sys::preserving_signal_handlers(&open);
-    // A killed process with our id may have left its files. Each attempt takes the next name.
-    let is_name_taken =
-        |error: &Error| provider.quirks.endpoints_are_files && error.code() == Some(libc::EBUSY);
-    let mut attempts = std::iter::repeat_with(open).take(NAME_ATTEMPTS);
-    let opened = attempts.find(|opened| !opened.as_ref().is_err_and(is_name_taken));
+    let opened = sys::preserving_signal_handlers(open);
     // Asked for a port that is taken, verbs tells rxm only that it has nothing to offer.
     let is_own_port = address.is_some_and(|address| {
         let ip = address.ip();
         address.port() != 0 && (ip.is_unspecified() || Some(ip) == provider.address())
     });
-    (opened.unwrap_or_else(open)).map_err(|error| match error.code() {
+    opened.map_err(|error| match error.code() {
         Some(libc::ENODATA) if is_own_port => Error::from_code("fi_endpoint", libc::EADDRINUSE),
         _ => error,
     })

@@ -37,6 +37,8 @@ pub(crate) struct Cm {
     endpoints: Slab<Endpoint>,
     /// That of all connections. It is `None` where there are none, and once the domain is closed.
     events: Option<EventQueue>,
+    /// Where a connectionless endpoint reports errors that belong to no operation, if it needs that.
+    errors: Option<EventQueue>,
     /// Finds the endpoint that an event names, without following a pointer that may be stale.
     by_fid: HashMap<usize, EndpointId>,
     /// The serials of the endpoints that are not yet known to have let go.
@@ -53,6 +55,11 @@ impl Cm {
     pub(super) fn new(provider: Arc<Provider>, fabric: &Fid<sys::fid_fabric>) -> Result<Self> {
         let is_connected = provider.endpoint_kind() == EndpointKind::Connected;
         Ok(Self {
+            errors: provider
+                .quirks
+                .needs_event_queue
+                .then(|| EventQueue::open(fabric))
+                .transpose()?,
             provider,
             listeners: Slab::new(),
             endpoints: Slab::new(),
@@ -87,6 +94,9 @@ impl Cm {
         match &self.events {
             Some(events) => fid.bind(&events.fid, 0)?,
             None => fid.bind(peers.vector()?, 0)?,
+        }
+        if let Some(errors) = &self.errors {
+            fid.bind(&errors.fid, 0)?;
         }
         bind(&fid)?;
         (fid.enable()).map_err(|error| opening.explain(workarounds.explain_enable_error(error)))?;
@@ -134,6 +144,11 @@ impl Cm {
 
     /// Handles one event, if there is any. It gives the connection that this has opened.
     pub(super) fn read_event(&mut self, waiters: &mut Waiters) -> Option<Option<EndpointId>> {
+        if let Some(Event::Failed { error, .. }) = self.errors.as_ref().and_then(EventQueue::read) {
+            // The operations that it affects run into their time limits.
+            log!(warn, %error, "the provider has failed to reach a peer");
+            return Some(None);
+        }
         let event = self.events.as_ref()?.read()?;
         let find = |fid| self.by_fid.get(&fid).copied();
         match event {
@@ -318,12 +333,12 @@ impl Cm {
 
     /// Every endpoint has ended.
     pub(super) fn stop(&mut self) {
-        self.events = None;
+        (self.events, self.errors) = (None, None);
     }
 
     /// In a forked child, counts everything as closed, with no call to libfabric.
     pub(super) fn disown(&mut self, waiters: &mut Waiters) {
-        self.events = None;
+        (self.events, self.errors) = (None, None);
         (self.listeners.iter_mut()).for_each(|(_, listener)| listener.passive = None);
         for (_, endpoint) in &mut self.endpoints {
             if endpoint.status < Status::Ended {

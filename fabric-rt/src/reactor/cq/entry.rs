@@ -124,15 +124,45 @@ pub(super) fn read_error(queue: &Fid<sys::fid_cq>) -> Option<(*mut c_void, Compl
     let mut entry = sys::fi_cq_err_entry::default();
     // SAFETY: the lock; the entry has the layout of the API version that we asked for, or more.
     let returned = unsafe { sys::fi_cq_readerr(queue.as_ptr(), &raw mut entry, 0) };
-    let completion = Completion {
+    (returned >= 0).then(|| (entry.op_context, of_error(&entry)))
+}
+
+fn of_error(entry: &sys::fi_cq_err_entry) -> Completion {
+    // psm3 reports a whole message so if it does not know the sender, even without `FI_SOURCE_ERR`.
+    let is_whole =
+        entry.err == libc::EADDRNOTAVAIL && entry.flags & sys::FI_RECV != 0 && entry.olen == 0;
+    Completion {
         flags: entry.flags,
         len: entry.len,
         address: entry.buf.addr(),
         data: entry.data,
         tag: entry.tag,
         source: sys::FI_ADDR_NOTAVAIL,
-        code: entry.err.saturating_abs().max(1),
+        code: if is_whole {
+            0
+        } else {
+            entry.err.saturating_abs().max(1)
+        },
         provider_code: entry.prov_errno,
-    };
-    (returned >= 0).then_some((entry.op_context, completion))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_from_an_unknown_sender_is_no_failure() {
+        let code = |err, flags| {
+            of_error(&sys::fi_cq_err_entry {
+                err,
+                flags,
+                ..Default::default()
+            })
+            .code
+        };
+        assert_eq!(code(libc::EADDRNOTAVAIL, sys::FI_RECV), 0);
+        assert_eq!(code(libc::EADDRNOTAVAIL, sys::FI_SEND), libc::EADDRNOTAVAIL);
+        assert_eq!(code(libc::EIO, sys::FI_RECV), libc::EIO);
+    }
 }

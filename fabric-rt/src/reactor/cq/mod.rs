@@ -62,6 +62,7 @@ struct Queue {
 pub(super) enum Read {
     /// So many successes, which [`Cq::entry`] gives.
     Entries(usize),
+    /// An entry that came as an error, and nearly always is one.
     Failure(*mut c_void, Completion),
     /// The queue itself has failed. This comes only once.
     Broken(Error),
@@ -115,7 +116,11 @@ impl Cq {
         }
         let open = |wait_obj| {
             let mut attributes = sys::fi_cq_attr {
-                size: capacity.unwrap_or(0).max(entries),
+                size: if provider.quirks.sizes_own_queues {
+                    0
+                } else {
+                    capacity.unwrap_or(0).max(entries)
+                },
                 format: match self.batch.is_tagged {
                     true => sys::FI_CQ_FORMAT_TAGGED,
                     false => sys::FI_CQ_FORMAT_DATA,

@@ -156,7 +156,7 @@ impl Rx {
         // SAFETY: the lock; the context is in flight on this endpoint.
         if unsafe { sys::fi_cancel(raw, context.as_ptr()) } == -(sys::FI_ENOSYS as isize) {
             let cause = "the provider cannot cancel a receive, so its message will go to a later one; \
-                         tcp, shm and verbs;ofi_rxm can";
+                         local, tcp and verbs;ofi_rxm can";
             return Err(Error::new(ErrorKind::Unsupported, cause));
         }
         // Any other answer proves nothing; only the completion counts.

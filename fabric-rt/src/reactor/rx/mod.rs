@@ -19,7 +19,7 @@ pub(crate) use self::pool::Delivery;
 use self::pool::ReceivePool;
 pub(crate) use self::posted::Match;
 use self::posted::{Receive, ReceiveQueue};
-pub use self::settings::Receives;
+pub use self::settings::ReceiveBuffers;
 use super::Core;
 use super::waiters::{Handoff, Handoffs};
 use crate::base::ids::{EndpointId, PerEndpoint};
@@ -57,7 +57,7 @@ impl Rx {
         &mut self,
         core: &mut Core,
         id: EndpointId,
-        receives: Receives,
+        receives: ReceiveBuffers,
         buffers: Vec<Buffer>,
     ) {
         let receiver = Receiver {

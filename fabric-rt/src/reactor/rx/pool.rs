@@ -6,7 +6,7 @@ use std::time::Duration;
 use fabric_sys as sys;
 
 use super::order::Order;
-use super::{Receives, Rx};
+use super::{ReceiveBuffers, Rx};
 use crate::base::error::{Error, Result};
 use crate::base::ids::EndpointId;
 use crate::base::keep_for_ever;
@@ -80,7 +80,7 @@ impl Delivery {
 
 impl ReceivePool {
     pub(super) fn new(
-        receives: Receives,
+        receives: ReceiveBuffers,
         buffers: Vec<Buffer>,
         provider: &Provider,
     ) -> Option<Self> {
@@ -501,5 +501,5 @@ impl Rx {
 /// The buffer that was too small is one of the library's.
 #[cold]
 fn advise(error: Error) -> Error {
-    error.with_hint("give the receiver's builder larger `receives`, or use a `net::Channel`")
+    error.with_hint("give the receiver's builder larger `receive_buffers`, or use a `net::Channel`")
 }

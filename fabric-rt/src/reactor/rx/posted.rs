@@ -119,7 +119,7 @@ impl Rx {
         }
         let receiver = &mut self.endpoints[endpoint];
         if filter.tag.is_none() && receiver.pool.is_some() {
-            let cause = "this endpoint keeps its own receives posted; use recv, or open it with Receives::caller_posted";
+            let cause = "this endpoint keeps its own receives posted; use recv, or open it with ReceiveBuffers::caller_posted";
             return Err(Error::invalid(cause));
         }
         let queue = &mut receiver.queue;

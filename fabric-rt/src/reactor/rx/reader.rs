@@ -31,6 +31,12 @@ impl Rx {
         }
     }
 
+    /// Whether the endpoint has a pool, and no message waits there.
+    #[inline(always)]
+    pub(in crate::reactor) fn is_pool_empty(&mut self, id: EndpointId) -> bool {
+        (self.endpoints[id].pool.as_mut()).is_some_and(|pool| pool.ready().is_empty())
+    }
+
     /// Takes what [`has_delivery`](Self::has_delivery) found, unless that was the end.
     #[inline(always)]
     pub(crate) fn take_delivery(&mut self, core: &mut Core, id: EndpointId) -> Option<Delivery> {

@@ -1,16 +1,33 @@
 //! The setting that says where an endpoint's untagged messages go.
 
-use std::ffi::c_int;
-
 use fabric_sys as sys;
 
-use crate::base::error::{Error, Result, check};
+use crate::base::error::{Error, Result};
 use crate::base::fid::Fid;
 use crate::provider::{Capabilities, Provider};
 
-/// Where an endpoint's untagged messages go. The default is `pooled(64 * 1024, 16)`.
+/// Chooses the buffers into which an endpoint receives its untagged messages.
+///
+/// Pass it to the `receive_buffers` method of a connection's, listener's or endpoint's builder. It sets the
+/// largest message that can be received, and the memory that receiving costs. The default is
+/// `pooled(64 * 1024, 16)`. Tagged messages are not affected, because they always go into buffers that you
+/// post.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use fabric_async::{Endpoint, ReceiveBuffers};
+///
+/// // Both sides accept messages of up to 256 KiB.
+/// let large = ReceiveBuffers::pooled(256 * 1024, 4);
+/// let builder = Endpoint::builder().provider("local").receive_buffers(large);
+/// let (sender, receiver) = (builder.open().await?, builder.open().await?);
+///
+/// sender.insert(receiver.address())?.send(vec![7u8; 200_000]).await?;
+/// assert_eq!(receiver.recv().await?.unwrap().len(), 200_000);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Receives {
+pub struct ReceiveBuffers {
     message_size: usize,
     /// The size of a buffer that takes many messages.
     pub(super) shared_size: Option<usize>,
@@ -19,12 +36,16 @@ pub struct Receives {
     pub(super) keeps_order: bool,
 }
 
-impl Receives {
-    /// The endpoint keeps `depth` buffers posted, each for one message of up to `message_size`
-    /// bytes, and `recv` gives the messages in order.
+impl ReceiveBuffers {
+    /// Makes the endpoint keep `depth` buffers posted, each for one message of up to `message_size` bytes.
+    /// Its `recv` method returns the messages in order.
     ///
-    /// This costs `depth` times `message_size` rounded up to a power of two. RDMA hardware pins all
-    /// of it; elsewhere only the pages that messages have touched count.
+    /// The pool takes `depth` times `message_size` bytes, with `message_size` rounded up to a power of two.
+    /// RDMA hardware pins all of that memory. On other providers, only the pages that messages have touched
+    /// use physical memory.
+    ///
+    /// Opening the endpoint fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `depth` is
+    /// from 1 to the provider's [`receive_depth`](Provider::receive_depth).
     pub fn pooled(message_size: usize, depth: usize) -> Self {
         Self {
             message_size,
@@ -34,9 +55,33 @@ impl Receives {
         }
     }
 
-    /// Like [`pooled`](Self::pooled), but each of the `depth` buffers has `buffer_size` bytes and
-    /// takes messages until fewer than `message_size` are left. Every message is copied out, so it
-    /// suits many small ones. It needs [`MULTI_RECV`](Capabilities::MULTI_RECV).
+    /// Makes the endpoint keep `depth` buffers of `buffer_size` bytes posted, each of which receives many
+    /// messages.
+    ///
+    /// A buffer takes messages until fewer than `message_size` bytes are left in it. The library copies every
+    /// message out of the buffer, so this mode suits large numbers of small messages.
+    ///
+    /// Opening the endpoint fails with [`Unsupported`](crate::ErrorKind::Unsupported) if the provider lacks
+    /// the [`MULTI_RECV`](Capabilities::MULTI_RECV) capability. It fails with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `message_size` is from 1 to `buffer_size`, and
+    /// `depth` is from 1 to the provider's [`receive_depth`](Provider::receive_depth).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Endpoint, ReceiveBuffers};
+    ///
+    /// let shared = ReceiveBuffers::multi(64, 4096, 2);
+    /// let builder = Endpoint::builder().provider("local").receive_buffers(shared);
+    /// let (sender, receiver) = (builder.open().await?, builder.open().await?);
+    ///
+    /// let peer = sender.insert(receiver.address())?;
+    /// for number in 0..10u8 {
+    ///     peer.send([number]).await?;
+    ///     assert_eq!(receiver.recv().await?.unwrap(), [number]);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "FI_MULTI_RECV")]
     pub fn multi(message_size: usize, buffer_size: usize, depth: usize) -> Self {
         Self {
             shared_size: Some(buffer_size),
@@ -44,7 +89,23 @@ impl Receives {
         }
     }
 
-    /// The endpoint posts nothing itself, and messages go into the buffers given to `recv_into`.
+    /// Makes the endpoint post no buffers of its own, so that messages go into the buffers that you pass to
+    /// `recv_into`.
+    ///
+    /// On such an endpoint, `recv` returns [`InvalidInput`](crate::ErrorKind::InvalidInput).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// use fabric_async::{Endpoint, ReceiveBuffers};
+    ///
+    /// let builder = Endpoint::builder().provider("local").receive_buffers(ReceiveBuffers::caller_posted());
+    /// let (sender, receiver) = (builder.open().await?, builder.open().await?);
+    ///
+    /// let receive = receiver.recv_into(Vec::with_capacity(64));
+    /// sender.insert(receiver.address())?.send("in place").await?;
+    /// assert_eq!(receive.await?.unwrap().buffer(), b"in place");
+    /// # Ok(()) }
+    /// ```
     pub fn caller_posted() -> Self {
         Self {
             message_size: 0,
@@ -54,15 +115,27 @@ impl Receives {
         }
     }
 
-    /// Gives each message as soon as it is whole, for protocols that number their own. Otherwise a
-    /// message waits for those of its sender that began to arrive before it, and for a while for those of others.
+    /// Makes `recv` return each message as soon as it is complete, even if an earlier one is still arriving.
+    /// Use this in a protocol that numbers its own messages.
+    ///
+    /// By default, a message waits for earlier messages from the same sender. It also waits for earlier
+    /// messages from other senders, but only for a limited time.
     #[must_use]
     pub fn unordered(mut self) -> Self {
         self.keeps_order = false;
         self
     }
 
-    /// The largest message that the pool takes, or `None` if the buffers are the caller's.
+    /// Returns the size of the largest message that the pool accepts, or `None` for
+    /// [`caller_posted`](Self::caller_posted).
+    ///
+    /// ```
+    /// use fabric_async::ReceiveBuffers;
+    ///
+    /// assert_eq!(ReceiveBuffers::default().message_size(), Some(64 * 1024));
+    /// assert_eq!(ReceiveBuffers::caller_posted().message_size(), None);
+    /// ```
+    #[inline]
     pub fn message_size(&self) -> Option<usize> {
         self.depth.map(|_| self.message_size)
     }
@@ -102,19 +175,11 @@ impl Receives {
             None if provider.quirks.poses_as_multi_receive => usize::MAX,
             None => return Ok(()),
         };
-        let (level, name) = (
-            sys::FI_OPT_ENDPOINT as c_int,
-            sys::FI_OPT_MIN_MULTI_RECV as c_int,
-        );
-        let value = (&raw const least_left).cast();
-        // SAFETY: the lock; the option is a `size_t`.
-        check("fi_setopt", unsafe {
-            sys::fi_setopt(endpoint.as_ptr(), level, name, value, size_of::<usize>())
-        })
+        endpoint.set_option(sys::FI_OPT_MIN_MULTI_RECV, least_left)
     }
 }
 
-impl Default for Receives {
+impl Default for ReceiveBuffers {
     fn default() -> Self {
         Self::pooled(64 * 1024, 16)
     }

@@ -72,7 +72,7 @@ pub(crate) fn atomic_limit(core: &Core, endpoint: EndpointId, kind: AtomicKind) 
     if kind.element_size().is_some() && !is_mistaken && is_valid() && count > 0 {
         return Ok(count);
     }
-    let cause = "the provider lacks this atomic for this type; tcp;ofi_rxm and shm have the most";
+    let cause = "the provider lacks this atomic for this type; `atomic_limit` tells which it has";
     Err(Error::new(ErrorKind::Unsupported, cause))
 }
 

@@ -4,14 +4,16 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use super::transfer::{Owner, Stuck, Transfer};
-use super::{Tx, Verb};
+use super::{Plan, Tx, Verb};
 use crate::base::error::{Error, ErrorKind, domain_stopped};
 use crate::base::foreign::log;
 use crate::base::ids::{EndpointId, PeerKey};
-use crate::base::keep_for_ever;
+use crate::base::{keep_for_ever, platform};
 use crate::reactor::Core;
 use crate::reactor::cm::{Status, cut_off_error};
 use crate::reactor::cq::Completion;
+use crate::reactor::cq::Operation;
+use crate::reactor::waiters::Timeout;
 
 impl Tx {
     #[inline]
@@ -25,6 +27,10 @@ impl Tx {
         let transfer = &mut self.transfers[id];
         let peer = transfer.peer;
         transfer.in_flight -= 1;
+        if let plan @ Plan { is_bulk: true, .. } = &transfer.plan {
+            let pacer = &mut self.endpoints[peer.endpoint].queues[peer.index].pacer;
+            pacer.completed(plan.len_of(&plan.steps[step]), platform::now);
+        }
         if let Some(gate) = &mut transfer.plan.gate {
             gate.landed.push(step);
         }
@@ -69,7 +75,7 @@ impl Tx {
         }
         core.waiters.timers.cancel(&mut transfer.timer);
         let was_counted = std::mem::take(&mut transfer.is_counted);
-        let is_news = was_counted && transfer.failure.is_some() && !transfer.is_flush();
+        let is_news = was_counted && transfer.failure.is_some() && !transfer.plan.is_flush();
         core.stats.errors += u64::from(is_news);
         match &mut transfer.owner {
             Owner::Future(owner) => {
@@ -89,7 +95,7 @@ impl Tx {
     fn conclude_detached(&mut self, core: &mut Core, id: usize, is_news: bool) {
         let transfer = &self.transfers[id];
         let endpoint = transfer.peer.endpoint;
-        let is_probe = transfer.is_flush() && core.provider.quirks.probes_with_writes;
+        let is_probe = transfer.plan.is_flush() && core.provider.quirks.probes_with_writes;
         match &transfer.failure {
             Some(failure) if is_news => report_undelivered(core, endpoint, failure.clone()),
             // An orderly close by the peer fails a probe too, so its event gets some time to follow.
@@ -125,13 +131,47 @@ impl Tx {
         id: usize,
         limit: Duration,
     ) -> PeerKey {
-        let error = self.transfers[id].timed_out(limit);
+        let completions = self.queue(self.transfers[id].peer).pacer.completions;
+        let transfer = &mut self.transfers[id];
+        if transfer.plan.is_limit_renewed && transfer.seen_completions < completions {
+            transfer.seen_completions = completions;
+            (core.waiters).set_timer(&mut transfer.timer, limit, Timeout::Transfer(id));
+            return transfer.peer;
+        }
+        let error = transfer.timed_out(limit);
         self.give_up(core, id, error)
     }
 
-    /// Fails the transfers of a [scope](crate::internal::CancelScope), whether or not anybody awaits them.
+    /// Fails the transfers of a [scope](crate::CancelScope), whether or not anybody awaits them.
     pub(crate) fn fail_scope(&mut self, core: &mut Core, scope: NonZeroU64, error: &Error) {
         self.give_up_all(core, error, |one| one.plan.scope == Some(scope));
+        if core.provider.quirks.cancels_reads {
+            self.cancel_reads(core, scope);
+        }
+    }
+
+    /// The endpoint outlives the scope, so a frozen peer would else keep the buffers of these reads for good.
+    fn cancel_reads(&self, core: &mut Core, scope: std::num::NonZeroU64) {
+        let is_meant = |one: &Transfer| one.plan.scope == Some(scope);
+        let Some(endpoint) = self
+            .transfers
+            .iter()
+            .find_map(|(_, one)| is_meant(one).then_some(one.peer.endpoint))
+        else {
+            return;
+        };
+        for (context, operation) in core.cq.contexts().held_by(endpoint) {
+            if let Operation::Step { transfer, step, .. } = operation
+                && let one = &self.transfers[transfer]
+                && is_meant(one)
+                && matches!(one.plan.steps[step].verb, Verb::Read { .. })
+                && let Ok(raw) = core.cm[endpoint].raw()
+            {
+                // SAFETY: the lock; the context is in flight on this endpoint.
+                unsafe { fabric_sys::fi_cancel(raw, context.as_ptr()) };
+            }
+        }
+        core.waiters.activity.replan();
     }
 
     pub(in crate::reactor) fn fail_exited(&mut self, core: &mut Core, peer: PeerKey) {
@@ -170,7 +210,7 @@ impl Tx {
 
     pub(super) fn fail_queue(&mut self, core: &mut Core, peer: PeerKey, reason: &Error) {
         self.wake_senders(core, peer);
-        while let Some(id) = self.queue(peer).transfers.front() {
+        while let Some(id) = self.queue(peer).front() {
             (self.transfers[id].failure).get_or_insert_with(|| reason.clone());
             self.dequeue(id);
             self.conclude(core, id);
@@ -197,7 +237,7 @@ impl Tx {
             return false;
         }
         (transfer.failure).get_or_insert_with(|| core.cm[endpoint].reason_for_loss());
-        core.stats.errors += u64::from(transfer.is_counted && !transfer.is_flush());
+        core.stats.errors += u64::from(transfer.is_counted && !transfer.plan.is_flush());
         if let Some(gate) = &mut transfer.plan.gate {
             core.waiters.wake_owner(&mut gate.owner);
         }

@@ -6,6 +6,7 @@ mod atomics;
 mod backoff;
 mod complete;
 mod gate;
+mod pacer;
 mod plan;
 mod post;
 mod queue;
@@ -17,6 +18,7 @@ use slab::Slab;
 
 pub(crate) use self::atomics::{AtomicForm, AtomicKind, atomic_limit};
 pub(crate) use self::gate::{GateId, PostGate};
+pub(crate) use self::pacer::BULK_STEP;
 pub(crate) use self::plan::{Plan, Step, Verb};
 use self::queue::PeerQueue;
 use self::transfer::{Owner, Stuck, Transfer};
@@ -36,6 +38,8 @@ const MAX_WINDOW: usize = 256;
 pub(crate) struct Destination {
     pub(crate) endpoint: EndpointId,
     pub(crate) peer: PeerId,
+    /// Its transfers are paced, and let the peer's other transfers pass.
+    pub(crate) is_bulk: bool,
 }
 
 pub(crate) struct Tx {
@@ -81,7 +85,7 @@ impl Tx {
         &mut self,
         core: &mut Core,
         to: Destination,
-        plan: Plan,
+        mut plan: Plan,
         limit: Option<Duration>,
     ) -> Result<usize> {
         self.is_clear(core, to)?;
@@ -93,6 +97,7 @@ impl Tx {
             }
         }
         core.waiters.activity.touch();
+        plan.is_bulk = to.is_bulk;
         Ok(self.enqueue(core, to.key(), plan, limit, Owner::Future(None)))
     }
 
@@ -152,14 +157,17 @@ impl Tx {
         &mut self,
         core: &mut Core,
         peer: PeerKey,
-        plan: Plan,
+        mut plan: Plan,
         limit: Option<Duration>,
         owner: Owner,
     ) -> usize {
         while let Some(taken) = self.handoffs.reclaim() {
             self.transfers.remove(taken);
         }
-        let is_first = self.queue(peer).transfers.is_empty();
+        // A flush speaks for all that came before it.
+        plan.is_bulk |= plan.is_flush() && !self.queue(peer).list(true).is_empty();
+        let (is_bulk, seen_completions) = (plan.is_bulk, self.queue(peer).pacer.completions);
+        let is_first = self.queue(peer).list(is_bulk).is_empty();
         let is_blocked = self.queue(peer).is_blocked;
         if is_blocked {
             self.fail_if_refused(core, peer);
@@ -179,11 +187,12 @@ impl Tx {
             stuck: None,
             failure: None,
             timer,
+            seen_completions,
             owner,
         });
         self.count_in(core, peer);
         let queue = &mut self.endpoints[peer.endpoint].queues[peer.index];
-        self.links.push_back(&mut queue.transfers, id);
+        self.links.push_back(queue.list(is_bulk), id);
         if is_first || is_blocked {
             self.post_queued(core, peer);
         }
@@ -193,11 +202,14 @@ impl Tx {
     #[inline]
     fn dequeue(&mut self, id: usize) {
         let Transfer {
-            peer, is_queued, ..
+            peer,
+            is_queued,
+            plan,
+            ..
         } = &mut self.transfers[id];
         if std::mem::take(is_queued) {
             let queue = &mut self.endpoints[peer.endpoint].queues[peer.index];
-            self.links.remove(&mut queue.transfers, id);
+            self.links.remove(queue.list(plan.is_bulk), id);
         }
     }
 
@@ -272,7 +284,7 @@ impl Tx {
     pub(super) fn close_peer(&mut self, core: &mut Core, peer: PeerKey) {
         let queue = self.queue(peer);
         queue.senders.wake_all(&mut core.waiters);
-        let is_needed = std::mem::take(&mut queue.is_unflushed) || !queue.transfers.is_empty();
+        let is_needed = std::mem::take(&mut queue.is_unflushed) || queue.front().is_some();
         if is_needed && core.provider.quirks.injects == Injects::FlushedByEmptyWrite {
             self.send_empty_write(core, peer, None);
         }

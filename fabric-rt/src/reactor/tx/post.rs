@@ -7,7 +7,7 @@ use fabric_sys as sys;
 use super::{Step, Verb, atomics};
 use crate::base::error::Result;
 use crate::mem::Span;
-use crate::provider::Provider;
+use crate::provider::{MAX_PARTS, Provider};
 use crate::reactor::wire::{Answer, Vectors, Wire, answer, tagged};
 
 impl Wire {
@@ -45,7 +45,7 @@ impl Wire {
         self,
         provider: &Provider,
         step: &Step,
-        spans: &[Span],
+        (spans, addresses): (&[Span], &[u64]),
         flags: u64,
         context: *mut c_void,
     ) -> Result<Answer> {
@@ -99,22 +99,25 @@ impl Wire {
             Verb::Write { address, key } | Verb::Read { address, key } => (address, key, 1),
             Verb::Flush => (0, 0, 0),
         };
-        let target = sys::fi_rma_iov {
+        let mut ranges = [sys::fi_rma_iov {
             addr: address,
             len: spans.iter().map(|span| span.len).sum(),
             key,
-        };
+        }; MAX_PARTS];
+        for ((range, span), &address) in ranges.iter_mut().zip(spans).zip(addresses) {
+            (range.addr, range.len) = (address, span.len);
+        }
         let message = sys::fi_msg_rma {
             msg_iov: common.msg_iov,
             desc: common.desc,
             iov_count: common.iov_count,
             addr: self.peer,
-            rma_iov: &target,
-            rma_iov_count: targets,
+            rma_iov: ranges.as_ptr(),
+            rma_iov_count: addresses.len().max(targets),
             context,
             data: step.data,
         };
-        // SAFETY: passed on from the caller; the vectors and `target` outlive the call.
+        // SAFETY: passed on from the caller; the vectors and `ranges` outlive the call.
         unsafe {
             match step.verb {
                 Verb::Read { .. } => {

@@ -1,12 +1,14 @@
 //! The transmit queue of one peer: its order, the window that bounds it, and the posting of it.
 //!
-//! Each peer has its own, so that a stalled peer holds up no other.
+//! Each peer has its own, so that a stalled peer holds up no other. The reads and writes of a stream's link
+//! wait in a second list, the *bulk* queue, which the stream's frames may pass.
 
 use std::time::Duration;
 
 use fabric_sys as sys;
 
 use super::backoff::Backoff;
+use super::pacer::Pacer;
 use super::transfer::Owner;
 use super::{Destination, Sender, Step, Tx, Verb};
 use crate::base::error::{Error, ErrorKind, Result};
@@ -28,7 +30,9 @@ const LONG_PAUSE: Duration = Duration::from_millis(2);
 #[derive(Default)]
 pub(super) struct PeerQueue {
     /// Transfers with steps left to post, in the order of their first poll (rule 4).
-    pub(super) transfers: List,
+    transfers: List,
+    bulk: List,
+    pub(super) pacer: Pacer,
     /// Places in the window that contexts in flight hold.
     taken: u32,
     /// Injected since the last context. The next one takes their places along with its own (rule 7).
@@ -51,8 +55,23 @@ enum Halt {
 }
 
 impl PeerQueue {
+    #[inline]
+    pub(super) fn list(&mut self, is_bulk: bool) -> &mut List {
+        if is_bulk {
+            &mut self.bulk
+        } else {
+            &mut self.transfers
+        }
+    }
+
+    /// The transfer that is to be posted next.
+    #[inline]
+    pub(super) fn front(&self) -> Option<usize> {
+        self.transfers.front().or(self.bulk.front())
+    }
+
     pub(super) fn is_busy(&self) -> bool {
-        !self.transfers.is_empty() || self.taken > 0
+        self.front().is_some() || self.taken > 0
     }
 
     #[inline]
@@ -61,8 +80,8 @@ impl PeerQueue {
     }
 
     #[inline]
-    fn is_clear(&self, window: u32) -> bool {
-        self.transfers.is_empty() && self.has_room(window)
+    fn is_clear(&self, window: u32, is_bulk: bool) -> bool {
+        self.transfers.is_empty() && (!is_bulk || self.bulk.is_empty()) && self.has_room(window)
     }
 }
 
@@ -77,7 +96,7 @@ impl Sender {
         &mut self,
         core: &mut Core,
         peer: PeerKey,
-        (step, spans, flags): (&Step, &[Span], u64),
+        (step, spans, addresses, flags): (&Step, &[Span], &[u64], u64),
         operation: impl FnOnce(u32) -> Operation,
     ) -> Result<Answer> {
         let (wire, queue) = (wire_to(core, peer)?, &mut self.queues[peer.index]);
@@ -90,7 +109,15 @@ impl Sender {
         );
         let answer = (core.cq.contexts()).post(peer.endpoint, operation(places), |context| {
             // SAFETY: the lock and the caller's promise, and we keep the context (rule 1).
-            unsafe { wire.transmit(&core.provider, step, spans, flags, context.as_ptr()) }
+            unsafe {
+                wire.transmit(
+                    &core.provider,
+                    step,
+                    (spans, addresses),
+                    flags,
+                    context.as_ptr(),
+                )
+            }
         })?;
         if answer == Answer::Accepted {
             (queue.taken, queue.untracked) = (queue.taken + places, 0);
@@ -113,7 +140,7 @@ impl Tx {
         endpoint.takes_transfers()?;
         endpoint.peers().get(to.peer)?;
         let queue = &self.endpoints[to.endpoint].queues[to.peer.index];
-        Ok(endpoint.status() == Status::Open && queue.is_clear(self.window))
+        Ok(endpoint.status() == Status::Open && queue.is_clear(self.window, to.is_bulk))
     }
 
     pub(crate) fn check_clear(
@@ -136,7 +163,10 @@ impl Tx {
     /// The one that was woken for room may not have come.
     pub(in crate::reactor) fn wake_more_senders(&mut self, core: &mut Core, peer: PeerKey) {
         let window = self.window;
-        if let Some(queue) = self.find_queue(peer).filter(|one| one.is_clear(window)) {
+        if let Some(queue) = self
+            .find_queue(peer)
+            .filter(|one| one.is_clear(window, true))
+        {
             (queue.senders).escalate(&mut core.waiters, Timeout::Senders(peer));
         }
     }
@@ -160,7 +190,10 @@ impl Tx {
         }
         // SAFETY: passed on from the caller.
         let answer = unsafe { self.inject(core, to.key(), step, span) };
-        core.waiters.activity.touch();
+        let is_watched = core.waiters.activity.is_watched() && self.unfinished == 0;
+        if !(is_watched && core.provider.quirks.injects_leave_it_armed) {
+            core.waiters.activity.touch();
+        }
         let answer = answer.inspect_err(|_| {
             core.stats.errors += 1;
             core.cm.note_failed_post(to.key());
@@ -172,7 +205,7 @@ impl Tx {
     pub(in crate::reactor) fn post_queued(&mut self, core: &mut Core, peer: PeerKey) {
         while core.cm[peer.endpoint].status() == Status::Open {
             let (window, queue) = (self.window, self.queue(peer));
-            let Some(id) = queue.transfers.front() else {
+            let Some(id) = queue.front() else {
                 if queue.has_room(window) {
                     (queue.senders).wake_one(&mut core.waiters, Timeout::Senders(peer));
                 }
@@ -215,7 +248,15 @@ impl Tx {
                 // The last completion may be another peer's.
                 return Ok(Some(Halt::UntilRetry));
             }
-            let has_room = sender.queues[peer.index].has_room(self.window);
+            let (queue, is_bulk) = (&mut sender.queues[peer.index], transfer.plan.is_bulk);
+            let has_room = match is_bulk {
+                // Some places are left for what may pass.
+                true => {
+                    queue.has_room(self.window - self.window / 8)
+                        && queue.pacer.admits(platform::now)
+                }
+                false => queue.has_room(self.window),
+            };
             if !has_room || step.after_the_rest && transfer.in_flight > 0 {
                 return Ok(Some(Halt::UntilCompletion));
             }
@@ -231,9 +272,24 @@ impl Tx {
                         step: position,
                         places,
                     };
+                    // A provider may hold this post back for the next, so nothing of ours may hold that one.
+                    let has_more = is_bulk
+                        && transfer.plan.gate.is_none()
+                        && (transfer.plan.steps.get(position + 1)).is_some_and(|next| {
+                            matches!(next.verb, Verb::Read { .. })
+                                && next.flags == step.flags
+                                && !next.after_the_rest
+                        })
+                        && queue.has_room(self.window - self.window / 8 - 1)
+                        && queue.pacer.would_admit_after(transfer.plan.len_of(step));
+                    let more = if has_more { sys::FI_MORE } else { 0 };
+                    let what = (step, spans, transfer.plan.addresses_of(step), more);
                     // SAFETY: the submitter keeps the spans valid (rule 1).
-                    let answer = unsafe { sender.post(core, peer, (step, spans, 0), operation)? };
+                    let answer = unsafe { sender.post(core, peer, what, operation)? };
                     transfer.in_flight += usize::from(answer == Answer::Accepted);
+                    if is_bulk && answer == Answer::Accepted {
+                        (sender.queues[peer.index].pacer).posted(transfer.plan.len_of(step));
+                    }
                     answer
                 }
             };
@@ -256,7 +312,7 @@ impl Tx {
         );
         let queue = &sender.queues[flush.peer.index];
         match flush.owner {
-            _ if !flush.is_flush() || flush.next_step > 0 || endpoint.is_connection() => false,
+            _ if !flush.plan.is_flush() || flush.next_step > 0 || endpoint.is_connection() => false,
             Owner::Future(_) => sender.in_flight == 0,
             Owner::Reactor(_) => {
                 queue.taken == 0 && sender.in_flight <= core.provider.transmit_depth() / 2
@@ -314,7 +370,7 @@ impl Tx {
             peer: peer.index,
             places,
         };
-        let what = (step, &[span][..], sys::FI_INJECT);
+        let what = (step, &[span][..], &[][..], sys::FI_INJECT);
         // SAFETY: with this flag, the provider copies the bytes before it returns.
         let answer = unsafe { self.endpoints[peer.endpoint].post(core, peer, what, operation)? };
         if answer == Answer::Accepted {
@@ -354,7 +410,7 @@ impl Tx {
         let Some(queue) = self.find_queue(peer).filter(|queue| queue.is_blocked) else {
             return;
         };
-        if queue.transfers.is_empty() {
+        if queue.front().is_none() {
             queue.backoff.reset();
         } else if core.provider.quirks.connects_on_retry {
             match queue.backoff.wait(platform::now()) {
@@ -410,7 +466,7 @@ fn wire_to(core: &Core, peer: PeerKey) -> Result<Wire> {
 #[inline(always)]
 fn count_posted(stats: &mut Stats, verb: Verb, len: usize) {
     let (operations, bytes) = match verb {
-        Verb::Send { .. } => (&mut stats.messages_sent, &mut stats.bytes_sent),
+        Verb::Send { .. } => return stats.count_sent(len),
         Verb::Write { .. } => (&mut stats.writes, &mut stats.bytes_written),
         Verb::Read { .. } => (&mut stats.reads, &mut stats.bytes_read),
         Verb::Atomic { .. } => return stats.atomics += 1,

@@ -1,6 +1,6 @@
 //! The state of one outgoing transfer.
 
-use super::{Plan, PostGate, Verb};
+use super::{Plan, PostGate};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::PeerKey;
 use crate::reactor::waiters::{Ticket, Timer};
@@ -20,6 +20,8 @@ pub(super) struct Transfer {
     pub(super) stuck: Option<Stuck>,
     pub(super) failure: Option<Error>,
     pub(super) timer: Timer,
+    /// Its peer's count of bulk completions when the timer was set.
+    pub(super) seen_completions: u64,
     pub(super) owner: Owner,
 }
 
@@ -55,11 +57,6 @@ impl Transfer {
     #[inline]
     pub(super) fn is_gated(&self) -> bool {
         (self.plan.gate.as_deref()).is_some_and(|gate: &PostGate| gate.released <= self.next_step)
-    }
-
-    /// A flush fails when the peer closes first, which it may well do once it has everything.
-    pub(super) fn is_flush(&self) -> bool {
-        (self.plan.steps.first()).is_some_and(|step| matches!(step.verb, Verb::Flush))
     }
 
     pub(super) fn timed_out(&self, limit: std::time::Duration) -> Error {

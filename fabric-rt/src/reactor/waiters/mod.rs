@@ -13,6 +13,8 @@ use std::task::Waker;
 use std::time::Duration;
 
 use slab::Slab;
+use smallvec::SmallVec;
+use tokio::runtime::Id;
 
 pub(crate) use self::activity::{Activity, Parked};
 pub(crate) use self::handoff::{Handoff, Handoffs};
@@ -54,6 +56,8 @@ pub(super) enum Timeout {
 pub(crate) struct Waiters {
     futures: Slab<Waiter>,
     serials: u64,
+    /// How many futures have parked on each Tokio runtime that could have a watcher, and how many elsewhere.
+    places: SmallVec<[(Option<Id>, usize); 2]>,
     pub(super) timers: TimerWheel<Timeout>,
     pub(crate) activity: Activity,
     pub(crate) deferred: Vec<Deferred>,
@@ -65,6 +69,8 @@ struct Waiter {
     waker: Option<Waker>,
     takes_handoff: bool,
     timer: Timer,
+    /// Where it is counted among the places, if it is.
+    place: Option<Option<Id>>,
 }
 
 /// Foreign code, which may call back into the library.
@@ -97,8 +103,34 @@ impl Waiters {
             waker: Some(waker.clone()),
             takes_handoff,
             timer: Timer::default(),
+            place: None,
         });
         Ticket { index, serial }
+    }
+
+    /// Notes that a parked future needs prompt progress, which a watcher on `runtime` could give it.
+    #[inline]
+    pub(crate) fn locate(&mut self, ticket: Ticket, runtime: Option<Id>) {
+        self.futures[ticket.index].place = Some(runtime);
+        match self.places.iter_mut().find(|(place, _)| *place == runtime) {
+            Some((_, count)) => *count += 1,
+            None => self.places.push((runtime, 1)),
+        }
+    }
+
+    pub(crate) fn are_all_on(&self, runtime: Id) -> bool {
+        self.places.iter().all(|(place, _)| *place == Some(runtime))
+    }
+
+    /// The watcher is being polled. `false` means that it was dismissed.
+    pub(crate) fn resume_watcher(&mut self, is_first_poll: bool) -> bool {
+        if is_first_poll {
+            self.activity.unpark();
+        } else if !self.activity.is_watched() {
+            return false;
+        }
+        (self.deferred).extend(self.activity.take_watcher().map(Deferred::DropWaker));
+        true
     }
 
     #[inline]
@@ -106,6 +138,10 @@ impl Waiters {
         if self.get(ticket).is_some() {
             let mut waiter = self.futures.remove(ticket.index);
             self.timers.cancel(&mut waiter.timer);
+            self.places.retain(|(place, count)| {
+                *count -= usize::from(waiter.place == Some(*place));
+                *count > 0
+            });
             self.deferred.extend(waiter.waker.map(Deferred::DropWaker));
         }
     }

@@ -14,11 +14,26 @@ use crate::base::error::{Error, ErrorKind};
 
 type Panic = Box<dyn Any + Send>;
 
-/// Awaits a task on a domain's thread. Dropping it lets the task run on.
+/// A handle to a task that runs on a domain's thread. Await it to get the task's result.
+///
+/// [`Domain::spawn`](crate::Domain::spawn) returns it. If you drop the handle, the task keeps running for as
+/// long as the domain does.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+/// let task = domain.spawn(async { 6 * 7 });
+/// assert_eq!(task.await?, 42);
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Awaiting the handle returns a [`JoinError`] if the task panicked or was cancelled.
 ///
 /// # Cancel safety
 ///
-/// Awaiting `&mut JoinHandle` is cancel safe.
+/// Awaiting `&mut JoinHandle` is cancel safe. If that future is dropped, you can await the handle again.
 pub struct JoinHandle<T> {
     /// `None` only while being dropped.
     task: Option<async_task::FallibleTask<Ending<T>, Arc<Tasks>>>,
@@ -28,7 +43,20 @@ pub struct JoinHandle<T> {
     domain: Option<Arc<dyn Send + Sync + RefUnwindSafe + UnwindSafe>>,
 }
 
-/// Why a task gave no result: it panicked, or was cancelled by an abort or by the domain's shutdown.
+/// The reason why a task returned no result. Either the task panicked, or it was cancelled by
+/// [`JoinHandle::abort`] or by the shutdown of its domain.
+///
+/// A panic stays within its task, so the domain and its other tasks keep running.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+/// let task = domain.spawn(async { "many".parse::<u32>().expect("a number") });
+/// let error = task.await.unwrap_err();
+/// assert!(error.is_panic());
+/// assert!(error.to_string().contains("a number"));
+/// # Ok(()) }
+/// ```
 pub struct JoinError {
     // The mutex makes the error `Sync`.
     panic: Option<Mutex<Panic>>,
@@ -52,14 +80,25 @@ impl<T> JoinHandle<T> {
         self
     }
 
-    /// Has the task's future dropped in place of its next poll. Awaiting the handle then gives a
-    /// cancellation, unless the task had finished.
+    /// Cancels the task. The domain's thread drops the task's future instead of polling it again.
+    ///
+    /// Awaiting the handle then returns a [cancellation error](JoinError::is_cancelled), unless the task had
+    /// already finished.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+    /// let task = domain.spawn(std::future::pending::<()>());
+    /// task.abort();
+    /// assert!(task.await.unwrap_err().is_cancelled());
+    /// # Ok(()) }
+    /// ```
     pub fn abort(&self) {
         self.is_aborted.store(true, Ordering::Relaxed);
         self.waker.wake_by_ref();
     }
 
-    /// Whether the task is over, one way or another.
+    /// Returns whether the task has ended, by returning, by panicking or by being cancelled.
     pub fn is_finished(&self) -> bool {
         self.task.as_ref().is_none_or(|task| task.is_finished())
     }
@@ -96,21 +135,21 @@ impl<T> fmt::Debug for JoinHandle<T> {
 impl JoinError {
     const CANCELLED: Self = Self { panic: None };
 
-    /// Whether the task was aborted, or the domain shut down.
+    /// Returns whether the task was cancelled, either by an abort or by the shutdown of its domain.
     pub fn is_cancelled(&self) -> bool {
         self.panic.is_none()
     }
 
-    /// Whether the task panicked.
+    /// Returns whether the task panicked.
     pub fn is_panic(&self) -> bool {
         self.panic.is_some()
     }
 
-    /// What the task panicked with, for [`std::panic::resume_unwind`].
+    /// Returns the value with which the task panicked. You can pass it to [`std::panic::resume_unwind`].
     ///
     /// # Errors
     ///
-    /// Gives the error back if the task was cancelled.
+    /// Returns the error itself if the task was cancelled and did not panic.
     pub fn try_into_panic(mut self) -> Result<Box<dyn Any + Send>, Self> {
         let panic = self.panic.take().ok_or(Self::CANCELLED)?;
         Ok(panic.into_inner().unwrap_or_else(PoisonError::into_inner))

@@ -7,7 +7,9 @@ mod thread;
 mod unparker;
 
 pub use join::{JoinError, JoinHandle};
+pub(super) use progress::TICK;
 pub(crate) use tasks::Tasks;
 pub use tasks::spawn_local;
-pub use thread::own_runtime;
 pub(crate) use thread::{ThreadSettings, start_thread};
+pub use thread::{default_parallelism, own_runtime};
+pub(super) use unparker::Readable;

@@ -10,7 +10,7 @@ use crate::runtime::spin::Limit;
 use crate::runtime::{Locked, Shared};
 
 /// How long the thread leaves the reactor to the holder of the poll token before it looks again.
-pub(super) const TICK: Duration = Duration::from_millis(1);
+pub(in crate::runtime) const TICK: Duration = Duration::from_millis(1);
 /// Each look interrupts the holder, so one that has long been at it is looked at less often.
 const LONGEST_ABSENCE: Duration = Duration::from_millis(8);
 /// Where nothing can wake us, we nap for this share of the time that things have been quiet.
@@ -69,9 +69,22 @@ impl<'a> ProgressThread<'a> {
         self.absence = TICK;
 
         let mut reactor = shared.lock();
+        if reactor.core.waiters.activity.is_watched() {
+            let absence = (!has_run).then(|| reactor.state().supervise_watcher(now));
+            if let Some(absence) = absence.flatten() {
+                self.spin.stop();
+                self.last_activity = now;
+                drop(reactor);
+                tasks.unparker.park(&[], Some(absence));
+                return;
+            }
+            reactor.core.waiters.activity.dismiss_watcher();
+            self.has_events = true;
+        }
         reactor.state().policy.thread_resumes(now);
         reactor.state().standby.forget_woken();
         reactor.core.waiters.activity.set_parked(Parked::No);
+        reactor.note_awake();
         let goes_on = self.spin.goes_on(now) && !tasks.has_work();
         let rounds = if goes_on { POLLS_PER_LOOK } else { 1 };
         let burst = shared.spin(
@@ -123,8 +136,7 @@ impl<'a> ProgressThread<'a> {
     }
 
     fn try_park(&mut self, mut reactor: Locked<'_>, now: Instant) {
-        let parts = &mut *reactor;
-        let peer_activity = parts.counters.peer_activity(&mut parts.core);
+        let peer_activity = reactor.peer_activity();
         if std::mem::replace(&mut self.peer_activity, peer_activity) != peer_activity {
             self.note_activity(&reactor, now);
             return self.spin.begin(now, false);

@@ -42,12 +42,32 @@ struct Inner {
     is_closed: bool,
 }
 
-/// Starts a task that need not be `Send`, on the domain whose thread this is.
+/// Starts a task whose future need not be `Send`, on the same domain's thread as the calling task.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// use std::cell::Cell;
+/// use std::rc::Rc;
+///
+/// # let domain = fabric_async::Domain::builder().provider("local").build()?;
+/// let task = domain.spawn_with(|| async {
+///     let total = Rc::new(Cell::new(40));
+///     let shared = Rc::clone(&total);
+///     let child = fabric_async::spawn_local(async move { shared.set(shared.get() + 2) });
+///     child.await.map(|()| total.get())
+/// });
+/// assert_eq!(task.await??, 42);
+/// # Ok(()) }
+/// ```
 ///
 /// # Panics
 ///
-/// Panics unless called from a task of [`Domain::spawn`](crate::Domain::spawn) or
-/// [`Domain::spawn_with`](crate::Domain::spawn_with).
+/// Panics unless it is called from a task on a domain's thread, such as one that was started by
+/// [`Domain::spawn`](crate::Domain::spawn) or [`Domain::spawn_with`](crate::Domain::spawn_with).
+///
+/// # Cancel safety
+///
+/// Dropping the [`JoinHandle`] does not cancel the task. Use [`JoinHandle::abort`] for that.
 #[track_caller]
 pub fn spawn_local<F: Future + 'static>(future: F) -> JoinHandle<F::Output> {
     let Some(tasks) = CURRENT.with_borrow(Clone::clone) else {

@@ -1,7 +1,8 @@
 //! Starts a domain's thread, and shuts the domain down when that thread ends.
 
 use std::num::NonZeroU64;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::thread::available_parallelism;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity, set_current_timer_slack};
 use tokio::runtime::{Handle, Runtime, RuntimeFlavor};
@@ -73,7 +74,10 @@ impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
         self.0.tasks.cancel_all();
         self.0.pool.close();
-        self.0.lock().stop();
+        self.0.with(|reactor| {
+            reactor.core.waiters.activity.dismiss_watcher();
+            reactor.stop()
+        });
         tracing::debug!(provider = %self.0.provider, "closed a domain");
     }
 }
@@ -94,7 +98,15 @@ fn only_cpu(cpu: usize) -> Result<CpuSet> {
     Ok(set)
 }
 
-/// A Tokio runtime with one worker, for the library's own sockets and deadlines. No user's task runs on
+/// Over how many domains and background workers the streams of a process spread: one for every four processors
+/// that it may use, and at most eight.
+pub fn default_parallelism() -> usize {
+    static PROCESSORS: LazyLock<usize> =
+        LazyLock::new(|| available_parallelism().map_or(1, usize::from));
+    (*PROCESSORS / 4).clamp(1, 8)
+}
+
+/// A Tokio runtime for the library's own sockets and deadlines. No user's task runs on
 /// it, so none can block it. It is asleep unless it is used.
 ///
 /// # Errors
@@ -102,23 +114,23 @@ fn only_cpu(cpu: usize) -> Result<CpuSet> {
 /// Fails if its thread cannot be started, and in a forked child.
 pub fn own_runtime() -> Result<Handle> {
     static RUNTIME: Mutex<Option<Runtime>> = Mutex::new(None);
-    started(&RUNTIME, "fabric-tokio")
+    started(&RUNTIME, "fabric-tokio", default_parallelism)
 }
 
 /// The same for the tasks of domains that have no other runtime.
 fn runtime_for_tasks() -> Result<Handle> {
     static RUNTIME: Mutex<Option<Runtime>> = Mutex::new(None);
-    started(&RUNTIME, "fabric-tasks")
+    started(&RUNTIME, "fabric-tasks", || 1)
 }
 
-fn started(runtime: &Mutex<Option<Runtime>>, name: &str) -> Result<Handle> {
+fn started(runtime: &Mutex<Option<Runtime>>, name: &str, workers: fn() -> usize) -> Result<Handle> {
     crate::base::fork::check()?;
     let mut runtime = runtime.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(runtime) = &*runtime {
         return Ok(runtime.handle().clone());
     }
     let built = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(1)
+        .worker_threads(workers())
         .thread_name(name)
         .enable_all()
         .build()

@@ -58,17 +58,17 @@ impl Unparker {
 
 /// The positions of the first and the last descriptor that are readable.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Readable(Option<(usize, usize)>);
+pub(in crate::runtime) struct Readable(Option<(usize, usize)>);
 
 impl Readable {
     /// Looks without waiting.
-    pub(super) fn now(fds: &[RawFd]) -> Self {
+    pub(in crate::runtime) fn now(fds: &[RawFd]) -> Self {
         let mut entries = entries_for(fds);
         poll(&mut entries, Some(Duration::ZERO));
         Self::among(&entries)
     }
 
-    pub(super) fn any(self) -> bool {
+    pub(in crate::runtime) fn any(self) -> bool {
         self.0.is_some()
     }
 

@@ -1,16 +1,13 @@
 //! Spinning has to be earned.
 
-/// The most waits that go without spinning before it is tried again.
-const LONGEST_PENALTY: u32 = 64;
-
-/// After a spin that ends empty, skips a growing number of spins, until one pays again.
+/// After a spin that ends empty, skips a growing number of spins, up to `LONGEST`.
 #[derive(Default)]
-pub(super) struct Backoff {
+pub(super) struct Backoff<const LONGEST: u32 = 64> {
     penalty: u32,
     skips_left: u32,
 }
 
-impl Backoff {
+impl<const LONGEST: u32> Backoff<LONGEST> {
     /// Whether this wait may spin.
     #[inline]
     pub(super) fn allows(&mut self) -> bool {
@@ -25,15 +22,22 @@ impl Backoff {
         self.skips_left == 0
     }
 
+    /// Whether at most the last spin has ended empty.
+    pub(super) fn has_good_record(&self) -> bool {
+        self.penalty <= 1
+    }
+
+    /// One success undoes less than one failure does. A server whose requests come in two parts would
+    /// otherwise spin in vain after each request.
     #[inline]
     pub(super) fn paid_off(&mut self) {
-        *self = Self::default();
+        (self.penalty, self.skips_left) = (self.penalty * 3 / 4, 0);
     }
 
     /// The first failure is free, so that one hiccup does not send both ends of a link to sleep.
     pub(super) fn ended_empty(&mut self) {
         self.skips_left = self.penalty;
-        self.penalty = (self.penalty * 2).clamp(1, LONGEST_PENALTY);
+        self.penalty = (self.penalty * 2).clamp(1, LONGEST);
     }
 }
 
@@ -42,8 +46,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn skips_grow_to_a_cap_and_a_success_clears_them() {
-        let mut backoff = Backoff::default();
+    fn skips_grow_to_a_cap_and_successes_clear_them() {
+        let mut backoff = <Backoff>::default();
         let mut fail = || {
             backoff.ended_empty();
             std::iter::from_fn(|| (!backoff.allows()).then_some(())).count()
@@ -51,6 +55,9 @@ mod tests {
         assert_eq!([(); 9].map(|()| fail()), [0, 1, 2, 4, 8, 16, 32, 64, 64]);
         backoff.ended_empty();
         backoff.paid_off();
-        assert!(backoff.allows());
+        assert!(backoff.allows() && !backoff.has_good_record());
+        (0..16).for_each(|_| backoff.paid_off());
+        backoff.ended_empty();
+        assert!(backoff.allows() && backoff.has_good_record());
     }
 }

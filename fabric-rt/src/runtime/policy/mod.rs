@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use self::backoff::Backoff;
 pub(super) use self::thread::ThreadSpin;
 use self::yielding::YieldPolicy;
+use crate::base::error::Error;
 
 /// How long one poll may spin before it lets the executor run other tasks. It covers a round trip on
 /// loopback tcp, because each yield makes Tokio rouse another worker.
@@ -24,20 +25,54 @@ const YIELD_COST: Duration = Duration::from_micros(10);
 /// A waiter that holds up no other task may spin for this many windows. Its peer has tasks of its own to
 /// run, and once either side sleeps, answers come too late for the other ever to earn a spin.
 const YIELDING_WINDOWS: u32 = 3;
-/// The fast polls that may follow a taking of the token. They read no clock, and so do no maintenance.
+/// The fast polls that may follow a taking of the token. They read no clock, and so never give way.
 const FAST_POLLS: u8 = 4;
+/// This many looks into a ring count as one fast poll, if they had to wait at all.
+const DIRECT_POLLS: u8 = 16;
+/// The most waits that go without spinning before it is tried again, which then costs each under 0.5 µs.
+const LONGEST_PENALTY: u32 = 256;
 
-/// How a domain trades processor time for latency.
+/// Whether a domain spins or sleeps while it waits. Spinning lowers latency, and costs processor time.
+///
+/// Set the policy with [`DomainBuilder::policy`](crate::DomainBuilder::policy), or with the environment
+/// variable `FABRIC_ASYNC_SPIN`. A policy can be parsed from its name, in any letter case.
+///
+/// ```
+/// # fn main() -> fabric_async::Result<()> {
+/// use fabric_async::{Domain, Policy};
+///
+/// let policy: Policy = "sleeping".parse()?;
+/// assert_eq!(policy, Policy::Sleeping);
+/// let domain = Domain::builder().provider("local").policy(policy).build()?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Policy {
-    /// The domain's thread never sleeps. It needs a core to itself.
+    /// The domain's thread polls continuously and never sleeps. It needs a core to itself.
     Busy,
-    /// Waiters spin briefly for as long as that pays, and otherwise sleep.
+    /// A waiting future spins briefly before it sleeps. It stops spinning when recent spins have found
+    /// nothing, and tries again later.
     #[default]
     Adaptive,
-    /// Nothing spins. Providers that cannot wake a sleeper are polled at growing intervals.
+    /// Nothing spins. If the provider cannot wake a sleeping thread, the domain's thread polls it at
+    /// intervals that grow while the domain is idle.
     Sleeping,
+}
+
+impl std::str::FromStr for Policy {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match text.trim().to_lowercase().as_str() {
+            "busy" => Ok(Self::Busy),
+            "adaptive" => Ok(Self::Adaptive),
+            "sleeping" => Ok(Self::Sleeping),
+            _ => Err(Error::invalid(
+                "the policies are adaptive, busy and sleeping",
+            )),
+        }
+    }
 }
 
 /// When a future begins to spin.
@@ -121,10 +156,11 @@ pub(super) struct SpinPolicy {
     /// Who has the poll token, and until when.
     token: Option<(u64, Instant)>,
     holders: u64,
-    spins: Backoff,
+    spins: Backoff<LONGEST_PENALTY>,
     /// Whether a receive may spin within its first poll, which delays its siblings in a `join!`.
     first_bursts: Backoff,
     yielding: YieldPolicy,
+    /// In units of a direct poll.
     fast_polls_left: u8,
     /// A future on the progress thread has yielded since that last made progress. Its siblings need not.
     has_yielded_at_home: bool,
@@ -150,22 +186,36 @@ impl SpinPolicy {
         self.token.is_some()
     }
 
+    /// Whether waiters are finding their messages by spinning.
+    pub(super) fn is_spinning_worthwhile(&self) -> bool {
+        match self.policy {
+            Policy::Busy => true,
+            Policy::Adaptive => self.spins.has_good_record(),
+            Policy::Sleeping => false,
+        }
+    }
+
     /// Whether a wait may begin with a few rounds that read no clock and leave no waker.
     #[inline]
-    pub(super) fn allows_fast_poll(&mut self, is_home: bool) -> bool {
-        let is_allowed = self.policy != Policy::Sleeping
+    pub(super) fn allows_fast_poll(&self, is_home: bool) -> bool {
+        self.policy != Policy::Sleeping
             && !self.is_token_held()
             && self.spins.would_allow()
             && self.first_bursts.would_allow()
-            && (is_home || self.fast_polls_left > 0);
-        self.fast_polls_left -= u8::from(is_allowed && !is_home);
-        is_allowed
+            && (is_home || self.fast_polls_left > 0)
     }
 
     /// What the very first round finds would have been found without spinning.
     #[inline]
-    pub(super) fn end_fast_poll(&mut self, burst: Burst) {
-        if burst.end == BurstEnd::Ready && burst.last_find > 1 {
+    pub(super) fn end_fast_poll(&mut self, burst: Burst, is_direct: bool) {
+        let has_waited = burst.last_find > 1;
+        let cost = if is_direct {
+            has_waited.into()
+        } else {
+            DIRECT_POLLS
+        };
+        self.fast_polls_left = self.fast_polls_left.saturating_sub(cost);
+        if burst.end == BurstEnd::Ready && has_waited {
             self.spins.paid_off();
             self.first_bursts.paid_off();
         }
@@ -269,7 +319,11 @@ impl SpinPolicy {
             was_useful,
         };
         self.token = Some((holder, end));
-        self.fast_polls_left = if gives_way { 0 } else { FAST_POLLS };
+        self.fast_polls_left = if gives_way {
+            0
+        } else {
+            FAST_POLLS * DIRECT_POLLS
+        };
         self.yielding.end_pause();
         Ok(Grant {
             rounds,

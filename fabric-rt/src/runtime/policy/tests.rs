@@ -41,17 +41,24 @@ impl Scene {
 }
 
 #[test]
-fn spins_that_end_empty_become_rare_until_one_pays() {
+fn spins_that_end_empty_become_rare_until_they_pay_again() {
     let mut scene = Scene::new(Policy::Adaptive);
     assert!((WINDOW..=WINDOW + 2 * BURST).contains(&scene.wait_in_vain()));
     let spins = (0..1000).filter(|_| !scene.wait_in_vain().is_zero());
-    assert!((15..25).contains(&spins.count()));
+    assert!((9..13).contains(&spins.count()));
 
     let mut spin = Spin::NotYet;
     while scene.poll(&mut spin, Ready, 2) != Next::Ready {
         spin = Spin::NotYet;
     }
     scene.policy.leave(spin);
+    assert!(!scene.policy.is_spinning_worthwhile());
+    for _ in 0..20 {
+        let mut spin = Spin::NotYet;
+        assert_eq!(scene.poll(&mut spin, Ready, 2), Next::Ready);
+        scene.policy.leave(spin);
+    }
+    assert!(scene.policy.is_spinning_worthwhile());
     assert!(!scene.wait_in_vain().is_zero() && !scene.wait_in_vain().is_zero());
 }
 
@@ -59,7 +66,7 @@ fn spins_that_end_empty_become_rare_until_one_pays() {
 fn a_busy_domain_always_spins_and_a_sleeping_one_never() {
     let mut scene = Scene::new(Policy::Busy);
     assert!((0..100).all(|_| !scene.wait_in_vain().is_zero()));
-    let mut sleeping = Scene::new(Policy::Sleeping).policy;
+    let sleeping = Scene::new(Policy::Sleeping).policy;
     assert!(!sleeping.may_spin(Spin::NotYet, Pace::Eager) && !sleeping.allows_fast_poll(true));
 }
 
@@ -94,7 +101,12 @@ fn only_a_few_fast_polls_follow_each_taking_of_the_token() {
     assert!(!scene.policy.allows_fast_poll(false));
     scene.poll(&mut spin, Ready, 2);
     scene.policy.leave(spin);
-    let allowed = (0..100).filter(|_| scene.policy.allows_fast_poll(false));
+    let (end, last_find) = (Ready, 2);
+    let allowed = (0..100).filter(|_| {
+        let is_allowed = scene.policy.allows_fast_poll(false);
+        scene.policy.end_fast_poll(Burst { end, last_find }, false);
+        is_allowed
+    });
     assert_eq!(allowed.count(), FAST_POLLS.into());
 }
 

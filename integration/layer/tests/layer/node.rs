@@ -170,6 +170,26 @@ impl Node {
             assert_eq!(fi_endpoint(self.domain, self.info, &mut ep, null_mut()), 0);
             assert_eq!(fi_bind(ep.cast(), self.av.cast(), 0), 0);
             assert_eq!(fi_bind(ep.cast(), self.cq.cast(), FI_TRANSMIT | FI_RECV), 0);
+            let (mut events, mut attr) = (null_mut(), fi_eq_attr::default());
+            assert_eq!(
+                fi_eq_open(self.fabric, &mut attr, &mut events, null_mut()),
+                0
+            );
+            assert_eq!(fi_bind(ep.cast(), events.cast(), 0), 0);
+            // The layer only notes that there is one.
+            assert_eq!(fi_close(events.cast()), 0);
+            for name in [FI_OPT_CUDA_API_PERMITTED, FI_OPT_SHARED_MEMORY_PERMITTED] {
+                assert_eq!(
+                    fi_setopt(
+                        ep,
+                        FI_OPT_ENDPOINT as c_int,
+                        name as c_int,
+                        ptr::from_ref(&false).cast(),
+                        1
+                    ),
+                    0
+                );
+            }
             if !counter.is_null() {
                 assert_eq!(fi_bind(ep.cast(), counter.cast(), FI_WRITE), 0);
             }

@@ -108,7 +108,7 @@ async fn accept_request_and_incoming_lose_no_client(row: Row) -> Outcome {
     for fate in FATES {
         fate.befall(listener.accept());
         fate.befall(listener.request());
-        fate.befall(listener.incoming().into_future());
+        fate.befall(listener.clone().into_incoming().into_future());
         let (a, b) = connect_pair(&listener, &client).await?;
         exchange(&a, &b).await?;
     }

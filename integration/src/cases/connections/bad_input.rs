@@ -2,7 +2,9 @@
 
 use std::net::Ipv4Addr;
 
-use fabric_async::{Capabilities, Connection, Domain, ErrorKind, Listener, Receives, TrafficClass};
+use fabric_async::{
+    Capabilities, Connection, Domain, ErrorKind, Listener, ReceiveBuffers, TrafficClass,
+};
 use tokio::net::TcpSocket;
 
 use super::support::*;
@@ -171,7 +173,7 @@ async fn a_closed_port_refuses(row: Row) -> Outcome {
 }
 
 async fn a_message_over_the_receivers_size_is_reported(row: Row) -> Outcome {
-    let (a, b) = pair_with(row, |link| link.receives = Receives::pooled(1000, 4)).await?;
+    let (a, b) = pair_with(row, |link| link.receives = ReceiveBuffers::pooled(1000, 4)).await?;
     a.send(vec![1; 1000]).await?;
     let _oversized = a.send(vec![2; 1001]).start();
     assert_eq!(b.recv().await?.as_deref(), Some(&[1; 1000][..]));
@@ -198,13 +200,13 @@ async fn a_message_over_the_providers_limit_is_refused(row: Row) -> Outcome {
 async fn an_impossible_receive_depth_is_refused_before_connecting(row: Row) -> Outcome {
     let (listener, client) = service(row).await?;
     for depth in [0, usize::MAX] {
-        let receives = Receives::pooled(64, depth);
+        let receives = ReceiveBuffers::pooled(64, depth);
         let server = Listener::builder()
             .domain(listener.domain())
-            .receives(receives);
+            .receive_buffers(receives);
         let bound = server.bind(row.any_port()).await;
         assert_fails(bound, ErrorKind::InvalidInput, &[&row.provider, &"depth"]);
-        let client = client.clone().receives(receives);
+        let client = client.clone().receive_buffers(receives);
         let made = client.connect(listener.local_addr()).await;
         assert_fails(made, ErrorKind::InvalidInput, &[&row.provider, &"depth"]);
     }

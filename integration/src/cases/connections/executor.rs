@@ -216,7 +216,7 @@ async fn shutdown_fails_what_is_pending_and_what_comes_later(row: Row) -> Outcom
     let (a, b) = connect_pair(&listener, &client).await?;
     let (domain, unanswering) = (listener.domain(), Link::on(a.domain().clone()));
     let (own, unanswering) = (Link::on(domain.clone()), unanswering.listen(row).await?);
-    let mut incoming = listener.incoming();
+    let mut incoming = listener.clone().into_incoming();
     let (received, accepted, made, streamed, request) = tokio::join!(
         b.recv(),
         listener.accept(),

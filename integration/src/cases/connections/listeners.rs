@@ -92,7 +92,11 @@ async fn incoming_gives_every_client(row: Row) -> Outcome {
         connection.send([number as u8].to_vec()).await?;
         fabric_async::Result::Ok(connection)
     };
-    let accepting = listener.incoming().take(count).try_collect::<Vec<_>>();
+    let accepting = listener
+        .clone()
+        .into_incoming()
+        .take(count)
+        .try_collect::<Vec<_>>();
     let (_clients, served) = tokio::try_join!(try_join_all((0..count).map(connect)), accepting)?;
     let greetings = try_join_all(served.iter().map(Connection::recv)).await?;
     let numbers: BTreeSet<_> = greetings.into_iter().flatten().map(Vec::from).collect();
@@ -107,7 +111,11 @@ async fn clients_beyond_the_backlog_are_refused(row: Row) -> Outcome {
     let connects = (0..3).map(|_| Box::pin(client.connect(listener.local_addr())));
     let (first, _, waiting) = select_all(connects).await;
     assert_fails(first, ErrorKind::ConnectionRefused, &[]);
-    let accepting = listener.incoming().take(2).try_collect::<Vec<_>>();
+    let accepting = listener
+        .clone()
+        .into_incoming()
+        .take(2)
+        .try_collect::<Vec<_>>();
     tokio::try_join!(try_join_all(waiting), accepting)?;
     let (a, b) = connect_pair(&listener, &client).await?;
     exchange(&a, &b).await

@@ -7,8 +7,8 @@ use std::{fmt, io};
 
 use anyhow::Context;
 use fabric_async::{
-    CompletionLevel, Connection, ConnectionBuilder, Domain, Error, ErrorKind, Listener, Receives,
-    Request,
+    CompletionLevel, Connection, ConnectionBuilder, Domain, Error, ErrorKind, Listener,
+    ReceiveBuffers, Request,
 };
 use futures::future::BoxFuture;
 use tokio::sync::oneshot;
@@ -112,6 +112,9 @@ pub(crate) fn assert_fails<T, E: Into<Error>>(
     let expected = match kind {
         ErrorKind::NoLibrary | ErrorKind::NoProvider => io::ErrorKind::NotFound,
         ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+        ErrorKind::Cancelled | ErrorKind::Other => io::ErrorKind::Other,
+        ErrorKind::WouldBlock => io::ErrorKind::WouldBlock,
+        ErrorKind::Exhausted => io::ErrorKind::OutOfMemory,
         ErrorKind::InvalidInput | ErrorKind::MessageTooLarge => io::ErrorKind::InvalidInput,
         ErrorKind::InvalidData => io::ErrorKind::InvalidData,
         ErrorKind::AddrInUse => io::ErrorKind::AddrInUse,
@@ -168,7 +171,7 @@ impl Stalled {
     pub(super) async fn new(row: Row, limit: Option<Duration>) -> anyhow::Result<Self> {
         let (mut writing, mut reading) = (Link::on(row.domain()?), Link::on(row.domain()?));
         writing.timeout = limit.unwrap_or(writing.timeout);
-        reading.receives = Receives::caller_posted();
+        reading.receives = ReceiveBuffers::caller_posted();
         let (writer, reader) = row.join(&writing, &reading).await?;
         reader.peer.ready().await?;
 

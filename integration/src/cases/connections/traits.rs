@@ -17,9 +17,9 @@ macro_rules! assert_bounds {
 assert_bounds! {
     [Clone] Domain, Listener, Connection, Endpoint, Peer, Region, Counter, RemoteAtomic<u64>;
     [Clone] DomainBuilder, ListenerBuilder, ConnectionBuilder, EndpointBuilder;
-    [Clone] Provider, Address, RemoteRegion, PeerId, Envelope, Filter, Receives, Error;
+    [Clone] Provider, Address, RemoteRegion, PeerId, Envelope, Filter, ReceiveBuffers, Error;
     [Unpin] Request, Message, Buffer, Immediate, Batch<Buffer>, Received<Buffer>, Cancelled<Buffer>;
-    [Future + Unpin] Transfer<Vec<u8>>, Receive<Buffer>, JoinHandle<()>;
+    [Future + Unpin] Transfer<Vec<u8>>, PostedReceive<Buffer>, JoinHandle<()>;
     [futures::Stream + Unpin] Incoming, Messages, Arrivals;
     [std::error::Error] Error, TransferError<Buffer>, JoinError;
     [Clone] FabricListenerBuilder, FabricStreamBuilder, Link, Transport;
@@ -33,7 +33,7 @@ assert_bounds! {
 /// An `async` block is `Send` only if all that it awaits is.
 fn futures_are_send(
     (domain, listener, connection, endpoint): (Domain, Listener, Connection, Endpoint),
-    (counter, immediate, receive): (Counter, Immediate, Receive<Vec<u8>>),
+    (counter, immediate, receive): (Counter, Immediate, PostedReceive<Vec<u8>>),
     atomic: RemoteAtomic<u64>,
 ) -> impl Future<Output = Result<()>> + Send {
     let (text, access, filter) = ("", Access::READ_WRITE, Filter::untagged());
@@ -83,7 +83,7 @@ fn futures_of_streams_are_send(
     async move {
         FabricListener::bind(text).await?.accept().await?;
         FabricStream::from_connection(connection).await?;
-        let mut stream = FabricStream::connect(text).await?;
+        let stream = FabricStream::connect(text).await?;
         stream.peek(&mut []).await?;
         stream.link().register(1, Access::READ).await?;
 

@@ -6,11 +6,12 @@ mod buffers;
 mod order;
 
 use std::env;
-use std::sync::Once;
+use std::sync::LazyLock;
 
 use fabric_async::cuda::{CudaBuffer, Flag, Gpu};
 use fabric_async::device::Path;
-use fabric_async::{Access, Receives, Result};
+use fabric_async::{Access, ReceiveBuffers, Result};
+use libloading::Library;
 
 use super::pattern;
 use crate::harness::{Case, End, Link, Role, Row, Suite, reliable, tcp};
@@ -49,18 +50,19 @@ fn expected_path(row: Row) -> Path {
     }
 }
 
+/// `None` on a real GPU.
+fn imitation() -> Option<&'static Library> {
+    static IMITATION: LazyLock<Library> = LazyLock::new(|| {
+        let own_path = env::current_exe().expect("the test knows its own path");
+        // SAFETY: it is our own library, and is never unloaded.
+        unsafe { Library::new(own_path.with_file_name("libfabric_test_cuda.so")) }
+            .expect("Cargo has built it")
+    });
+    env::var_os(GPU_VARIABLE).is_none().then(|| &*IMITATION)
+}
+
 fn open_gpu() -> Result<Gpu> {
-    static IMITATION: Once = Once::new();
-    if env::var_os(GPU_VARIABLE).is_none() {
-        IMITATION.call_once(|| {
-            let own_path = env::current_exe().expect("the test knows its own path");
-            // SAFETY: it is our own library, and is never unloaded.
-            let library = unsafe {
-                libloading::Library::new(own_path.with_file_name("libfabric_test_cuda.so"))
-            };
-            crate::harness::forget(library.expect("Cargo has built it"));
-        });
-    }
+    imitation();
     Gpu::open(0)
 }
 
@@ -74,8 +76,8 @@ impl Rig {
                 .map(Link::on)
         };
         let mut links = [link()?, link()?];
-        links[0].receives = Receives::caller_posted();
-        links[1].receives = Receives::pooled(LEN, 2);
+        links[0].receives = ReceiveBuffers::caller_posted();
+        links[1].receives = ReceiveBuffers::pooled(LEN, 2);
         let (own, other) = row.join(&links[0], &links[1]).await?;
         Ok(Self { gpu, own, other })
     }

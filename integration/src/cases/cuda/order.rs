@@ -5,10 +5,10 @@ use std::pin::pin;
 use fabric_async::{Access, ErrorKind};
 use futures::poll;
 
-use super::{Rig, some_rows};
+use super::{Rig, imitation, open_gpu, some_rows};
 use crate::cases::memory::{assert_fails, assert_same};
 use crate::cases::pattern;
-use crate::harness::{Outcome, Row, cases, tcp};
+use crate::harness::{Outcome, Row, Suite, cases, reliable, tcp};
 
 cases! {
     some_rows => [
@@ -16,7 +16,8 @@ cases! {
         a_read_waits_for_the_kernel_that_reads_its_buffer,
         a_stream_that_is_still_busy_releases_a_transfer,
     ],
-    tcp => [streams_and_events_are_futures, memory_outlives_the_kernels_of_a_dropped_buffer],
+    tcp => [streams_and_events_are_futures, memory_outlives_the_kernels_of_a_dropped_buffer, a_free_does_not_hold_up_the_transfer_that_a_stream_waits_for],
+    |row| row.suite == Suite::Layer && reliable(row) => [a_cards_writes_are_made_visible],
 }
 
 async fn streams_and_events_are_futures(row: Row) -> Outcome {
@@ -112,5 +113,43 @@ async fn memory_outlives_the_kernels_of_a_dropped_buffer(row: Row) -> Outcome {
     assert!(poll!(pin!(rig.gpu.finished(rig.gpu.stream()))).is_pending());
     flag.set(1)?;
     assert_same(&rig.read(&result)?, &pattern(1, 100));
+    Ok(())
+}
+
+async fn a_free_does_not_hold_up_the_transfer_that_a_stream_waits_for(row: Row) -> Outcome {
+    let (rig, idle) = (Rig::new(row).await?, open_gpu()?);
+    let (waiting, flag) = (rig.gpu.stream().context().new_stream()?, rig.flag().await?);
+    let unrelated = (0..20)
+        .map(|_| idle.zeroed::<u8>(100))
+        .collect::<Result<Vec<_>, _>>()?;
+    let mut buffer = rig.buffer(1, 100, Access::empty()).await?;
+    flag.wait_on(&waiting, 1)?;
+    // Each is freed on another thread, while the next transfer is being staged.
+    for allocation in unrelated {
+        drop(allocation);
+        buffer = rig.own.peer.send(buffer).await?;
+        assert_same(&rig.other.message().await?, &pattern(1, 100));
+    }
+    flag.set(1)?;
+    Ok(rig.gpu.finished(&waiting).await?)
+}
+
+async fn a_cards_writes_are_made_visible(row: Row) -> Outcome {
+    let (rig, driver) = (
+        Rig::new(row).await?,
+        imitation().expect("these rows have no real GPU"),
+    );
+    // SAFETY: the imitation has these functions, with these types.
+    let (flushes, has_sync_memops) = unsafe {
+        (
+            driver.get::<extern "C" fn() -> usize>(b"imitated_flushes")?,
+            driver.get::<extern "C" fn(u64) -> bool>(b"imitated_has_sync_memops")?,
+        )
+    };
+    let (buffer, flag) = (rig.buffer(0, 100, Access::WRITE).await?, rig.flag().await?);
+    assert!(has_sync_memops(buffer.region().address()));
+    let before = flushes();
+    flag.set(1)?;
+    assert_eq!(flushes(), before + 1);
     Ok(())
 }

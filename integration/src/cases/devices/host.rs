@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use fabric_async::device::{Device, DeviceMemory, DeviceRegion, Interface, Work};
+use fabric_async::transfer::Pages;
 use fabric_async::{Error, ErrorKind, Result};
 use tokio::sync::{oneshot, watch};
 
@@ -15,7 +16,7 @@ use tokio::sync::{oneshot, watch};
 const DEVICE_BIT: u64 = 1 << 55;
 
 #[derive(Clone)]
-pub(super) struct HostDevice(Arc<State>);
+pub(in crate::cases) struct HostDevice(Arc<State>);
 
 struct State {
     interface: Interface,
@@ -39,7 +40,7 @@ struct Live<T>(
 );
 
 impl HostDevice {
-    pub(super) fn new(interface: Interface) -> Self {
+    pub(in crate::cases) fn new(interface: Interface) -> Self {
         Self(Arc::new(State {
             interface,
             started: watch::Sender::new(0),
@@ -52,7 +53,7 @@ impl HostDevice {
         }))
     }
 
-    pub(super) fn holding(&self, bytes: &[u8]) -> DeviceMemory {
+    pub(in crate::cases) fn holding(&self, bytes: &[u8]) -> DeviceMemory {
         let mut bytes = bytes.to_vec();
         let address = bytes.as_mut_ptr().expose_provenance() as u64 | DEVICE_BIT;
         let len = bytes.len();
@@ -61,7 +62,7 @@ impl HostDevice {
     }
 
     /// What a kernel would see.
-    pub(super) fn read(&self, region: &DeviceRegion) -> Vec<u8> {
+    pub(in crate::cases) fn read(&self, region: &DeviceRegion) -> Vec<u8> {
         let mut bytes = vec![0; region.len()];
         // SAFETY: the region is alive, and the cases read only what is at rest.
         unsafe { ptr::copy(on_host(region.address()), bytes.as_mut_ptr(), bytes.len()) };
@@ -69,26 +70,41 @@ impl HostDevice {
     }
 
     /// What a kernel would do.
-    pub(super) fn write(&self, region: &DeviceRegion, bytes: &[u8]) {
+    pub(in crate::cases) fn write(&self, region: &DeviceRegion, bytes: &[u8]) {
         assert!(bytes.len() <= region.len());
         // SAFETY: the region is alive, and the cases write only what is at rest.
         unsafe { ptr::copy(bytes.as_ptr(), on_host(region.address()), bytes.len()) };
     }
 
+    /// What a kernel would see of a page.
+    pub(in crate::cases) fn read_page(
+        &self,
+        pages: &Pages,
+        layer: usize,
+        page: usize,
+    ) -> Result<Vec<u8>> {
+        let (start, len) = (
+            on_host(pages.address(layer, page)?),
+            pages.pool().page_size(),
+        );
+        // SAFETY: the page is alive, and the cases read only what is at rest.
+        Ok(unsafe { std::slice::from_raw_parts(start, len) }.to_vec())
+    }
+
     /// Begins or ends a kernel.
-    pub(super) fn set_busy(&self, is_busy: bool) {
+    pub(in crate::cases) fn set_busy(&self, is_busy: bool) {
         self.0.is_busy.send_replace(is_busy);
     }
 
-    pub(super) fn copies(&self) -> usize {
+    pub(in crate::cases) fn copies(&self) -> usize {
         *self.0.started.borrow()
     }
 
-    pub(super) fn copies_running(&self) -> usize {
+    pub(in crate::cases) fn copies_running(&self) -> usize {
         self.0.running.load(SeqCst)
     }
 
-    pub(super) async fn until_copies(&self, count: usize) {
+    pub(in crate::cases) async fn until_copies(&self, count: usize) {
         let _ = self
             .0
             .started
@@ -98,24 +114,24 @@ impl HostDevice {
     }
 
     /// Lets `count` more copies run, and holds those after them.
-    pub(super) fn hold_copies_after(&self, count: usize) {
+    pub(in crate::cases) fn hold_copies_after(&self, count: usize) {
         self.0.allowed.send_replace(self.copies() + count);
     }
 
-    pub(super) fn release_copies(&self) {
+    pub(in crate::cases) fn release_copies(&self) {
         self.0.allowed.send_replace(usize::MAX);
     }
 
-    pub(super) fn fail_copy_after(&self, count: usize) {
+    pub(in crate::cases) fn fail_copy_after(&self, count: usize) {
         self.0.failing.store(self.copies() + count, SeqCst);
     }
 
-    pub(super) fn live_ranges(&self) -> usize {
+    pub(in crate::cases) fn live_ranges(&self) -> usize {
         self.0.live.borrow().len()
     }
 
     /// Waits until all is freed and unpinned, and checks that no copy came too late.
-    pub(super) async fn until_empty(&self) {
+    pub(in crate::cases) async fn until_empty(&self) {
         let _ = self.0.live.subscribe().wait_for(BTreeMap::is_empty).await;
         assert_eq!(*self.0.breaches.lock().unwrap(), [""; 0]);
         assert_eq!(self.copies_running(), 0);

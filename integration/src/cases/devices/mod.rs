@@ -1,20 +1,26 @@
 //! Device memory, on a device that is imitated in host memory. The test layer gives the direct path.
 
+mod collectives;
 mod conditions;
-mod host;
+pub(super) mod host;
 mod jobs;
 mod paths;
 mod staging;
 
 use fabric_async::device::{DeviceRegion, Interface};
-use fabric_async::{Access, Domain, Receives, Result};
+use fabric_async::{Access, Domain, ReceiveBuffers, Result};
 
 use self::host::HostDevice;
 use super::pattern;
 use crate::harness::{Case, End, Link, Row, Suite, reliable};
 
-pub(super) const CASES: &[&[Case]] =
-    &[paths::CASES, staging::CASES, conditions::CASES, jobs::CASES];
+pub(super) const CASES: &[&[Case]] = &[
+    paths::CASES,
+    staging::CASES,
+    conditions::CASES,
+    jobs::CASES,
+    collectives::CASES,
+];
 
 /// The size of a chunk, in the transfers here.
 const CHUNK: usize = 256 << 10;
@@ -46,8 +52,8 @@ impl Rig {
 
     async fn on(row: Row, device: HostDevice, domain: Domain) -> Result<Self> {
         let mut links = [Link::on(domain), Link::on(row.domain()?)];
-        links[0].receives = Receives::caller_posted();
-        links[1].receives = Receives::pooled(LEN, 4);
+        links[0].receives = ReceiveBuffers::caller_posted();
+        links[1].receives = ReceiveBuffers::pooled(LEN, 4);
         let (own, other) = row.join(&links[0], &links[1]).await?;
         Ok(Self { device, own, other })
     }

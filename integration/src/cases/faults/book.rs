@@ -1,4 +1,4 @@
-//! The book's guarantees name tests that exist.
+//! Checks that every test named in `integration/GUARANTEES.md` exists.
 
 use std::collections::HashSet;
 
@@ -11,7 +11,7 @@ cases! {
     |row| software(row) && tcp(row) => [every_test_that_the_guarantees_name_exists],
 }
 
-const CHAPTER: &str = include_str!("../../../../book/src/guarantees.md");
+const GUARANTEES: &str = include_str!("../../../GUARANTEES.md");
 
 async fn every_test_that_the_guarantees_name_exists(row: Row) -> Outcome {
     let cases = Row::all_with_socket(row.suite).flat_map(crate::cases::on);
@@ -19,7 +19,7 @@ async fn every_test_that_the_guarantees_name_exists(row: Row) -> Outcome {
         .filter_map(|case| case.name.rsplit("::").next())
         .collect();
     let mut guarantees = 0;
-    let tables = CHAPTER.split("\n\n");
+    let tables = GUARANTEES.split("\n\n");
     for table in tables.filter(|table| table.starts_with("| Guarantee | Tests |")) {
         for line in table.lines().skip(2) {
             let tests = line.split('|').nth(2).unwrap_or_default();

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use anyhow::{Context, ensure};
 use fabric_async::job::{
-    Close, Group, Halo, Landing, Origin, Protocol, Ready, Reduction, RingBuilder, Window,
+    Close, Group, Halo, Landing, Origin, Protocol, Ready, Reduction, Ring, Window,
 };
 
 use super::cut::{Cut, every_cut, every_drop};
@@ -133,7 +133,7 @@ async fn halos([a, b]: &[Group; 2], fresh: impl Fn() -> u64) -> Outcome {
 async fn rings([a, b]: &[Group; 2], fresh: impl Fn() -> u64) -> Outcome {
     let open = async || {
         let id = fresh();
-        let [a, b] = [a, b].map(|group| RingBuilder::new(group, id).slots(2).slot_size(LEN));
+        let [a, b] = [a, b].map(|group| Ring::builder(group, id).slots(2).slot_size(LEN));
         tokio::try_join!(a.send_to(1), b.recv_from(0))
     };
     let (mut sender, mut receiver) = open().await?;

@@ -38,8 +38,9 @@ async fn connects_and_accepts_leave_the_listener_working(row: Row) -> Outcome {
     let (keep, _kept) = mpsc::unbounded_channel::<Connection>();
     tokio::spawn(async move {
         while let Ok((server, _)) = listener.accept().await {
-            // Its client may have been abandoned.
-            _ = (server.try_send("welcome"), keep.send(server));
+            // Its client may have been abandoned, and on verbs it may still be connecting.
+            tokio::spawn(server.send("welcome"));
+            _ = keep.send(server);
         }
     });
     every_cut("connect", async |cut| {

@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, ensure};
 use fabric_async::{
-    Access, Cancelled, Capabilities, CompletionLevel, CounterEvents, ErrorKind, Filter, Receives,
-    Transfer,
+    Access, Cancelled, Capabilities, CompletionLevel, CounterEvents, ErrorKind, Filter,
+    ReceiveBuffers, Transfer,
 };
 use futures::StreamExt;
 
 use super::cut::{Cut, every_cut};
 use super::{native, tags_of};
+use crate::cases::messages::counters::has_counters;
 use crate::cases::pattern;
 use crate::harness::{End, Link, Outcome, Row, cases, reliable, rma};
 
@@ -41,7 +42,7 @@ async fn finish(ends: [End; 2]) -> Outcome {
 }
 
 async fn posted_pair(row: Row) -> anyhow::Result<(End, End)> {
-    let adjust = |link: &mut Link| link.receives = Receives::caller_posted();
+    let adjust = |link: &mut Link| link.receives = ReceiveBuffers::caller_posted();
     Ok(row.pair_with(adjust).await?)
 }
 
@@ -261,8 +262,14 @@ async fn remote_memory_changes_whole_or_not_at_all(row: Row) -> Outcome {
 
 async fn waits_lose_nothing(row: Row) -> Outcome {
     let (near, mut far) = (Link::on(row.domain()?), Link::on(row.domain()?));
-    let counter = far.domain.counter()?;
-    far.counters.push((CounterEvents::RECV, counter.clone()));
+    let counter = has_counters(&row)
+        .then(|| far.domain.counter())
+        .transpose()?;
+    far.counters.extend(
+        counter
+            .clone()
+            .map(|counter| (CounterEvents::RECV, counter)),
+    );
     let (a, b) = row.join(&near, &far).await?;
     let region = b.register(8, Access::READ_WRITE).await?;
     let write = async |value: u64, immediate: Option<u64>| {
@@ -297,7 +304,9 @@ async fn waits_lose_nothing(row: Row) -> Outcome {
         Ok(())
     })
     .await?;
-    let mut count = 0;
+    let (Some(counter), mut count) = (counter, 0) else {
+        return finish([a, b]).await;
+    };
     every_cut("a counter", async |cut| {
         count += 1;
         let wait = async || Ok(counter.wait(count).await?);

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use fabric_async::{
-    Access, Connection, Endpoint, Error, ErrorKind, Filter, Listener, Messages, Peer, Receive,
-    RemoteRegion,
+    Access, Connection, Endpoint, Error, ErrorKind, Filter, Listener, Messages, Peer,
+    PostedReceive, RemoteRegion,
 };
 use futures::future::join_all;
 use futures::{StreamExt, future};
@@ -15,14 +15,15 @@ use tokio::time::{timeout, timeout_at};
 
 use super::fate::{Fate, Victim, hear_place, idly};
 use super::operation::{LEN, Operation, TAG};
-use super::{PATIENT, TABLE, reliable_software, software};
+use super::{PATIENT, TABLE, in_long_run, reliable_software, software};
 use crate::cases::streams::apart::{alone, at_once, cases_apart};
 use crate::harness::network::on_the_near_host;
 use crate::harness::{End, Link, Outcome, Row, connected, roles, tcp};
 
 cases_apart! {
-    |row| software(row) && tcp(row), on_this_host => [
-        every_transfer_to_a_killed_peer_fails,
+    |row| software(row) && tcp(row) || in_long_run(row), on_this_host => [every_transfer_to_a_killed_peer_fails],
+    // On a connection, the sends that a frozen peer leaves hold up everything behind them. On rxm, the card goes on serving RMA.
+    |row| software(row) && tcp(row) || in_long_run(row) && connected(row), on_this_host => [
         every_transfer_to_a_frozen_peer_times_out,
     ],
     |row| software(row) && tcp(row), on_two_hosts => [
@@ -37,6 +38,9 @@ const LIMIT: Duration = Duration::from_millis(500);
 const SLACK: Duration = Duration::from_secs(5);
 
 async fn on_this_host(row: Row, case: &str) -> Outcome {
+    if in_long_run(&row) {
+        return alone(row, case).await;
+    }
     at_once(row, reliable_software, |row| alone(row, case)).await
 }
 
@@ -59,7 +63,7 @@ async fn every_transfer_to_a_peer_that_is_cut_off_times_out(row: Row) -> Outcome
 }
 
 /// Takes whatever comes, in the background.
-fn drain(messages: Messages, post: impl Fn() -> Receive<Vec<u8>> + Send + 'static) {
+fn drain(messages: Messages, post: impl Fn() -> PostedReceive<Vec<u8>> + Send + 'static) {
     tokio::spawn(messages.for_each(|_| future::ready(())));
     tokio::spawn(async move { while let Ok(Some(_)) = post().await {} });
 }
@@ -207,7 +211,12 @@ async fn outlive(row: Row, fate: Fate) -> Outcome {
 
     let start = Instant::now();
     let later = join_all(Operation::all(row).map(|one| one.run(&end.peer, remote, LIMIT)));
-    let outcomes = idly(format!("{row}, {fate:?}"), timeout(LIMIT + SLACK, later)).await?;
+    let later = timeout(LIMIT + SLACK, later);
+    // Under emulation, each of rxm's attempts to connect takes a good part of the time limit.
+    let outcomes = match in_long_run(&row) && !connected(&row) {
+        true => later.await,
+        false => idly(format!("{row}, {fate:?}"), later).await?,
+    };
     for outcome in outcomes.context("what came later hangs")? {
         check(row, fate, &outcome.err().context("it succeeded")?).context("later")?;
     }

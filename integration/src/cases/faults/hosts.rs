@@ -221,8 +221,11 @@ async fn tokio_may_shut_down_first(row: Row) -> Outcome {
 
     let region = b.register(8, Access::READ).await?;
     let standing_still = block_thread_of(b.domain()).await?;
-    let read = a.peer.read(vec![0; 8], region.remote()).timeout(BRIEF);
-    assert_fails(read.await, ErrorKind::TimedOut, &[]);
+    let read = a.peer.read(vec![0; 8], region.remote());
+    match super::needs_its_peer(&row) {
+        true => _ = assert_fails(read.timeout(BRIEF).await, ErrorKind::TimedOut, &[]),
+        false => _ = read.await?,
+    }
     drop(standing_still);
     Ok(a.shutdown().await?)
 }

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use fabric_async::{CompletionLevel, Connection, ConnectionBuilder, ErrorKind, Listener, Receives};
+use fabric_async::{
+    CompletionLevel, Connection, ConnectionBuilder, ErrorKind, Listener, ReceiveBuffers,
+};
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -79,7 +81,7 @@ async fn a_connection_notices_a_card_that_is_cut_off(row: Row) -> Outcome {
 async fn a_peer_that_is_idle_or_slow_is_not_cut_off(row: Row) -> Outcome {
     let server = Listener::builder().domain(&row.domain()?).keep_alive(LIMIT);
     let listener = server
-        .receives(Receives::caller_posted())
+        .receive_buffers(ReceiveBuffers::caller_posted())
         .bind(row.any_port())
         .await?;
     let client = client(row)?.max_send_size(MIB);

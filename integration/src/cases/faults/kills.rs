@@ -65,7 +65,7 @@ async fn a_receive_on_a_connection_notices_within_a_second(row: Row) -> Outcome 
         let mut victim = Victim::start(row, "take_everything", Fate::Killed).await?;
         let mut link = Link::on(row.domain()?);
         let pooled = link.connect(&victim.address).await?;
-        link.receives = fabric_async::Receives::caller_posted();
+        link.receives = fabric_async::ReceiveBuffers::caller_posted();
         let posted = link.connect(&victim.address).await?.recv_into(vec![0; 8]);
         let start = Instant::now();
         let (pooled, posted, struck) = tokio::join!(pooled.recv(), posted, victim.strike());

@@ -1,4 +1,4 @@
-//! Situations that have broken other libraries. The book's chapter on guarantees leads to each.
+//! Situations that have broken other libraries. `GUARANTEES.md` leads from each guarantee to its cases.
 
 mod book;
 mod children;
@@ -26,7 +26,7 @@ use std::time::Duration;
 
 use fabric_async::Capabilities;
 
-use crate::harness::{Case, Role, Row, Suite, reliable};
+use crate::harness::{Case, Role, Row, Suite, is_full_size, reliable};
 
 pub(super) const CASES: &[&[Case]] = &[
     book::CASES,
@@ -69,14 +69,24 @@ const TABLE: &str = include_str!("../../../../book/src/tables/faults.md");
 /// The time limit of what must succeed.
 const PATIENT: Duration = Duration::from_secs(20);
 
-/// The rows that need no emulated guest, where these cases would take too long.
+/// The rows that need no emulated guest, where these cases take long, and that one too in its long run.
 fn native(row: &Row) -> bool {
+    row.suite != Suite::Verbs || in_long_run(row)
+}
+
+/// The rows on which nothing reaches a peer that makes no progress. A card works without it.
+fn needs_its_peer(row: &Row) -> bool {
     row.suite != Suite::Verbs
+}
+
+/// As in `make test-verbs-long`.
+fn in_long_run(row: &Row) -> bool {
+    row.suite == Suite::Verbs && is_full_size()
 }
 
 /// The rows on which a provider's own conduct shows. The imitations would only repeat rxm's.
 fn software(row: &Row) -> bool {
-    row.suite == Suite::Software && !row.is_socket()
+    row.suite == Suite::Software && !row.is_socket() || in_long_run(row)
 }
 
 fn reliable_software(row: &Row) -> bool {

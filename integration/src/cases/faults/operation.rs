@@ -33,7 +33,11 @@ impl Operation {
             (Self::Batch, Capabilities::RMA),
             (Self::Atomic, Capabilities::ATOMIC),
         ];
-        (needs.into_iter()).filter_map(move |(one, needed)| row.has(needed).then_some(one))
+        // Soft-RoCE can stop sending for good once it has had to repeat an atomic behind a send that found no receive.
+        let is_fragile = super::in_long_run(&row) && crate::harness::connected(&row);
+        let all =
+            (needs.into_iter()).filter_map(move |(one, needed)| row.has(needed).then_some(one));
+        all.filter(move |&one| !(is_fragile && one == Self::Atomic))
     }
 
     pub(super) async fn run(

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use fabric_async::{Access, ErrorKind, Filter, Receives, Transfer};
+use fabric_async::{Access, ErrorKind, Filter, ReceiveBuffers, Transfer};
 use futures::future::try_join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -226,7 +226,7 @@ async fn an_endpoint_has_room_for_the_answers_to_its_waiting_sends(row: Row) -> 
 async fn both_sides_may_start_16_mib_before_either_receives(row: Row) -> Outcome {
     const LEN: usize = 16 * MIB;
     let bytes = [1, 2].map(|seed| Bytes::from(pattern(seed, LEN)));
-    let adjust = |link: &mut crate::harness::Link| link.receives = Receives::caller_posted();
+    let adjust = |link: &mut crate::harness::Link| link.receives = ReceiveBuffers::caller_posted();
     let (a, b) = row.pair_with(adjust).await?;
     let size = a.domain().provider().max_message_size().min(LEN);
     for tag in tags_of(row) {

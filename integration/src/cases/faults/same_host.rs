@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use fabric_async::net::FabricStream;
-use fabric_async::{Access, Address, Endpoint, Filter, Receives, RemoteRegion};
+use fabric_async::{Access, Address, Endpoint, Filter, ReceiveBuffers, RemoteRegion};
 use futures::future::try_join_all;
 use tokio::time::timeout;
 
@@ -69,7 +69,7 @@ async fn serve(endpoint: Endpoint) -> Outcome {
 async fn sized_peers_that_stop_and_die_at_random_hold_up_no_bystander(row: Row) -> Outcome {
     let (lives, stops_per_life) = if is_full_size() { (1000, 4) } else { (100, 20) };
     let mut link = Link::on(row.domain()?);
-    link.receives = Receives::pooled(LARGE, 4);
+    link.receives = ReceiveBuffers::pooled(LARGE, 4);
     let server = link.endpoint().await?;
     let region = server.register(LARGE, Access::READ_WRITE).await?;
     link.domain = row.domain()?;
@@ -136,7 +136,7 @@ async fn hundreds_of_peers_come_and_leave_nothing_behind(row: Row) -> Outcome {
     };
     let before = shared();
     let mut link = Link::on(row.domain()?);
-    link.receives = Receives::caller_posted();
+    link.receives = ReceiveBuffers::caller_posted();
     let server = link.endpoint().await?;
     let server_domain = std::mem::replace(&mut link.domain, row.domain()?);
     let ask = async |tag: u64| {

@@ -3,12 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use fabric_async::{Access, CompletionLevel, ErrorKind, Filter, Receives, RemoteRegion};
+use fabric_async::{Access, CompletionLevel, ErrorKind, Filter, ReceiveBuffers, RemoteRegion};
 use futures::future::join_all;
 use tokio::time::timeout;
 
+use super::fate::{Fate, Victim};
 use super::operation::{LEN, Operation, TAG};
-use super::{PATIENT, native, reliable_software, tags_of};
+use super::{PATIENT, in_long_run, native, needs_its_peer, reliable_software, tags_of};
 use crate::cases::connections::support::{BRIEF, assert_fails, block_thread_of, eventually};
 use crate::cases::pattern;
 use crate::harness::{
@@ -17,12 +18,11 @@ use crate::harness::{
 
 cases! {
     native => [a_close_follows_a_receive_that_timed_out],
-    |row| native(row) && rma(row) => [a_late_read_leaves_reused_memory_alone],
-    |row| reliable_software(row) && connectionless(row) => [waiting_for_room_has_the_time_limit],
-    reliable_software => [
-        a_send_is_not_delivered_to_a_peer_that_stands_still,
-        the_first_transfer_reaches_a_process_that_awaits_nothing,
-    ],
+    |row| needs_its_peer(row) && rma(row) => [a_late_read_leaves_reused_memory_alone],
+    |row| reliable_software(row) && needs_its_peer(row) && connectionless(row) => [waiting_for_room_has_the_time_limit],
+    |row| reliable_software(row) && needs_its_peer(row) => [a_send_is_not_delivered_to_a_peer_that_stands_still],
+    reliable_software => [the_first_transfer_reaches_a_process_that_awaits_nothing],
+    in_long_run => [a_card_serves_a_process_that_is_frozen],
     |row| row.provider == "shm" => [an_unknown_sender_that_came_and_went_harms_no_frozen_process],
 }
 
@@ -30,13 +30,13 @@ roles![await_nothing];
 
 /// With its thread blocked and no future polled, the peer's domain makes no progress at all.
 async fn a_close_follows_a_receive_that_timed_out(row: Row) -> Outcome {
-    for receives in [Receives::default(), Receives::caller_posted()] {
+    for receives in [ReceiveBuffers::default(), ReceiveBuffers::caller_posted()] {
         let (a, b) = row.pair_with(|link| link.receives = receives).await?;
         b.peer.ready().await?;
         let _standing_still = block_thread_of(b.domain()).await?;
         let mut kept = Vec::new();
         for tag in tags_of(row) {
-            if tag.is_none() && receives == Receives::default() {
+            if tag.is_none() && receives == ReceiveBuffers::default() {
                 ensure!(timeout(BRIEF / 5, a.recv()).await.is_err());
                 continue;
             }
@@ -185,6 +185,32 @@ async fn the_first_transfer_reaches_a_process_that_awaits_nothing(row: Row) -> O
         outcome.with_context(|| format!("{operation:?}"))?;
     }
     Ok(())
+}
+
+async fn a_card_serves_a_process_that_is_frozen(row: Row) -> Outcome {
+    let mut victim = Victim::start(row, "take_everything", Fate::Frozen).await?;
+    let (remote, link): (RemoteRegion, _) =
+        (victim.read_line().await?.parse()?, Link::on(row.domain()?));
+    let end = match connected(&row) {
+        true => End::of_connection(link.connect(&victim.address).await?),
+        false => End::of_endpoint(&link.endpoint().await?, &victim.address.parse()?)?,
+    };
+    end.peer.read(vec![0; LEN], remote).await?;
+    victim.strike().await?;
+    end.peer
+        .write(pattern(1, LEN), remote)
+        .completion(CompletionLevel::Delivered)
+        .await?;
+    ensure!(end.peer.read(vec![0; LEN], remote).await? == pattern(1, LEN));
+    // Sends stop once its receives are used up, and then run into their limit.
+    let error = loop {
+        if let Err(error) = end.peer.send(pattern(2, 4096)).timeout(PATIENT / 10).await {
+            break error;
+        }
+    };
+    assert_fails(Err::<(), _>(error), ErrorKind::TimedOut, &[]);
+    victim.come_back().await?;
+    Ok(end.peer.send("after").await.map(drop)?)
 }
 
 /// The unknown sender's name is in the queue of a process that cannot answer, and its file must outlast that.

@@ -24,6 +24,7 @@ cases! {
         a_large_collective_may_wait_while_its_rank_computes,
         a_group_that_is_dropped_after_forgetting_a_large_collective_fails,
         dropped_collectives_are_bounded,
+        every_kind_of_collective_can_be_dropped,
     ],
 }
 
@@ -187,6 +188,36 @@ async fn a_group_that_is_dropped_after_forgetting_a_large_collective_fails(row: 
     drop(leaver);
     let outcome = ranks[0].broadcast(&mut vec![0_u64; LARGE], 1).await;
     assert_fails(outcome, ErrorKind::ConnectionLost, "rank 1 forgot");
+    Ok(())
+}
+
+/// Rank 0 drops each call after one poll, and its data goes with it.
+async fn every_kind_of_collective_can_be_dropped(row: Row) -> Outcome {
+    use Reduction::Sum;
+    let [a, b] = <[_; 2]>::try_from(row.group(2).await?).expect("there are two");
+    for half in [1, LARGE] {
+        let (ones, twos) = (|| vec![1_u64; 2 * half], vec![2_u64; 2 * half]);
+        let (mixed, threes) = ([vec![1; half], vec![2; half]], vec![3; 2 * half]);
+        macro_rules! dropping {
+            ($ours:expr, $theirs:expr => $expected:expr) => {
+                assert!($ours.now_or_never().is_none());
+                assert!(
+                    $theirs.await? == $expected,
+                    "{} of {half}",
+                    stringify!($ours)
+                );
+                tokio::try_join!(a.barrier(), b.barrier())?;
+            };
+        }
+        dropping!(a.all_to_all_into(&ones(), &mut ones()), b.all_to_all(&twos) => mixed.concat());
+        dropping!(a.all_gather_into(&ones()[..half], &mut ones()), b.all_gather(&twos[..half]) => mixed.concat());
+        dropping!(a.reduce_scatter_into(&ones(), &mut ones()[..half], Sum), b.reduce_scatter(&twos, Sum) => threes[..half]);
+        dropping!(a.reduce(&ones(), Sum, 1), b.reduce(&twos, Sum, 1) => Some(threes));
+        dropping!(a.exclusive_scan(&ones(), Sum), b.exclusive_scan(&twos, Sum) => Some(ones()));
+        dropping!(a.scatter(&ones(), 0), b.scatter::<u64>(&[], 0) => mixed[0]);
+        dropping!(a.all_gather_uneven(&ones()[..half]), b.all_gather_uneven(&mixed[1]) => mixed);
+        dropping!(a.all_to_all_uneven(&[vec![], ones()]), b.all_to_all_uneven(&mixed) => [ones(), mixed[1].clone()]);
+    }
     Ok(())
 }
 

@@ -30,6 +30,7 @@ cases! {
         a_root_cannot_run_ahead_of_a_slow_rank,
         a_rank_that_does_not_exist_is_refused_and_harms_nothing,
         a_call_that_one_rank_refuses_fails_every_rank,
+        lengths_that_do_not_fit_are_refused,
         groups_work_without_tokio,
     ],
 }
@@ -227,6 +228,24 @@ async fn mismatched_collectives_fail_every_rank(row: Row) -> Outcome {
             "bytes of Seconds" => group.all_gather(&[Seconds(0.0)]).await.map(drop),
             "320000 bytes of u64" => group.broadcast(&mut vec![0_u64; LARGE], 0).await,
             "320000 bytes of f64" => group.broadcast(&mut vec![0_f64; LARGE], 0).await,
+            "reduce of [u8; 1] by Sum to rank 0" => {
+                group.reduce(&[0_u8], Reduction::Sum, 0).await.map(drop)
+            }
+            "reduce of [u8; 1] by Sum to rank 1" => {
+                group.reduce(&[0_u8], Reduction::Sum, 1).await.map(drop)
+            }
+            "by a function" => group.all_reduce(&mut [0], u64::max).await,
+            "all_to_all of 5 bytes" => group.all_to_all(&[0_u8; 5]).await.map(drop),
+            "all_to_all_uneven" => group.all_to_all_uneven(&[[0_u8]; 5]).await.map(drop),
+            "reduce_scatter of" => group
+                .reduce_scatter(&[0_u8; 5], Reduction::Sum)
+                .await
+                .map(drop),
+            "shares with the digest" => group
+                .reduce_scatter_uneven(&[0_u8; 5], &[5, 0, 0, 0, 0], Reduction::Sum)
+                .await
+                .map(drop),
+            "split" => group.duplicate().await.map(drop),
             _ => unreachable!(),
         }
     }
@@ -241,6 +260,14 @@ async fn mismatched_collectives_fail_every_rank(row: Row) -> Outcome {
         ("[u64; 1] by Sum", "[f64; 1] by Sum"),
         ("[u64; 1] by Sum", "[u64; 1] by Max"),
         ("[u64; 1] by Sum", "[u64; 40000] by Sum"),
+        (
+            "reduce of [u8; 1] by Sum to rank 0",
+            "reduce of [u8; 1] by Sum to rank 1",
+        ),
+        ("[u64; 1] by Max", "by a function"),
+        ("all_to_all of 5 bytes", "all_to_all_uneven"),
+        ("reduce_scatter of", "shares with the digest"),
+        ("barrier", "split"),
     ] {
         let ranks = row.group(5).await?;
         let calls =
@@ -305,6 +332,32 @@ async fn a_call_that_one_rank_refuses_fails_every_rank(row: Row) -> Outcome {
         );
     }
     Ok(())
+}
+
+async fn lengths_that_do_not_fit_are_refused(row: Row) -> Outcome {
+    on_each(&row.group(2).await?, async |group| {
+        let (data, invalid) = ([0_u8; 3], ErrorKind::InvalidInput);
+        assert_fails(
+            group.all_to_all(&data).await,
+            invalid,
+            "3 elements cannot be shared",
+        );
+        assert_fails(
+            group.all_gather_into(&data, &mut [0; 5]).await,
+            invalid,
+            "the result has 6 bytes",
+        );
+        assert_fails(
+            group.all_to_all_uneven(&[data]).await,
+            invalid,
+            "1 shares for 2 ranks",
+        );
+        let overflowing = group.reduce_scatter_uneven(&data, &[usize::MAX, 4], Reduction::Sum);
+        assert_fails(overflowing.await, invalid, "add up to the 3");
+        exercise(&group, 1).await
+    })
+    .await
+    .map(drop)
 }
 
 async fn groups_work_without_tokio(row: Row) -> Outcome {

@@ -9,7 +9,7 @@ use futures::future::{join_all, try_join_all};
 
 use super::remote::{expect, group_with_remote};
 use super::{LARGE, NEVER, assert_fails, exercise, shm, short_limit};
-use crate::harness::{Outcome, Row, cases, grouped};
+use crate::harness::{self, Outcome, Row, cases, grouped};
 
 cases! {
     grouped => [
@@ -28,6 +28,7 @@ cases! {
     shm => [
         the_death_of_rank_0_reaches_ranks_that_await_no_collective,
         an_abort_or_a_panic_fails_every_rank,
+        a_collective_that_ranks_do_not_enter_names_them,
     ],
 }
 
@@ -113,6 +114,19 @@ async fn an_abort_or_a_panic_fails_every_rank(row: Row) -> Outcome {
     for group in &ranks {
         assert_eq!(group.failed().await.to_string(), "rank 2 panicked");
     }
+    Ok(())
+}
+
+async fn a_collective_that_ranks_do_not_enter_names_them(row: Row) -> Outcome {
+    let builder = row.rank(NEVER)?.collective_timeout(short_limit(row));
+    let ranks = harness::join_all(vec![builder; 6]).await?;
+    let call = async |rank: usize| ranks[rank].all_reduce(&mut [0_u8], Reduction::Max).await;
+    for outcome in join_all([0, 1, 3, 4].map(call)).await {
+        for words in ["all_reduce of [u8; 1] by Max", "ranks 2, 5 did not call it"] {
+            assert_fails(outcome.clone(), ErrorKind::TimedOut, words);
+        }
+    }
+    assert_eq!(ranks[2].failed().await.kind(), ErrorKind::TimedOut);
     Ok(())
 }
 

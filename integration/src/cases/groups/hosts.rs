@@ -1,8 +1,9 @@
 //! A job on two hosts, which are network namespaces joined by two links.
 
+use anyhow::{Context, ensure};
 use fabric_async::job::Group;
 
-use super::remote::{expect, obey};
+use super::remote::{REDUCED, expect, obey};
 use super::{LARGE, NEVER, shm, short_limit};
 use crate::harness::network::{cut_off, on_the_near_host, start_far};
 use crate::harness::{Child, Outcome, Row, cases, roles};
@@ -53,6 +54,15 @@ async fn near_host(row: Row) -> Outcome {
     ];
     let mut ranks = start("", on_one).await?;
     order(&mut ranks, &format!("exercise {LARGE}"), "exercised").await?;
+    order(&mut ranks, "compare", "] on local").await?;
+    // Between the hosts, a large all-reduce moves its data once each way, however many ranks each host has.
+    let before = bytes_sent()?;
+    order(&mut ranks, "reduce", "reduced").await?;
+    let sent = bytes_sent()? - before;
+    ensure!(
+        (REDUCED..REDUCED * 5 / 4).contains(&sent),
+        "{sent} bytes were sent"
+    );
     drop(ranks);
 
     let on_both = [
@@ -65,6 +75,21 @@ async fn near_host(row: Row) -> Outcome {
     order(&mut ranks, &format!("exercise {LARGE}"), "exercised").await?;
     cut_off(&far).await?;
     order(&mut ranks, "failed", "is frozen or cut off").await
+}
+
+/// What this host has sent to the other.
+fn bytes_sent() -> anyhow::Result<usize> {
+    let table = std::fs::read_to_string("/proc/net/dev")?;
+    let links = table.lines().filter(|line| line.contains("eth"));
+    links
+        .map(|line| {
+            Ok(line
+                .split_whitespace()
+                .nth(9)
+                .context("no count")?
+                .parse::<usize>()?)
+        })
+        .sum()
 }
 
 async fn order(ranks: &mut [Child], order: &str, answer: &str) -> Outcome {

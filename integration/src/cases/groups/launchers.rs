@@ -23,6 +23,8 @@ cases! {
         torchrun_may_hold_the_master_port,
         slurm_and_open_mpi_tasks_find_each_other,
         tasks_that_cannot_meet_do_not_run_alone,
+        a_launcher_that_has_gone_raises_no_signal,
+        the_environment_sets_the_time_for_joining,
     ],
 }
 
@@ -30,7 +32,9 @@ roles![
     launched_rank,
     impatient_rank,
     fickle_rank,
-    rank_with_a_child
+    rank_with_a_child,
+    rank_with_sigpipe,
+    default_rank
 ];
 
 /// Keeps the launcher's own traffic on loopback.
@@ -143,12 +147,7 @@ async fn torchrun_may_hold_the_master_port(row: Row) -> Outcome {
     let (host, port) = (master.ip(), master.port());
     let shared =
         format!("TORCHELASTIC_RUN_ID=none MASTER_ADDR={host} MASTER_PORT={port} FI_PROVIDER=tcp");
-    let provider = if row.domain()?.provider().library_version().0 < 2 {
-        "tcp;ofi_rxm"
-    } else {
-        "tcp"
-    };
-    run_tasks(row, provider, |rank| {
+    run_tasks(row, "tcp;ofi_rxm", |rank| {
         format!("{shared} WORLD_SIZE=3 RANK={rank}")
     })
     .await
@@ -169,6 +168,46 @@ async fn slurm_and_open_mpi_tasks_find_each_other(row: Row) -> Outcome {
 async fn tasks_that_cannot_meet_do_not_run_alone(row: Row) -> Outcome {
     let mut task = launch(row, "impatient_rank", "SLURM_PROCID=1 SLURM_NTASKS=4 $0")?;
     expect(&mut task, "set FABRIC_ASYNC_RENDEZVOUS").await
+}
+
+async fn a_launcher_that_has_gone_raises_no_signal(row: Row) -> Outcome {
+    let mut task = launch(
+        row,
+        "rank_with_sigpipe",
+        "PMI_FD=100 PMI_RANK=0 PMI_SIZE=2 $0",
+    )?;
+    expect(&mut task, "the launcher's PMI socket").await?;
+    task.finish().await
+}
+
+async fn the_environment_sets_the_time_for_joining(row: Row) -> Outcome {
+    for (limit, words) in [
+        ("100ms", "ranks 1, 2 did not come within 100ms"),
+        ("soon", "FABRIC_ASYNC_JOIN_TIMEOUT"),
+    ] {
+        let place = format!(
+            "RANK=0 WORLD_SIZE=3 FABRIC_ASYNC_RENDEZVOUS={}",
+            rendezvous_point()
+        );
+        let script = format!("{place} FABRIC_ASYNC_JOIN_TIMEOUT={limit} $0");
+        expect(&mut launch(row, "default_rank", &script)?, words).await?;
+    }
+    Ok(())
+}
+
+async fn default_rank(_: Row) -> Outcome {
+    println!("{:?}", Group::join().await);
+    Ok(())
+}
+
+async fn rank_with_sigpipe(row: Row) -> Outcome {
+    let (socket, _) = std::os::unix::net::UnixStream::pair()?;
+    // SAFETY: no handler is installed, and nothing else in this process has that descriptor.
+    unsafe {
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&socket), 100);
+    }
+    default_rank(row).await
 }
 
 async fn launched_rank(_: Row) -> Outcome {

@@ -21,6 +21,7 @@ cases! {
         many_senders_are_taken_rank_by_rank,
         a_large_message_holds_up_no_collective_or_other_tag,
         receives_with_one_tag_are_served_in_order,
+        a_receive_from_any_rank_tells_the_source_and_the_length,
     ],
     // Bulk traffic can stall on sockets.
     |row| grouped(row) && row.provider != "sockets" => [
@@ -37,6 +38,35 @@ cases! {
 roles![sends_and_exits];
 
 const MIB: usize = 1 << 20;
+
+async fn a_receive_from_any_rank_tells_the_source_and_the_length(row: Row) -> Outcome {
+    let ranks = row.group(3).await?;
+    // One that is dropped takes nothing, and neither does one for another tag.
+    assert!(ranks[0].recv_any::<u8>(7).now_or_never().is_none());
+    ranks[2].send(0, 8, b"other").await?;
+    let lens = [0, MIB, 3];
+    for (group, len) in ranks.iter().zip(lens) {
+        group.send(0, 7, &pattern(len, len)).await?;
+    }
+    let mut came = Vec::new();
+    for _ in lens {
+        came.push(ranks[0].recv_any::<u8>(7).await?);
+    }
+    came.sort();
+    assert!(
+        came.into_iter()
+            .eq(lens.map(|len| pattern(len, len)).into_iter().enumerate())
+    );
+    assert_eq!(ranks[0].recv_any(8).await?, (2, b"other".to_vec()));
+
+    ranks[1].abort("no more");
+    assert_fails(
+        ranks[0].recv_any::<u8>(7).await,
+        ErrorKind::ConnectionLost,
+        "no more",
+    );
+    Ok(())
+}
 
 async fn a_ring_may_send_before_it_receives(row: Row) -> Outcome {
     const LENS: [usize; 4] = [1 << 20, 0, 8000, 64];

@@ -11,7 +11,10 @@ mod last_messages;
 mod launchers;
 mod leaving;
 mod mail;
+mod reductions;
+mod reference;
 mod remote;
+mod subgroups;
 mod traits;
 mod two_jobs;
 
@@ -37,6 +40,9 @@ pub(super) const CASES: &[&[Case]] = &[
     launchers::CASES,
     leaving::CASES,
     mail::CASES,
+    reductions::CASES,
+    reference::CASES,
+    subgroups::CASES,
     two_jobs::CASES,
 ];
 pub(super) const ROLES: &[&[Role]] = &[

@@ -3,13 +3,17 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use fabric_async::job::Group;
+use fabric_async::job::{Group, Reduction};
 use futures::future::try_join_all;
 
+use super::reference::{SCALES, compare};
 use super::{exercise, rendezvous_point};
 use crate::harness::{Child, Outcome, Row, roles};
 
 roles![rank_in_another_process];
+
+/// The bytes of the all-reduce that a rank can be told to make.
+pub(super) const REDUCED: usize = 1 << 20;
 
 /// A group with `remote` in another process. Gives the other ranks, in order.
 pub(super) async fn group_with_remote(
@@ -50,6 +54,20 @@ pub(super) async fn obey(group: Group) -> Outcome {
             ("exercise", count) => {
                 exercise(&group, count.parse()?).await?;
                 println!("exercised");
+            }
+            ("compare", _) => {
+                for scale in SCALES {
+                    compare(&group, scale).await?;
+                }
+                let host = group.split_by_host().await?;
+                let ranks = host.all_gather(&[group.rank()]).await?;
+                println!("{ranks:?} on {}", host.domain().provider().name());
+            }
+            ("reduce", _) => {
+                group
+                    .all_reduce(&mut vec![1_u8; REDUCED], Reduction::Sum)
+                    .await?;
+                println!("reduced");
             }
             ("barrier", _) => println!("{:?}", group.barrier().await),
             ("failed", _) => println!("{:?}", group.failed().await),

@@ -22,6 +22,10 @@ fn futures_are_send(builder: GroupBuilder) -> impl Future<Output = Result<()>> +
         group.broadcast(&mut [0], 0).await?;
         group.all_gather(&[0]).await?;
         group.all_reduce(&mut [0], Reduction::Sum).await?;
+        group.all_to_all_uneven(&[[0]]).await?;
+        group.reduce(&[0], u8::max, 0).await?;
+        group.recv_any::<u8>(0).await?;
+        group.duplicate().await?.shrink().await?;
         group.send(0, 0, &[0]).await?;
         group.recv(0, 0, &mut [0]).await?;
         group.wait_on(0, group.failed()).await?;

@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use fabric_async::CompletionLevel::{Delivered, Injected, Transmitted};
 use fabric_async::ErrorKind::{AddrInUse, Closed, InvalidInput};
-use fabric_async::{Access, Filter, Ordering, Receive, Receives, Region, Transfer};
+use fabric_async::{Access, Filter, Ordering, PostedReceive, ReceiveBuffers, Region, Transfer};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
 
@@ -184,7 +184,7 @@ async fn many_arrivals_leave_pooled_receives_intact(row: Row) -> Outcome {
 }
 
 async fn arrivals_leave_posted_receives_in_their_order(row: Row) -> Outcome {
-    let posted = Receives::caller_posted();
+    let posted = ReceiveBuffers::caller_posted();
     let (a, b) = row.pair_with(|link| link.receives = posted).await?;
     let receive = || b.recv_matching(vec![0; 8], Filter::untagged());
     let region = b.register(1, Access::WRITE).await?;
@@ -199,7 +199,7 @@ async fn arrivals_leave_posted_receives_in_their_order(row: Row) -> Outcome {
     assert_eq!(b.domain().arrivals().recv().await?, 1);
 
     // Each message goes to the oldest receive, even if an arrival has used that up meanwhile.
-    let expect = async |receive: Receive<Vec<u8>>, text: &'static str| {
+    let expect = async |receive: PostedReceive<Vec<u8>>, text: &'static str| {
         a.peer.send(text).await?;
         let received = receive.await?.expect("it is open");
         assert_eq!(received.buffer(), text.as_bytes());

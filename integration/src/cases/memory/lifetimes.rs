@@ -5,7 +5,8 @@ use std::sync::mpsc;
 
 use bytes::Bytes;
 use fabric_async::{Access, Capabilities, ErrorKind, JoinHandle, TransferResult};
-use futures::future::join_all;
+use futures::FutureExt;
+use futures::future::{BoxFuture, join_all};
 use tokio::sync::oneshot;
 
 use super::{BRIEF, PAGE, TABLE, Watch, assert_fails, assert_same, limit_for, read_all, until};
@@ -18,6 +19,7 @@ cases! {
         writes_in_flight_survive_a_revocation,
         dropped_regions_are_quarantined_up_to_the_limit,
         a_released_region_is_not_quarantined,
+        a_revocation_ends_when_the_domain_says,
     ],
     |row| rma(row) && row.cell(TABLE, "Quarantines") == "while in use" => [
         a_region_that_is_dropped_under_a_read_is_freed_after_it,
@@ -138,6 +140,7 @@ async fn dropped_regions_are_quarantined_up_to_the_limit(row: Row) -> Outcome {
 struct DroppedInUse {
     ends: (End, End),
     watch: Watch,
+    revoked: BoxFuture<'static, ()>,
     /// Dropping it lets the peer go on.
     gate: mpsc::Sender<()>,
     transfer: JoinHandle<TransferResult<Vec<u8>>>,
@@ -173,8 +176,9 @@ impl DroppedInUse {
             let first = region.atomic_u64(0)?;
             until(|| first.load(Ordering::Relaxed) as u8 == 1).await;
         }
+        let mut revoked = region.revoke_and_wait().boxed();
         drop(region);
-        assert!(watch.is_kept());
+        assert!(watch.is_kept() && (&mut revoked).now_or_never().is_none());
         assert_eq!(b.domain().metrics().held_back_bytes(), Self::LEN as u64);
 
         // The peer holds up no other region.
@@ -184,6 +188,7 @@ impl DroppedInUse {
         Ok(Self {
             ends: (a, b),
             watch,
+            revoked,
             gate,
             transfer,
         })
@@ -192,6 +197,7 @@ impl DroppedInUse {
     async fn finish(self) -> anyhow::Result<Vec<u8>> {
         drop(self.gate);
         let bytes = self.transfer.await??;
+        self.revoked.await;
         self.watch.dropped().await;
         assert_eq!(self.ends.1.domain().metrics().held_back_bytes(), 0);
         Ok(bytes)
@@ -215,7 +221,21 @@ async fn a_region_that_is_dropped_under_a_write_is_freed_after_it(row: Row) -> O
 async fn a_region_that_is_dropped_under_a_transfer_is_freed_with_its_link(row: Row) -> Outcome {
     let dropped = DroppedInUse::new(row, Access::WRITE).await?;
     dropped.ends.1.shutdown().await?;
+    dropped.revoked.await;
     dropped.watch.dropped().await;
+    Ok(())
+}
+
+async fn a_revocation_ends_when_the_domain_says(row: Row) -> Outcome {
+    let (a, b) = row.pair().await?;
+    let region = b.register(PAGE, Access::READ).await?;
+    read_all(&a, region.remote()).await?;
+    let mut revoked = region.revoke_and_wait().boxed();
+    if b.domain().revocation() == fabric_async::Revocation::AfterEndpoints {
+        assert!((&mut revoked).now_or_never().is_none());
+        b.shutdown().await?;
+    }
+    revoked.await;
     Ok(())
 }
 

@@ -209,7 +209,9 @@ fn map(file: &File, writable: bool) -> anyhow::Result<ForeignMemory> {
     impl Drop for Mapping {
         fn drop(&mut self) {
             // SAFETY: the range is this value's, and the library has let go of it.
-            unsafe { mm::munmap(ptr::with_exposed_provenance_mut(self.0), self.1) }.unwrap();
+            let returned =
+                unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.0), self.1) };
+            assert_eq!(returned, 0);
         }
     }
 

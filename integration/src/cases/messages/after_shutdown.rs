@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fabric_async::{CompletionLevel, ErrorKind, Filter, Receives};
+use fabric_async::{CompletionLevel, ErrorKind, Filter, ReceiveBuffers};
 
 use super::{
     KIB, MIB, assert_fails, cancels, filled, pair_into, peek_until_found, peeks, ping, post,
@@ -26,16 +26,16 @@ cases! {
     |row| row.provider == "shm" => [
         a_send_that_outlives_its_endpoint_leaves_the_domain_working,
         a_domain_stops_despite_a_send_that_never_ends,
-        a_dead_namesakes_files_do_not_stop_an_endpoint,
+        containers_with_equal_process_ids_keep_their_own_endpoints,
     ],
     |row| row.provider == "sockets" && !connected(row) => [a_detached_send_that_fails_at_once_says_so],
 }
-roles![send_a_large_tagged_message, open_beside_a_stale_file];
+roles![send_a_large_tagged_message, namesake];
 
 const LIMIT: Duration = Duration::from_millis(50);
 
 async fn a_message_of_a_dropped_receive_goes_to_the_oldest_that_is_left(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::caller_posted()).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::caller_posted()).await?;
     let [dropped, older] = [(); 2].map(|()| post(&b, KIB, Filter::untagged()));
     let level = if reliable(&row) {
         CompletionLevel::Delivered
@@ -52,7 +52,7 @@ async fn a_message_of_a_dropped_receive_goes_to_the_oldest_that_is_left(row: Row
 }
 
 async fn an_oversized_message_is_reported_though_its_receive_was_dropped(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::caller_posted()).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::caller_posted()).await?;
     drop(post(&b, 16, Filter::untagged()));
     let roomy = post(&b, KIB, Filter::untagged());
     a.peer.send(vec![1; 100]).await?;
@@ -114,7 +114,7 @@ async fn a_removed_peers_message_can_still_be_received(row: Row) -> Outcome {
 /// A sender with a short time limit, and a receiver that posts nothing.
 async fn deaf_pair(row: Row) -> anyhow::Result<(End, End)> {
     let (a, b) = row
-        .pair_with(|link| (link.receives, link.timeout) = (Receives::caller_posted(), LIMIT))
+        .pair_with(|link| (link.receives, link.timeout) = (ReceiveBuffers::caller_posted(), LIMIT))
         .await?;
     let connect = a.peer.send("connect").timeout(Duration::MAX);
     tokio::try_join!(
@@ -159,22 +159,26 @@ async fn a_detached_send_that_fails_at_once_says_so(row: Row) -> Outcome {
     Ok(())
 }
 
-/// In a process of its own, where nothing else takes the next name.
-async fn a_dead_namesakes_files_do_not_stop_an_endpoint(row: Row) -> Outcome {
-    Child::start(row, "open_beside_a_stale_file")?
-        .finish()
-        .await
+/// Each is process 1 of its own namespace, and they share `/dev/shm`.
+async fn containers_with_equal_process_ids_keep_their_own_endpoints(row: Row) -> Outcome {
+    let launcher = ["unshare", "-rpm", "--kill-child", "--mount-proc"];
+    let (mut containers, mut addresses) = (Vec::new(), std::collections::HashSet::new());
+    for _ in 0..3 {
+        let mut container = Child::launch(row, "namesake", &launcher)?;
+        assert!(addresses.insert(container.read_line().await?));
+        containers.push(container);
+    }
+    for mut container in containers {
+        container.write_line("go").await?;
+        container.finish().await?;
+    }
+    Ok(())
 }
 
-async fn open_beside_a_stale_file(row: Row) -> Outcome {
+async fn namesake(row: Row) -> Outcome {
     let link = Link::on(row.domain()?);
-    let first = link.endpoint().await?;
-    let file = first
-        .address()
-        .to_string()
-        .replace("fi_shm://", "/dev/shm/");
-    let stale = format!("{}1", file.strip_suffix('0').expect("it is the first"));
-    std::fs::copy(&file, &stale)?;
     let (a, b) = row.join(&link, &link).await?;
+    println!("{}", a.endpoint().address());
+    Child::hear().await?;
     ping(&a, &b).await
 }

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 
-use fabric_async::{Access, Capabilities, Counter, CounterEvents, ErrorKind, Receives};
+use fabric_async::{Access, Capabilities, Counter, CounterEvents, ErrorKind, ReceiveBuffers};
 use futures::poll;
 
 use super::{BOOK, KIB, assert_fails, deliver, numbered, ping};
@@ -13,7 +13,7 @@ cases! {
     lacks_counters => [a_counter_is_refused],
 }
 
-fn has_counters(row: &Row) -> bool {
+pub(in crate::cases) fn has_counters(row: &Row) -> bool {
     row.says_yes(BOOK, "Local counters")
 }
 
@@ -91,7 +91,7 @@ async fn each_event_is_counted_once(row: Row) -> Outcome {
 
 async fn a_failure_ends_the_wait(row: Row) -> Outcome {
     let mut far = Link::on(row.domain()?);
-    far.receives = Receives::pooled(8, 2);
+    far.receives = ReceiveBuffers::pooled(8, 2);
     let counter = count(&mut far, CounterEvents::RECV)?;
     let (a, b) = row.join(&Link::on(row.domain()?), &far).await?;
     let mut waiting = pin!(counter.wait(1));

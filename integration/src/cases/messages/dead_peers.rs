@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use fabric_async::raw::sys;
 use fabric_async::{
-    Access, Address, CompletionLevel, Endpoint, ErrorKind, Filter, Peer, Receives, RemoteRegion,
+    Access, Address, CompletionLevel, Endpoint, ErrorKind, Filter, Peer, ReceiveBuffers,
+    RemoteRegion,
 };
 use futures::poll;
 
@@ -58,7 +59,7 @@ const LARGE: usize = 2 * MIB;
 
 fn roomy_link(row: Row) -> fabric_async::Result<Link> {
     let mut link = Link::on(row.domain()?);
-    link.receives = Receives::pooled(LARGE, 4);
+    link.receives = ReceiveBuffers::pooled(LARGE, 4);
     Ok(link)
 }
 
@@ -277,7 +278,7 @@ async fn a_sender_killed_within_a_middling_message_holds_up_no_other(row: Row) -
 async fn kill_within_a_message(row: Row, len: usize, count: usize) -> Outcome {
     let mut link = Link::on(row.domain()?);
     // The book says that on rxm each must have a receive.
-    link.receives = Receives::pooled(len, count + 2);
+    link.receives = ReceiveBuffers::pooled(len, count + 2);
     let endpoint = link.endpoint().await?;
     let mut child = Child::start(row, "stop_within_a_message")?;
     child.write_line(endpoint.address()).await?;

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fabric_async::{
-    Capabilities, CompletionLevel, CounterEvents, Endpoint, ErrorKind, Filter, Peer, Receives,
-    TransferError,
+    Capabilities, CompletionLevel, CounterEvents, Endpoint, ErrorKind, Filter, Peer,
+    ReceiveBuffers, TransferError,
 };
 use futures::FutureExt;
 
@@ -134,7 +134,7 @@ async fn send_and_stall(row: Row) -> Outcome {
 
 /// An endpoint that takes the caller's buffers, with a link to a sender that waits for its word.
 async fn connect_sender(row: Row, mut link: Link) -> anyhow::Result<(End, Child)> {
-    link.receives = Receives::caller_posted();
+    link.receives = ReceiveBuffers::caller_posted();
     let (endpoint, mut child) = (link.endpoint().await?, Child::start(row, "send_and_stall")?);
     let own = End::of_endpoint(&endpoint, &child.read_line().await?.parse()?)?;
     child.write_line(endpoint.address()).await?;

@@ -1,6 +1,6 @@
 //! Connectionless endpoints: binding, several peers, and closing.
 
-use fabric_async::{Capabilities, Domain, Endpoint, ErrorKind, Filter, Receives};
+use fabric_async::{Capabilities, Domain, Endpoint, ErrorKind, Filter, ReceiveBuffers};
 use futures::poll;
 
 use super::{
@@ -91,7 +91,7 @@ async fn messages_name_their_source_once_it_is_inserted(row: Row) -> Outcome {
 
 async fn a_receive_from_one_peer_passes_the_others_by(row: Row) -> Outcome {
     let mut link = Link::on(row.domain()?);
-    link.receives = Receives::caller_posted();
+    link.receives = ReceiveBuffers::caller_posted();
     let hub = link.endpoint().await?;
     link.domain = row.domain()?;
     let (a, to_a) = introduce(&link.endpoint().await?, &hub)?;
@@ -179,7 +179,7 @@ async fn closing_one_endpoint_leaves_its_neighbours_working(row: Row) -> Outcome
 
 async fn an_endpoint_that_is_not_read_holds_up_no_neighbour(row: Row) -> Outcome {
     let mut link = Link::on(row.domain()?);
-    link.receives = Receives::caller_posted();
+    link.receives = ReceiveBuffers::caller_posted();
     let (first, second) = row.join(&link, &link).await?;
     // A tagged message does not wait for a receive, so its arrival shows that the way is open.
     for (from, to) in [(&first, &second), (&second, &first)] {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
-use fabric_async::{CompletionLevel, Dispatcher, ErrorKind, Message, Receives, Result};
+use fabric_async::{CompletionLevel, Dispatcher, ErrorKind, Message, ReceiveBuffers, Result};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::{KIB, assert_fails, assert_same, number_of, numbered, pair_into};
@@ -69,7 +69,7 @@ async fn a_handler_gets_each_message_in_order_and_then_the_end(row: Row) -> Outc
 }
 
 async fn unordered_receives_lose_nothing(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::pooled(64 * KIB, 16).unordered()).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::pooled(64 * KIB, 16).unordered()).await?;
     let (count, mut seen) = (row.repeats(200), Vec::new());
     let _sends = Vec::from_iter((0..count).map(|number| a.peer.send(mixed(number)).start()));
     for _ in 0..count {

@@ -1,6 +1,6 @@
 //! What a domain's metrics count.
 
-use fabric_async::{Access, ErrorKind, Filter, Metrics, Receives};
+use fabric_async::{Access, ErrorKind, Filter, Metrics, ReceiveBuffers};
 
 use super::{assert_fails, at_most, deliver, numbered, pair_into, peek_until_found, peeks, post};
 use crate::cases::memory::until;
@@ -95,7 +95,7 @@ async fn a_peek_receives_nothing(row: Row) -> Outcome {
 }
 
 async fn a_failure_is_counted(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::caller_posted()).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::caller_posted()).await?;
     let receive = post(&b, 4, Filter::untagged());
     a.peer.send("too long").await?;
     assert_fails(receive.await, ErrorKind::MessageTooLarge);

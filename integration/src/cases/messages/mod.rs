@@ -2,7 +2,7 @@
 
 mod addresses;
 mod after_shutdown;
-mod counters;
+pub(super) mod counters;
 mod dead_peers;
 mod departed;
 mod endpoints;
@@ -20,7 +20,8 @@ mod tags;
 
 use anyhow::Context;
 use fabric_async::{
-    Capabilities, Envelope, Error, ErrorKind, Filter, Receive, Received, Receives, Target, Transfer,
+    Capabilities, Envelope, Error, ErrorKind, Filter, PostedReceive, ReceiveBuffers, Received,
+    Target, Transfer,
 };
 
 use super::pattern;
@@ -122,8 +123,8 @@ fn assert_fails<T>(result: Result<T, impl Into<Error>>, kind: ErrorKind) -> Erro
     error
 }
 
-/// A sender, and a receiver whose messages go to `receives`.
-async fn pair_into(row: Row, receives: Receives) -> fabric_async::Result<(End, End)> {
+/// A sender, and a receiver whose messages go to `receive_buffers`.
+async fn pair_into(row: Row, receives: ReceiveBuffers) -> fabric_async::Result<(End, End)> {
     let mut receiver = Link::on(row.domain()?);
     receiver.receives = receives;
     row.join(&Link::on(row.domain()?), &receiver).await
@@ -143,12 +144,12 @@ async fn ping(from: &End, to: &End) -> Outcome {
 }
 
 /// The message of a receive, where the end of the stream would be a failure.
-async fn filled<B: Target>(receive: Receive<B>) -> anyhow::Result<Received<B>> {
+async fn filled<B: Target>(receive: PostedReceive<B>) -> anyhow::Result<Received<B>> {
     receive.await?.context("the stream ended")
 }
 
 /// Posts a receive of `capacity` bytes.
-fn post(end: &End, capacity: usize, filter: Filter) -> Receive<Vec<u8>> {
+fn post(end: &End, capacity: usize, filter: Filter) -> PostedReceive<Vec<u8>> {
     end.recv_matching(Vec::with_capacity(capacity), filter)
 }
 

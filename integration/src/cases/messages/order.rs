@@ -1,6 +1,6 @@
 //! Many messages at once: their order, and the window that bounds them.
 
-use fabric_async::{ErrorKind, Filter, Receives};
+use fabric_async::{ErrorKind, Filter, ReceiveBuffers};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use super::{KIB, assert_same, filled, number_of, numbered, pair_into, ping, post};
@@ -45,7 +45,7 @@ async fn a_slow_message_is_passed_only_by_those_of_other_senders(row: Row) -> Ou
 }
 
 async fn large_and_small_sends_in_flight_keep_their_order(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::pooled(512 * KIB, 8)).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::pooled(512 * KIB, 8)).await?;
     let message = |number: usize| {
         let len = match number % 50 {
             0 => 300 * KIB,

@@ -1,6 +1,6 @@
 //! A message that is larger than its buffer gives an error: no hang, no spin and no silent success.
 
-use fabric_async::{ErrorKind, Receives};
+use fabric_async::{ErrorKind, ReceiveBuffers};
 
 use super::{
     BOOK, KIB, MIB, assert_fails, assert_same, at_most, deliver, filled, filter_for, multi_receive,
@@ -34,8 +34,8 @@ fn excesses(row: Row, room: usize) -> impl Iterator<Item = usize> {
 /// The two ends are built as a user builds them, with no limit of their own on a send.
 async fn a_send_that_the_peer_would_lose_is_refused(row: Row) -> Outcome {
     for (receives, most) in [
-        (Receives::default(), 64 * KIB),
-        (Receives::pooled(LARGE, 2), LARGE),
+        (ReceiveBuffers::default(), 64 * KIB),
+        (ReceiveBuffers::pooled(LARGE, 2), LARGE),
     ] {
         let adjust = |link: &mut Link| (link.receives, link.max_send_size) = (receives, None);
         let (a, b) = row.pair_with(adjust).await?;
@@ -61,28 +61,28 @@ async fn a_send_that_the_peer_would_lose_is_refused(row: Row) -> Outcome {
 }
 
 async fn a_small_pool_reports_it(row: Row) -> Outcome {
-    pooled(row, Receives::pooled(SMALL, 4), SMALL).await
+    pooled(row, ReceiveBuffers::pooled(SMALL, 4), SMALL).await
 }
 
 async fn a_middling_pool_reports_it(row: Row) -> Outcome {
-    pooled(row, Receives::pooled(MIDDLING, 2), MIDDLING).await
+    pooled(row, ReceiveBuffers::pooled(MIDDLING, 2), MIDDLING).await
 }
 
 async fn a_large_pool_reports_it(row: Row) -> Outcome {
-    pooled(row, Receives::pooled(LARGE, 2), LARGE).await
+    pooled(row, ReceiveBuffers::pooled(LARGE, 2), LARGE).await
 }
 
 async fn a_shared_buffer_reports_it(row: Row) -> Outcome {
-    pooled(row, Receives::multi(SMALL, 4 * KIB, 2), 4 * KIB).await
+    pooled(row, ReceiveBuffers::multi(SMALL, 4 * KIB, 2), 4 * KIB).await
 }
 
 async fn a_small_buffer_reports_it(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::caller_posted()).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::caller_posted()).await?;
     posted(row, (&a, &b), None, SMALL).await
 }
 
 async fn a_large_buffer_reports_it(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::caller_posted()).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::caller_posted()).await?;
     posted(row, (&a, &b), None, LARGE).await
 }
 
@@ -104,7 +104,7 @@ async fn a_tagged_receive_reports_it_also_if_it_came_first(row: Row) -> Outcome 
     Ok(())
 }
 
-async fn pooled(row: Row, receives: Receives, room: usize) -> Outcome {
+async fn pooled(row: Row, receives: ReceiveBuffers, room: usize) -> Outcome {
     let (a, b) = pair_into(row, receives).await?;
     for len in excesses(row, room) {
         ping(&a, &b).await?;

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 
-use fabric_async::{ErrorKind, Filter, Receives};
+use fabric_async::{ErrorKind, Filter, ReceiveBuffers};
 use futures::{StreamExt, poll};
 
 use super::{KIB, assert_fails, assert_same, at_most, multi_receive, numbered, pair_into, post};
@@ -18,11 +18,14 @@ cases! {
 async fn bad_settings_are_refused(row: Row) -> Outcome {
     let mut link = Link::on(row.domain()?);
     let too_deep = link.domain.provider().receive_depth() + 1;
-    let mut bad = vec![Receives::pooled(KIB, 0), Receives::pooled(KIB, too_deep)];
+    let mut bad = vec![
+        ReceiveBuffers::pooled(KIB, 0),
+        ReceiveBuffers::pooled(KIB, too_deep),
+    ];
     if multi_receive(&row) {
         bad.extend(
             [(0, KIB, 2), (KIB + 1, KIB, 2), (64, KIB, 0)]
-                .map(|(a, b, c)| Receives::multi(a, b, c)),
+                .map(|(a, b, c)| ReceiveBuffers::multi(a, b, c)),
         );
     }
     for receives in bad {
@@ -34,7 +37,7 @@ async fn bad_settings_are_refused(row: Row) -> Outcome {
         assert_fails(opened, ErrorKind::InvalidInput);
     }
     if link.domain.provider().max_message_size() > 1 << 60 {
-        link.receives = Receives::pooled(usize::MAX, 1);
+        link.receives = ReceiveBuffers::pooled(usize::MAX, 1);
         assert_fails(row.join(&link, &link).await, ErrorKind::Exhausted);
     }
     Ok(())
@@ -84,7 +87,7 @@ async fn burst(a: &End, b: &End, count: usize, len: fn(usize) -> usize) -> Outco
 }
 
 async fn one_buffer_serves_a_reader_that_falls_behind(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::pooled(3000, 1)).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::pooled(3000, 1)).await?;
     burst(&a, &b, row.repeats(600), |_| 8).await?;
     burst(&a, &b, row.repeats(300), |number| {
         [0, 64, 65, 3000][number % 4]
@@ -93,7 +96,7 @@ async fn one_buffer_serves_a_reader_that_falls_behind(row: Row) -> Outcome {
 }
 
 async fn shared_buffers_are_reused_without_loss(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::multi(32 * KIB, 48 * KIB, 2)).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::multi(32 * KIB, 48 * KIB, 2)).await?;
     for number in 0..row.repeats(400) {
         let sent = a.peer.send(numbered(number, number % 4 * KIB)).await?;
         assert_same(&b.message().await?, &sent);
@@ -136,6 +139,7 @@ async fn buffers_are_charged_by_class_and_awaited_in_order(row: Row) -> Outcome 
 
     let (waited, ()) = tokio::join!(domain.buffer(4 * KIB), domain.shutdown());
     assert_fails(waited, ErrorKind::Closed);
+    assert_fails(domain.try_buffer(1), ErrorKind::Closed);
     Ok(())
 }
 

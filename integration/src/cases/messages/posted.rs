@@ -1,7 +1,7 @@
 //! Receives into the caller's own buffers, with a tag or without.
 
 use bytes::BytesMut;
-use fabric_async::{Access, Cancelled, ErrorKind, Filter, Receives, Target};
+use fabric_async::{Access, Cancelled, ErrorKind, Filter, ReceiveBuffers, Target};
 use futures::poll;
 
 use super::{
@@ -27,7 +27,7 @@ async fn every_target_is_filled_in_the_order_of_posting(row: Row) -> Outcome {
         Ok(received.into_buffer())
     }
 
-    let (a, b) = pair_into(row, Receives::caller_posted()).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::caller_posted()).await?;
     assert_fails(b.recv().await, ErrorKind::InvalidInput);
     assert!(fill(&a, &b, Vec::new(), b"").await?.is_empty());
     let large = at_most(row, MIB + 1);
@@ -66,7 +66,7 @@ async fn in_order(a: &End, b: &End, tag: Option<u64>, count: usize) -> Outcome {
 }
 
 async fn receives_beyond_the_providers_depth_wait_their_turn(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::caller_posted()).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::caller_posted()).await?;
     let count = b.domain().provider().receive_depth().min(2 * KIB) + 20;
     for tag in tags_of(row) {
         in_order(&a, &b, tag, count).await?;
@@ -75,7 +75,7 @@ async fn receives_beyond_the_providers_depth_wait_their_turn(row: Row) -> Outcom
 }
 
 async fn cancelled_dropped_and_forgotten_receives_end_as_promised(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::caller_posted()).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::caller_posted()).await?;
     for tag in tags_of(row) {
         let send = |number| send_as(&a, tag, numbered(number, 8));
         let receive = || post(&b, 8, filter_for(tag));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_async::Receives;
+use fabric_async::ReceiveBuffers;
 use tokio::sync::Semaphore;
 use tokio::task::yield_now;
 
@@ -30,7 +30,7 @@ async fn sized_tagged_receives_lose_nothing(row: Row) -> Outcome {
 }
 
 async fn race_posted(row: Row, tag: Option<u64>) -> Outcome {
-    let (a, b) = pair_into(row, Receives::caller_posted()).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::caller_posted()).await?;
     let receive = async || {
         Ok(filled(post(&b, 40 * KIB, filter_for(tag)))
             .await?

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use fabric_async::{Access, CompletionLevel, ErrorKind, Receives};
+use fabric_async::{Access, CompletionLevel, ErrorKind, ReceiveBuffers};
 use futures::FutureExt;
 
 use super::{KIB, MIB, assert_fails, assert_same, at_most, deliver, pair_into, pattern, ping};
@@ -82,7 +82,7 @@ async fn owned_sources(a: &End, b: &End, bytes: &[u8]) -> Outcome {
 }
 
 async fn every_size_arrives_whole(row: Row) -> Outcome {
-    let (a, b) = pair_into(row, Receives::pooled(4 * MIB, 2)).await?;
+    let (a, b) = pair_into(row, ReceiveBuffers::pooled(4 * MIB, 2)).await?;
     let provider = a.domain().provider();
     let most = provider.max_message_size().min(4 * MIB);
     // Where this library or a provider changes its method.

@@ -1,13 +1,13 @@
 //! Tagged messages: which receive gets which, and peeking at those that have none.
 
-use fabric_async::{ErrorKind, Filter};
+use fabric_async::{Domain, ErrorKind, Filter};
 use futures::future::try_join_all;
 
 use super::{
     KIB, assert_fails, assert_same, filled, masks, numbered, pattern, peek_until_found, peeks,
     ping, post, tagged,
 };
-use crate::harness::{Outcome, Row, cases, connected};
+use crate::harness::{Link, Outcome, Row, cases, connected};
 
 cases! {
     tagged => [
@@ -19,6 +19,7 @@ cases! {
         what_dropped_receives_leave_is_bounded,
         tagged_messages_outlive_the_end_of_the_untagged_ones,
     ],
+    |row| row.provider == "tcp;ofi_rxm" => [by_default_no_endpoint_sees_the_messages_of_another_in_its_domain],
     has_narrow_tags => [a_tag_that_is_too_wide_is_refused],
     peeks => [peeking_describes_a_message_and_leaves_it],
 }
@@ -30,6 +31,18 @@ fn tagged_on_sockets(row: &Row) -> bool {
 
 /// The bits of a tag that every provider has.
 const WIDEST: u64 = (1 << 48) - 1;
+
+async fn by_default_no_endpoint_sees_the_messages_of_another_in_its_domain(row: Row) -> Outcome {
+    let domain = Domain::builder()
+        .endpoint_kind(row.kind)
+        .address(row.any_port().ip());
+    let link = Link::on(domain.build()?);
+    let (a, b) = row.join(&link, &link).await?;
+    a.peer.send("for b").tag(1).await?;
+    peek_until_found(&b, Filter::tag(1)).await?;
+    assert!(a.peek(Filter::tag(1)).await?.is_none());
+    Ok(())
+}
 
 async fn tagged_messages_outlive_the_end_of_the_untagged_ones(row: Row) -> Outcome {
     let (a, b) = row.pair().await?;

@@ -8,7 +8,7 @@ use std::time::Instant;
 use std::{fmt, mem};
 
 use bytes::BytesMut;
-use fabric_async::{Cancelled, Error, Receive, Received};
+use fabric_async::{Cancelled, Error, PostedReceive, Received};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
@@ -45,7 +45,7 @@ pub(super) enum Kind {
 pub(super) enum State {
     Running(LocalBoxFuture<'static, Result<Value, Error>>),
     /// Kept apart, so that it can be cancelled.
-    Receiving(Receive<BytesMut>),
+    Receiving(PostedReceive<BytesMut>),
     Dropped(Instant),
     Ended(Ending),
 }

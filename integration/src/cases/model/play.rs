@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use fabric_async::{Access, Domain, Error, Receives, Region};
+use fabric_async::{Access, Domain, Error, ReceiveBuffers, Region};
 use fabric_test_faults::Injector;
 use tokio::runtime::Handle;
 
@@ -74,8 +74,8 @@ async fn connect_pair(row: Row, script: &Script, buffers: &Buffers) -> anyhow::R
         let mut link = Link::on(domain);
         link.timeout = script.weather.time_limit();
         link.receives = match script.is_pooled[side] {
-            true => Receives::pooled(LARGEST, 4),
-            false => Receives::caller_posted(),
+            true => ReceiveBuffers::pooled(LARGEST, 4),
+            false => ReceiveBuffers::caller_posted(),
         };
         anyhow::Ok((link, injector))
     };

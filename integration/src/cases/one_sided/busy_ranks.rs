@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::mpsc;
 
 use anyhow::ensure;
-use fabric_async::job::{Close, Landing, Protocol, Ready, RingBuilder};
+use fabric_async::job::{Close, Landing, Protocol, Ready, Ring};
 use fabric_async::{Domain, Policy};
 use tokio::sync::oneshot;
 
@@ -85,7 +85,7 @@ async fn an_origin_that_is_dropped_while_completing_still_closes(row: Row) -> Ou
 async fn a_signal_that_waits_at_a_busy_domain_is_not_lost(row: Row) -> Outcome {
     let ranks = row.impatient_pair().await?;
     let busy = row.domain_builder().policy(Policy::Sleeping).build()?;
-    let [a, b] = [0, 1].map(|rank| RingBuilder::new(&ranks[rank], 0));
+    let [a, b] = [0, 1].map(|rank| Ring::builder(&ranks[rank], 0));
     let b = b.domains([&busy]);
     let (mut sender, mut receiver) = tokio::try_join!(a.send_to(1), b.recv_from(0))?;
     sender.send(b"first").await?;

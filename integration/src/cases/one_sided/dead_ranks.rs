@@ -4,7 +4,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use fabric_async::ErrorKind::{self, ConnectionLost, TimedOut};
-use fabric_async::job::{Group, Halo, Origin, RingBuilder, Window};
+use fabric_async::job::{Group, Halo, Origin, Ring, Window};
 use fabric_async::{Access, RemoteRegion};
 
 use super::busy_ranks::compute;
@@ -44,7 +44,7 @@ async fn open_all(group: &Group) -> anyhow::Result<Ends> {
     let halo = Halo::builder(group, 0, 1 << 20)
         .send_to(other)
         .recv_from(other);
-    let ring = RingBuilder::new(group, 0).slots(1);
+    let ring = Ring::builder(group, 0).slots(1);
     let mut ends = Ends {
         halo: halo.open().await?,
         rings: tokio::try_join!(ring.send_to(other), ring.recv_from(other))?,
@@ -134,7 +134,7 @@ async fn every_wait_fails(group: &Group, ends: Ends, kind: ErrorKind, words: &st
         assert_fails(started, kind, words);
     });
     let opening = async {
-        assert_fails(RingBuilder::new(group, 1).recv_from(1).await, kind, words);
+        assert_fails(Ring::builder(group, 1).recv_from(1).await, kind, words);
     };
     tokio::join!(halo, rings, futures::future::join_all(epochs), opening);
 }
@@ -219,7 +219,7 @@ async fn sends_to_a_rank_that_has_left_fail_alone(row: Row) -> Outcome {
         sender.send(b"no room").await
     };
     epoch.put_slice(&vec![7; LEN], 0)?;
-    let opening = async { RingBuilder::new(group, 1).send_to(1).await.map(drop) };
+    let opening = async { Ring::builder(group, 1).send_to(1).await.map(drop) };
     let message = async {
         let answer = async {
             _ = peer.send(vec![7; LEN]).await;

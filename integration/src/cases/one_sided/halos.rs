@@ -154,11 +154,7 @@ async fn opposites_refuse_to_run_ahead(row: Row) -> Outcome {
     let [(mut a_up, mut a_down), (mut b_up, mut b_down)] = open_opposites(line).await?;
 
     send(&mut a_up, 1).await?;
-    assert_fails(
-        a_up.start_send().await,
-        InvalidInput,
-        "needs a lone channel",
-    );
+    assert_fails(a_up.start_send().await, InvalidInput, "needs a lone halo");
     send(&mut b_down, 2).await?;
     // Having the answer is not enough: the next message would tell the peer that it was released.
     let held = a_down.wait_recv().await?;

@@ -51,7 +51,7 @@ async fn no_peer_of_a_group_sends_a_reserved_tag(row: Row) -> Outcome {
                 peer.send("x").tag(tag).try_detach().map_err(Error::from),
             ];
             for refusal in refusals {
-                assert_fails(refusal, InvalidInput, "below Group::TAG_LIMIT");
+                assert_fails(refusal, InvalidInput, "for a group is Group::TAG_LIMIT");
             }
         }
     }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use fabric_async::ErrorKind::{ConnectionLost, Other};
 use fabric_async::job::{
-    Close, Group, Landing, Origin, Protocol, Ready, RingBuilder, RingReceiver, RingSender, Window,
+    Close, Group, Landing, Origin, Protocol, Ready, Ring, RingBuilder, RingReceiver, RingSender,
+    Window,
 };
 use fabric_async::{Access, Domain, Error};
 
@@ -49,7 +50,7 @@ async fn window_on(
 async fn a_signal_that_never_arrives_fails_the_group(row: Row) -> Outcome {
     let message = async {
         let (ranks, doomed) = (row.impatient_pair().await?, row.domain()?);
-        let [a, b] = [0, 1].map(|rank| RingBuilder::new(&ranks[rank], 0));
+        let [a, b] = [0, 1].map(|rank| Ring::builder(&ranks[rank], 0));
         let a = a.domains([&doomed]);
         let (mut sender, mut receiver) = tokio::try_join!(a.send_to(1), b.recv_from(0))?;
         sender.send(b"first").await?;
@@ -120,7 +121,7 @@ async fn a_put_that_fails_never_ends_an_exposure(row: Row) -> Outcome {
 }
 
 fn long_ring(group: &Group) -> RingBuilder {
-    RingBuilder::new(group, 0).slots(SLOTS).slot_size(SLOT_SIZE)
+    Ring::builder(group, 0).slots(SLOTS).slot_size(SLOT_SIZE)
 }
 
 async fn fill(sender: &mut RingSender) -> Outcome {

@@ -15,7 +15,7 @@ use std::pin::pin;
 use std::task::Poll;
 
 use fabric_async::job::{
-    Group, Halo, Origin, Protocol, RingBuilder, RingReceiver, RingSender, Window,
+    Group, Halo, Origin, Protocol, Ring, RingBuilder, RingReceiver, RingSender, Window,
 };
 use fabric_async::{ErrorKind, Result};
 
@@ -60,7 +60,7 @@ async fn ring(
 ) -> Result<(RingSender, RingReceiver)> {
     let [a, b] = ranks
         .each_ref()
-        .map(|group| configure(RingBuilder::new(group, 0)));
+        .map(|group| configure(Ring::builder(group, 0)));
     tokio::try_join!(a.send_to(1), b.recv_from(0))
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fabric_async::ErrorKind::{InvalidInput, TimedOut, Unsupported};
 use fabric_async::job::{
     Close, Epoch, Exposure, Halo, HaloBuilder, Landing, Origin, OriginBuilder, PreparedPut,
-    Protocol, Ready, RingBuilder, RingReceiver, RingSender, Window, WindowBuilder,
+    Protocol, Ready, Ring, RingBuilder, RingReceiver, RingSender, Window, WindowBuilder,
 };
 use fabric_async::{Capabilities, Domain, EndpointKind};
 use futures::future::try_join_all;
@@ -118,7 +118,7 @@ async fn bad_settings_are_refused_at_once(row: Row) -> Outcome {
         assert_fails(opened, InvalidInput, "are not opposites");
     }
 
-    let ring = || RingBuilder::new(group, 0);
+    let ring = || Ring::builder(group, 0);
     for (ring, reason) in [
         (ring().slots(0), "0 slots are outside"),
         (ring().slots(4097), "4097 slots are outside"),
@@ -181,7 +181,7 @@ async fn both_ends_learn_of_a_mismatch(row: Row) -> Outcome {
         wider.recv_from(0).open(),
         "4 bytes in an element"
     );
-    let [ours, theirs] = [a, b].map(|group| RingBuilder::new(group, 0));
+    let [ours, theirs] = [a, b].map(|group| Ring::builder(group, 0));
     both_fail!(
         ours.send_to(1),
         theirs.slots(8).recv_from(0),

@@ -5,7 +5,7 @@ use std::pin::pin;
 
 use anyhow::ensure;
 use fabric_async::ErrorKind::{Closed, ConnectionLost, MessageTooLarge};
-use fabric_async::job::{RingBuilder, RingReceiver, RingSender};
+use fabric_async::job::{Ring, RingReceiver, RingSender};
 
 use super::{assert_fails, attempt, ring, round_trips, rxm_and_shm, two_ranks};
 use crate::cases::pattern;
@@ -117,7 +117,7 @@ async fn stripes_arrive_as_one_message(row: Row) -> Outcome {
     let ranks = two_ranks(row).await?;
     let others = [row.domain()?, row.domain()?];
     let [a, b] = [0, 1].map(|rank| {
-        let ring = RingBuilder::new(&ranks[rank], 0).slots(2).slot_size(size);
+        let ring = Ring::builder(&ranks[rank], 0).slots(2).slot_size(size);
         ring.domains([ranks[rank].domain(), &others[rank]])
     });
     let (sender, mut receiver) = tokio::try_join!(a.send_to(1), b.recv_from(0))?;

@@ -44,7 +44,9 @@ async fn say(
 ) -> anyhow::Result<(FabricStream, Channel)> {
     let (mut liar, victim) = connect_pair(listener, client).await?;
     liar.write_all(words).await?;
-    Ok((liar, Channel::new(victim).with_max_message_size(MIB)))
+    let mut victim = Channel::new(victim);
+    victim.set_max_message_size(MIB);
+    Ok((liar, victim))
 }
 
 async fn each_breach_ends_its_channel_with_the_reason(row: Row) -> Outcome {
@@ -106,7 +108,7 @@ async fn a_rendezvous_without_a_fabric_is_refused(row: Row) -> Outcome {
     assert_fails(
         channel.recv().await,
         ErrorKind::InvalidData,
-        &[&"no remote memory access"],
+        &[&"lent memory over a socket"],
     );
     Ok(())
 }
@@ -159,7 +161,8 @@ async fn a_rendezvous_that_is_returned_in_the_midst_of_its_read_is_kept(row: Row
     let (message, mut freed) = watched(vec![7; len]);
     let (mut mocks, listener) = (Mocks::new(row).await?, service(row).await?.0);
     let (mut liar, victim) = mocks.join(&listener).await?;
-    let mut channel = Channel::new(victim).with_max_message_size(len);
+    let mut channel = Channel::new(victim);
+    channel.set_max_message_size(len);
     channel.send(message).await?;
     let mut told = Vec::new();
     while told.len() < PREAMBLE.len() + RENDEZVOUS.len() + RemoteRegion::ENCODED_LEN {

@@ -135,10 +135,8 @@ async fn the_limit_itself_passes_and_one_byte_more_does_not(row: Row) -> Outcome
     let (mut a, mut b) = channel_pair(row).await?;
     for limit in [None, Some(LENT), Some(1000), Some(0)] {
         if let Some(limit) = limit {
-            (a, b) = (
-                a.with_max_message_size(limit),
-                b.with_max_message_size(limit),
-            );
+            a.set_max_message_size(limit);
+            b.set_max_message_size(limit);
         }
         let limit = limit.unwrap_or(64 * MIB);
         assert_fails(

@@ -19,7 +19,7 @@ cases! {
     |row| fabric(row) && !shm(row) && !local(row) && row.suite != Suite::Verbs => [
         a_forced_provider_that_gets_no_answer_is_an_error,
     ],
-    tcp => [behind_a_proxy_streams_stay_on_the_socket],
+    tcp => [behind_a_proxy_streams_stay_on_the_socket, a_forced_provider_does_not_bypass_a_proxy],
 }
 
 const LIMIT: Duration = Duration::from_secs(1);
@@ -64,9 +64,15 @@ async fn behind_a_firewall(
 }
 
 async fn a_provider_that_gets_no_answer_is_left_for_the_next(row: Row) -> Outcome {
-    let listener = FabricListener::bind(row.any_port()).await?;
+    let listener = FabricListener::builder()
+        .bypass_proxies(true)
+        .bind(row.any_port())
+        .await?;
     let (address, _silent) = behind_a_firewall(row, &listener).await?;
-    let client = any_client().without_provider("shm").fallback_timeout(LIMIT);
+    let client = any_client()
+        .without_provider("shm")
+        .fallback_timeout(LIMIT)
+        .bypass_proxies(true);
     let (mut a, (mut b, caller)) = tokio::try_join!(client.connect(address), listener.accept())?;
     assert_ne!(a.transport().to_string(), row.provider);
     exchange(&mut a, &mut b).await?;
@@ -81,7 +87,11 @@ async fn a_provider_that_gets_no_answer_is_left_for_the_next(row: Row) -> Outcom
 }
 
 async fn a_forced_provider_that_gets_no_answer_is_an_error(row: Row) -> Outcome {
-    let (listener, client) = service(row).await?;
+    let listener = server(row)?
+        .bypass_proxies(true)
+        .bind(row.any_port())
+        .await?;
+    let client = client(row)?.bypass_proxies(true);
     let (address, _silent) = behind_a_firewall(row, &listener).await?;
     let made = client
         .clone()
@@ -99,14 +109,26 @@ async fn a_forced_provider_that_gets_no_answer_is_an_error(row: Row) -> Outcome 
 
 async fn behind_a_proxy_streams_stay_on_the_socket(row: Row) -> Outcome {
     let listener = FabricListener::bind(row.any_port()).await?;
-    let proxy = TcpListener::bind("127.0.0.2:0").await?;
-    let (address, client) = (proxy.local_addr()?, any_client().without_provider("shm"));
+    for client in [any_client(), any_client().without_provider("shm")] {
+        let proxy = TcpListener::bind(row.any_port()).await?;
+        let address = proxy.local_addr()?;
+        tokio::spawn(relay(proxy, listener.local_addr()?, None));
+        let (mut a, (mut b, _)) = tokio::try_join!(client.connect(address), listener.accept())?;
+        assert_eq!(a.transport().to_string(), "socket");
+        exchange(&mut a, &mut b).await?;
+    }
+    Ok(())
+}
+
+async fn a_forced_provider_does_not_bypass_a_proxy(row: Row) -> Outcome {
+    let (listener, client) = service(row).await?;
+    let proxy = TcpListener::bind(row.any_port()).await?;
+    let address = proxy.local_addr()?;
     tokio::spawn(relay(proxy, listener.local_addr()?, None));
-    let (mut a, (mut b, _)) = tokio::try_join!(client.connect(address), listener.accept())?;
-    assert_eq!(a.transport().to_string(), "socket");
-    assert!(has_warned(&[
-        &format!("peer={address} "),
-        &"a proxy may be between"
-    ]));
-    exchange(&mut a, &mut b).await
+    assert_fails(
+        client.connect(address).await,
+        ErrorKind::ConnectionRefused,
+        &[&"bypass_proxies"],
+    );
+    Ok(())
 }

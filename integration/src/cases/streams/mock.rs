@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, bail};
 use bytes::{Buf, BufMut};
 use fabric_async::net::{FabricListener, FabricStream};
-use fabric_async::{Address, Connection, Domain, Endpoint, Receives};
+use fabric_async::{Address, Connection, Domain, Endpoint, ReceiveBuffers};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -199,7 +199,7 @@ impl Mocks {
         token: u64,
     ) -> fabric_async::Result<Connection> {
         let builder = Connection::builder().domain(self.domain.as_ref().expect("it is a fabric"));
-        let builder = builder.receives(Receives::pooled(FRAME_SIZE, 64));
+        let builder = builder.receive_buffers(ReceiveBuffers::pooled(FRAME_SIZE, 64));
         builder
             .max_send_size(MIB)
             .handshake_data(token.to_le_bytes())
@@ -241,14 +241,17 @@ impl Mocks {
     }
 }
 
-/// An offer describes the host and its library, so the mock repeats that of a real client.
+/// An offer describes the host and its library, so the mock repeats that of a real client. Like a client
+/// from release 0.1, it leaves out where its socket began.
 async fn overhear_hello(row: Row, domain: &Domain) -> anyhow::Result<Vec<u8>> {
     let listener = TcpListener::bind(row.any_port()).await?;
     let (client, address) = (any_client().domain(domain), listener.local_addr()?);
     let listening = async {
-        let (mut socket, _) = listener.accept().await?;
+        let (mut socket, caller) = listener.accept().await?;
         expect_preamble(&mut socket).await?;
-        anyhow::Ok(read_prefixed(&mut socket).await?)
+        let mut hello = read_prefixed(&mut socket).await?;
+        hello.truncate(hello.len() - prefixed(&[caller.to_string().as_bytes()]).len() - 2);
+        anyhow::Ok(hello)
     };
     tokio::join!(listening, client.connect(address)).0
 }

@@ -18,11 +18,15 @@ mod fork;
 mod like_tcp;
 mod mock;
 mod plain;
+mod pods;
+mod readiness;
 mod remote_memory;
 mod rendezvous_buffers;
+mod settings;
 pub(super) mod support;
 mod upgrades;
 mod wakers;
+mod watchers;
 mod wrong_keys;
 
 use crate::harness::{Case, Role};
@@ -46,9 +50,13 @@ pub(super) const CASES: &[&[Case]] = &[
     like_tcp::CASES,
     rendezvous_buffers::CASES,
     plain::CASES,
+    pods::APART_CASES,
+    readiness::CASES,
     remote_memory::CASES,
+    settings::CASES,
     upgrades::CASES,
     wakers::CASES,
+    watchers::CASES,
     wrong_keys::CASES,
 ];
 pub(super) const ROLES: &[&[Role]] = &[
@@ -58,7 +66,10 @@ pub(super) const ROLES: &[&[Role]] = &[
     dead_peers::APART_ROLES,
     exit::ROLES,
     footprint::APART_ROLES,
+    pods::APART_ROLES,
+    pods::ROLES,
     remote_memory::ROLES,
+    settings::ROLES,
     fork::APART_ROLES,
     like_tcp::ROLES,
     rendezvous_buffers::ROLES,

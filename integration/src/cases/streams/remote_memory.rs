@@ -9,22 +9,25 @@ use fabric_async::{Access, CompletionLevel, Error, ErrorKind, Peer, RemoteRegion
 use futures::StreamExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use super::mock::Mocks;
 use super::support::*;
-use crate::harness::{Child, NEVER, Outcome, Row, Suite, cases, roles, short_limit};
+use crate::harness::{Child, NEVER, Outcome, Row, Suite, cases, reliable, roles, short_limit, tcp};
 
 cases! {
-    fabric => [
+    reliable => [
         each_side_reaches_the_memory_of_the_other,
         a_link_sends_no_messages,
         transfers_and_waits_fail_with_a_stream_that_is_reset,
         waits_end_with_a_stream_that_is_closed,
     ],
     // Hardware serves the memory of a frozen process.
-    |row| fabric(row) && row.suite != Suite::Verbs => [
+    |row| reliable(row) && row.suite != Suite::Verbs => [
         transfers_and_waits_fail_when_the_peer_is_killed,
         transfers_and_waits_fail_at_the_keep_alive,
     ],
-    socket => [the_socket_has_no_remote_memory],
+    |row| socket(row) || local(row) => [a_refused_transfer_fails_alone, atomics_and_large_transfers_pass_unread_bytes],
+    |row| tcp(row) || local(row) => [a_stream_that_is_reset_lets_go_of_reads_from_a_frozen_peer],
+    socket => [an_older_peer_on_the_socket_has_no_remote_memory, the_end_of_a_stream_overtakes_no_transfer],
 }
 
 roles!(exposes_a_region_on_a_stream);
@@ -51,9 +54,43 @@ async fn each_side_reaches_the_memory_of_the_other(row: Row) -> Outcome {
     Ok(())
 }
 
-async fn the_socket_has_no_remote_memory(row: Row) -> Outcome {
-    let (a, _b) = pair(row).await?;
-    let (kind, reason) = (ErrorKind::Unsupported, "no remote memory access");
+async fn a_refused_transfer_fails_alone(row: Row) -> Outcome {
+    let (mut a, mut b) = pair(row).await?;
+    let (good, revoked) = (
+        b.link().register(8, Access::WRITE).await?,
+        b.link().register(8, Access::WRITE).await?,
+    );
+    revoked.revoke();
+    let peer = a.link().peer()?;
+    let refused = peer.write([1; 8], revoked.remote()).await;
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::PermissionDenied);
+    peer.write([2; 8], good.remote()).await?;
+    assert_eq!([revoked.to_vec(), good.to_vec()], [[0; 8], [2; 8]]);
+    exchange(&mut a, &mut b).await
+}
+
+async fn atomics_and_large_transfers_pass_unread_bytes(row: Row) -> Outcome {
+    let (mut a, mut b) = pair(row).await?;
+    tokio::try_join!(a.write_all(&[0; MIB]), b.write_all(&[0; MIB]))?;
+    let use_memory = async |own: &FabricStream, other: &FabricStream| {
+        let (region, bytes) = (
+            other.link().register(20 * MIB, Access::READ_WRITE).await?,
+            pattern(5, 20 * MIB),
+        );
+        let (peer, remote) = (own.link().peer()?, region.remote());
+        assert_eq!(peer.atomic::<u64>(remote).fetch_add(3).await?, 0);
+        assert_eq!(peer.atomic::<u64>(remote).load().await?, 3);
+        peer.write(bytes.clone(), remote).await?;
+        assert_same(&peer.read(vec![0; bytes.len()], remote).await?, &bytes);
+        anyhow::Ok(())
+    };
+    tokio::try_join!(use_memory(&a, &b), use_memory(&b, &a)).map(drop)
+}
+
+async fn an_older_peer_on_the_socket_has_no_remote_memory(row: Row) -> Outcome {
+    let (listener, _) = service(row).await?;
+    let (_mock, a) = Mocks::new(row).await?.join(&listener).await?;
+    let (kind, reason) = (ErrorKind::Unsupported, "too old");
     assert_fails(a.link().peer(), kind, &[&reason]);
     assert_fails(a.link().register(1, Access::READ).await, kind, &[&reason]);
     Ok(())
@@ -148,6 +185,29 @@ async fn waits_end_with_a_stream_that_is_closed(row: Row) -> Outcome {
     Ok(reserved.wait(1).await?)
 }
 
+async fn the_end_of_a_stream_overtakes_no_transfer(row: Row) -> Outcome {
+    let (listener, client) = service(row).await?;
+    for round in 0..40 {
+        let (a, b) = connect_pair(&listener, &client).await?;
+        let region = b.link().register(1, Access::WRITE).await?;
+        let reserved = b.link().peer()?.domain().assign_immediate();
+        let write = a.link().peer()?.write([round], region.remote());
+        let write = write.immediate(reserved.value());
+        if round % 2 == 0 {
+            write.completion(CompletionLevel::Injected).await?;
+            drop(a);
+            reserved.wait(1).await?;
+        } else {
+            let write = write.start();
+            reserved.wait(1).await?;
+            drop(b);
+            write.await?;
+        }
+        assert_eq!(region.to_vec(), [round]);
+    }
+    Ok(())
+}
+
 async fn exposes_a_region_on_a_stream(row: Row) -> Outcome {
     let listener = server(row)?.bind(row.any_port()).await?;
     println!("{}", listener.local_addr()?);
@@ -172,6 +232,25 @@ async fn frozen_peer(
     stream.read_exact(&mut handle).await?;
     child.freeze_at_rest()?;
     Ok((child, stream, RemoteRegion::from_bytes(&handle)?))
+}
+
+async fn a_stream_that_is_reset_lets_go_of_reads_from_a_frozen_peer(row: Row) -> Outcome {
+    let (_child, stream, remote) = frozen_peer(row, NEVER).await?;
+    let (mut bytes, (owner, released)) = (vec![0_u8; 8], tokio::sync::oneshot::channel::<()>());
+    // SAFETY: the owner has the only handle to the bytes.
+    let memory = unsafe { fabric_async::ForeignMemory::new(bytes.as_mut_ptr(), 8, (bytes, owner)) };
+    let region = stream.link().register(memory, Access::empty()).await?;
+    // It keeps the endpoint open.
+    let peer = stream.link().peer()?.clone();
+    drop(peer.read(region, remote).start());
+    stream.reset("it is frozen");
+    // An orderly close would take 30 s.
+    assert!(
+        tokio::time::timeout(Duration::from_secs(20), released)
+            .await?
+            .is_err()
+    );
+    Ok(())
 }
 
 async fn transfers_and_waits_fail_when_the_peer_is_killed(row: Row) -> Outcome {

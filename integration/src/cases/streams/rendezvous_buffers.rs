@@ -48,7 +48,7 @@ async fn a_rendezvous_is_freed_when_its_channel_ends_in_any_way(row: Row) -> Out
             "reset" => (stream.reset("on purpose"), Some(lender), None),
             "linger" => (drop(lender), None, Some(stream)),
             _ => {
-                let mut stream = stream;
+                let stream = stream;
                 stream.peek(&mut [0]).await?;
                 (
                     drop(Channel::new(stream).recv().now_or_never()),
@@ -115,7 +115,7 @@ async fn a_cancelled_receive_does_not_hold_up_a_sender_that_closes(row: Row) -> 
     let listener = server(row)?.linger(NEVER).bind(row.any_port()).await?;
     let client = client(row)?;
     for keeps_receiver in [true, false] {
-        let (mut stream, lender) = connect_pair(&listener, &client).await?;
+        let (stream, lender) = connect_pair(&listener, &client).await?;
         let mut lender = Channel::new(lender);
         let (last, freed) = watched(pattern(2, MIB));
         lender.send(pattern(1, MIB)).await?;

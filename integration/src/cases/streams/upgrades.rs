@@ -1,7 +1,7 @@
 //! Streams that are made of connections.
 
 use fabric_async::net::FabricStream;
-use fabric_async::{ErrorKind, Receives};
+use fabric_async::{ErrorKind, ReceiveBuffers};
 use tokio::io::AsyncWriteExt;
 
 use super::support::*;
@@ -13,7 +13,7 @@ cases! {
 }
 
 async fn a_connection_becomes_a_stream(row: Row) -> Outcome {
-    for receives in [Receives::default(), Receives::pooled(256, 4)] {
+    for receives in [ReceiveBuffers::default(), ReceiveBuffers::pooled(256, 4)] {
         let (a, b) = row.pair_with(|link| link.receives = receives).await?;
         a.peer.send("a message first").await?;
         assert_eq!(*b.message().await?, *b"a message first");
@@ -33,7 +33,10 @@ async fn a_connection_becomes_a_stream(row: Row) -> Outcome {
 }
 
 async fn an_upgrade_needs_pooled_receives_and_a_willing_peer(row: Row) -> Outcome {
-    for receives in [Receives::caller_posted(), Receives::pooled(255, 4)] {
+    for receives in [
+        ReceiveBuffers::caller_posted(),
+        ReceiveBuffers::pooled(255, 4),
+    ] {
         let (a, _b) = row.pair_with(|link| link.receives = receives).await?;
         let made = FabricStream::from_connection(a.connection().clone()).await;
         assert_fails(made, ErrorKind::InvalidInput, &[&"at least 256 bytes"]);

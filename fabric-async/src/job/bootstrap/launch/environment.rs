@@ -2,7 +2,7 @@
 
 use super::identity::JobIdentity;
 use super::pmi::Server;
-use super::rendezvous::RendezvousPoint;
+use super::rendezvous::{Lookup, RendezvousPoint};
 use crate::job::wire;
 use crate::{Error, ErrorKind, Result, host_port};
 
@@ -90,7 +90,10 @@ const SLURM: Launcher = Launcher {
     rank: "SLURM_PROCID",
     sizes: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"],
     job: |variables| variables.job(&["SLURM_JOB_ID", "SLURM_STEP_ID"]),
-    first_host: |variables| first_in_node_list(&variables.get("SLURM_STEP_NODELIST")?),
+    first_host: |variables| match variables.get("SLURM_STEP_NUM_NODES").as_deref() {
+        Some("1") => Some("127.0.0.1".into()),
+        _ => first_in_node_list(&variables.get("SLURM_STEP_NODELIST")?),
+    },
     remedy: "or start the program with srun; RANK=0 WORLD_SIZE=1 runs it alone",
 };
 
@@ -104,6 +107,24 @@ const OTHER_PMI: Launcher = Launcher {
 };
 
 struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+/// Whether the innermost launcher serves PMIx, and the user has named no other way to meet.
+pub(super) fn offers_pmix(lookup: &dyn Fn(&str) -> Option<String>) -> bool {
+    let variables = Variables(lookup);
+    let has_any = |names: &[&str]| names.iter().any(|name| variables.has(name));
+    has_any(&[
+        "PMIX_SERVER_URI2",
+        "PMIX_SERVER_URI21",
+        "PMIX_SERVER_URI3",
+        "PMIX_SERVER_URI4",
+        "PMIX_SERVER_URI41",
+    ]) && !has_any(&[
+        "TORCHELASTIC_RUN_ID",
+        "PMI_FD",
+        "PMI_PORT",
+        RENDEZVOUS_VARIABLE,
+    ]) && (variables.has(OPEN_MPI.rank) || !variables.has("WORLD_SIZE"))
+}
 
 impl Launch {
     /// One launcher often runs inside another, so the innermost is looked for first.
@@ -164,7 +185,7 @@ impl Launcher {
             )));
         }
         let job = (self.job)(variables);
-        let address = self.address(variables, &job.name)?.ok_or_else(|| {
+        let (address, lookup) = self.address(variables, &job.name)?.ok_or_else(|| {
             invalid(format!(
                 "{size_variable} shows {size} tasks, but not where they can meet; set \
                  {RENDEZVOUS_VARIABLE} to rank 0's HOST:PORT, {}",
@@ -174,16 +195,30 @@ impl Launcher {
         Ok(Launch::Rendezvous {
             rank: variables.number(self.rank)?,
             size,
-            point: RendezvousPoint { address, job },
+            point: RendezvousPoint {
+                address,
+                lookup,
+                job,
+            },
         })
     }
 
-    fn address(&self, variables: &Variables<'_>, job: &str) -> Result<Option<String>> {
+    fn address(&self, variables: &Variables<'_>, job: &str) -> Result<Option<(String, Lookup)>> {
         if let Some(address) = variables.get(RENDEZVOUS_VARIABLE) {
-            return Ok(Some(address));
+            return Ok(Some((address, Lookup::Direct)));
+        }
+        if variables
+            .get("TORCHELASTIC_USE_AGENT_STORE")
+            .is_some_and(|uses| uses.eq_ignore_ascii_case("true"))
+            && let Some(host) = variables.get("MASTER_ADDR")
+        {
+            return Ok(Some((
+                host_port::text_of((host, variables.number::<u16>("MASTER_PORT")?)),
+                Lookup::TorchStore,
+            )));
         }
         let port = match variables.has("MASTER_PORT") {
-            // torchrun, or the program's own torch.distributed, has that port itself.
+            // The program's own torch.distributed may have that port itself.
             true => Some(match variables.number("MASTER_PORT")? {
                 u16::MAX => u16::MAX - 1,
                 port => port + 1,
@@ -194,7 +229,15 @@ impl Launcher {
             }),
         };
         let host = (variables.get("MASTER_ADDR")).or_else(|| (self.first_host)(variables));
-        Ok(host.zip(port).map(host_port::text_of))
+        let is_node = self.rank == SLURM.rank && !variables.has("MASTER_ADDR");
+        let lookup = if is_node {
+            Lookup::SlurmNode
+        } else {
+            Lookup::Direct
+        };
+        Ok(host
+            .zip(port)
+            .map(|place| (host_port::text_of(place), lookup)))
     }
 }
 

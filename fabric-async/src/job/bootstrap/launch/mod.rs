@@ -1,27 +1,42 @@
 //! Finds the other ranks through whatever started the job.
 
 mod environment;
+mod exit;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod identity;
 mod pmi;
+mod pmix;
 mod relay;
 mod rendezvous;
+mod slurm;
+mod torch_store;
 
 use std::time::Duration;
 
 use self::environment::Launch;
+pub(crate) use self::exit::replace_job;
 pub(crate) use self::identity::{JobDigest, JobIdentity};
-pub(crate) use self::rendezvous::RendezvousPoint;
+use self::relay::Relay;
+pub(crate) use self::rendezvous::{Lookup, RendezvousPoint};
 use super::joining::{self, Exchange};
-use crate::job::{Group, GroupBuilder};
+use crate::job::{Group, GroupBuilder, wire};
 use crate::{Error, ErrorKind, Result};
+
+/// How often a join that is waiting says so in the log.
+const REMINDER: Duration = Duration::from_secs(10);
 
 /// The exchange of a group of one.
 struct Alone;
 
 pub(crate) async fn join(builder: &GroupBuilder) -> Result<Group> {
     let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
+    let limit = builder.join_limit()?;
+    if environment::offers_pmix(&variable)
+        && let Some(place) = pmix::start(limit).await?
+    {
+        return join_through_launcher(builder, place).await;
+    }
     match Launch::detect(&variable)? {
         Launch::Alone => joining::join(builder, 0, 1, &mut Alone).await,
         Launch::Rendezvous {
@@ -30,33 +45,44 @@ pub(crate) async fn join(builder: &GroupBuilder) -> Result<Group> {
             mut point,
         } => {
             point.job = JobIdentity::given(builder.job_id.as_deref())?.with(point.job);
-            join_at(builder, rank, size, point).await
+            join_at(builder, rank, size, point)
+                .await
+                .inspect(|_| torch_store::note_joined())
         }
         Launch::Pmi(server) => {
-            let (rank, size, mut relay) = pmi::start(server, builder.join_limit()).await?;
-            let joined = joining::join(builder, rank, size, &mut relay).await;
-            // If a rank exits in mid-conversation, the launcher kills the others before they can say why.
-            relay.close().await;
-            joined
+            join_through_launcher(builder, pmi::start(server, limit).await?).await
         }
     }
+}
+
+async fn join_through_launcher(
+    builder: &GroupBuilder,
+    (rank, size, mut relay): (usize, usize, Relay),
+) -> Result<Group> {
+    let joined = joining::join(builder, rank, size, &mut relay).await;
+    // If a rank exits in mid-conversation, the launcher kills the others before they can say why.
+    relay.close().await;
+    joined.inspect(exit::follow)
 }
 
 pub(crate) async fn join_at(
     builder: &GroupBuilder,
     rank: usize,
     size: usize,
-    point: RendezvousPoint,
+    mut point: RendezvousPoint,
 ) -> Result<Group> {
     joining::check_place(rank, size)?;
+    if point.lookup == Lookup::SlurmNode {
+        point.address = slurm::resolve_node(point.address).await;
+    }
     match (rank, size) {
         (_, 1) => joining::join(builder, 0, 1, &mut Alone).await,
         (0, _) => {
-            let mut host = point.host(size, builder.join_limit()).await?;
+            let mut host = point.host(size, builder.join_limit()?).await?;
             joining::join(builder, 0, size, &mut host).await
         }
         _ => {
-            let mut client = point.visit(rank, size, builder.join_limit()).await?;
+            let mut client = point.visit(rank, size, builder.join_limit()?).await?;
             joining::join(builder, rank, size, &mut client).await
         }
     }
@@ -68,14 +94,18 @@ impl Exchange for Alone {
     }
 }
 
-fn did_not_come(ranks: &[usize], limit: Duration) -> Error {
-    let (shown, rest) = ranks.split_at(ranks.len().min(8));
-    let shown = Vec::from_iter(shown.iter().map(usize::to_string)).join(", ");
-    let who = match (ranks.len(), rest.len()) {
-        (1, _) => format!("rank {shown}"),
-        (_, 0) => format!("ranks {shown}"),
-        (_, more) => format!("ranks {shown} and {more} more"),
-    };
-    let cause = format!("{who} did not come within {limit:?}");
-    Error::new(ErrorKind::TimedOut, cause)
+pub(crate) fn did_not_come(ranks: &[usize], limit: Duration) -> Error {
+    Error::new(
+        ErrorKind::TimedOut,
+        format!("{} did not come within {limit:?}", wire::list_ranks(ranks)),
+    )
+}
+
+fn remind_of(missing: &[usize]) {
+    if !missing.is_empty() {
+        tracing::warn!(
+            "the job is still waiting for {} to join",
+            wire::list_ranks(missing)
+        );
+    }
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
-use crate::job::bootstrap::joining::Exchange;
+use crate::job::bootstrap::joining::{Exchange, GAVE_UP};
+use crate::job::bootstrap::rank_info;
 use crate::{Error, ErrorKind, Result};
 
 /// The joining rank's end. The task keeps the time limit.
@@ -34,6 +35,14 @@ pub(super) fn pair() -> (Relay, Rounds) {
             outcomes,
         },
     )
+}
+
+impl Rounds {
+    /// This rank's info for the next round. If it has given up, that is the news, since a launcher would not tell the others.
+    pub(super) async fn next_or_giving_up(&mut self) -> Vec<u8> {
+        let gave_up = || rank_info::failure(&Error::new(ErrorKind::ConnectionLost, GAVE_UP));
+        self.rank_infos.recv().await.unwrap_or_else(gave_up)
+    }
 }
 
 impl Relay {

@@ -3,12 +3,16 @@
 mod network;
 
 use std::net::{IpAddr, Ipv4Addr};
-
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::{env, fs};
 
 pub(crate) use self::network::Network;
 use crate::job::wire;
-use crate::{Capabilities, Domain, EndpointKind, Error, ErrorKind, Provider, Result, host};
+use crate::{
+    Capabilities, Domain, DomainBuilder, EndpointKind, Error, ErrorKind, Ordering, Provider,
+    Result, host,
+};
 
 const INTERFACES_VARIABLE: &str = "FABRIC_ASYNC_INTERFACES";
 
@@ -18,12 +22,19 @@ pub(crate) struct Preferences {
     pub(crate) domain: Option<Domain>,
     pub(crate) provider: Option<String>,
     pub(crate) interfaces: Vec<String>,
+    pub(crate) capabilities: Option<Capabilities>,
+    /// A builder that has been given the device. It is never changed, so a panic cannot spoil it.
+    pub(crate) near_device: Option<Arc<AssertUnwindSafe<DomainBuilder>>>,
+    /// The domain of the group that this one is made from.
+    pub(crate) inherited: Option<Domain>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Situation {
     pub(crate) size: usize,
     pub(crate) local_rank: usize,
+    /// Its number among the ranks of its host that have the same cards nearby.
+    pub(crate) card_index: usize,
     pub(crate) is_one_host: bool,
     /// The address of this host's that the other ranks are likeliest to reach.
     pub(crate) reached_at: Option<IpAddr>,
@@ -50,11 +61,20 @@ pub(crate) fn host_id() -> u64 {
 impl Preferences {
     /// Gives the rank's domain, and the address for its failure detector. It blocks.
     pub(crate) fn place(&self, situation: Situation) -> Result<(Domain, IpAddr)> {
-        let domain = match &self.domain {
+        let domain = match self.domain.as_ref().or(self.inherited.as_ref()) {
             Some(domain) => domain.clone(),
             None => self.open(situation)?,
         };
         check(domain.provider(), situation)?;
+        if let Some(wanted) = self
+            .capabilities
+            .filter(|&wanted| !domain.provider().capabilities().contains(wanted))
+        {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("the group's domain lacks some of {wanted:?}"),
+            ));
+        }
         let address = match domain.provider().address() {
             Some(address) => Some(address),
             None if situation.is_one_host => Some(Ipv4Addr::LOCALHOST.into()),
@@ -65,8 +85,30 @@ impl Preferences {
         Ok((domain, address))
     }
 
+    /// The domain on which the ranks of one host talk in collectives, unless the user has made another choice. It blocks.
+    pub(crate) fn open_nearby(&self) -> Result<Option<Domain>> {
+        let builder = Domain::builder()
+            .endpoint_kind(EndpointKind::Reliable)
+            .provider(host::PROVIDER);
+        let is_allowed =
+            self.domain.is_none() && self.provider.is_none() && !builder.providers()?.is_empty();
+        is_allowed.then(|| builder.build()).transpose()
+    }
+
     fn open(&self, situation: Situation) -> Result<Domain> {
-        let mut builder = Domain::builder().endpoint_kind(EndpointKind::Reliable);
+        let mut builder = self
+            .near_device
+            .as_ref()
+            .map_or_else(
+                || Domain::builder().card_index(situation.card_index),
+                |builder| builder.0.clone(),
+            )
+            .ordering(Ordering::SEND_AFTER_SEND | Ordering::WRITE_AFTER_WRITE)
+            .endpoint_kind(EndpointKind::Reliable);
+        let needs = self.capabilities.unwrap_or(Capabilities::empty()) | Capabilities::TAGGED;
+        if self.capabilities.is_some() {
+            builder = builder.capabilities(needs | Capabilities::MSG);
+        }
         if let Some(name) = &self.provider {
             builder = builder.provider(name);
         }
@@ -80,10 +122,7 @@ impl Preferences {
                 return built_in.build();
             }
         }
-        let providers = builder
-            .clone()
-            .capabilities(Capabilities::TAGGED)
-            .providers()?;
+        let providers = builder.clone().capabilities(needs).providers()?;
         let offers: Vec<_> = providers.iter().map(Offer::of).collect();
         let is_named = self.provider.is_some();
         // With nothing to choose from, building or checking the best there is says why.
@@ -150,9 +189,7 @@ fn choose(offers: &[Offer], is_named: bool, situation: Situation) -> Option<&Off
     // Peers must agree on the family, and nearly every host has IPv4.
     usable.sort_by_key(|offer| offer.address.is_some_and(|ip| ip.is_ipv6()));
     if best.is_hardware {
-        let mut seen = std::collections::HashSet::new();
-        usable.retain(|offer| seen.insert(&offer.domain));
-        return Some(usable[situation.local_rank % usable.len()]);
+        return Some(usable[0]);
     }
     // A host's other IP interfaces are often bridges and tunnels, which lead to no other rank.
     let wanted = match situation.is_one_host {
@@ -215,10 +252,11 @@ mod tests {
         ]
     }
 
-    fn chosen(offers: &[Offer], size: usize, local_rank: usize, is_one_host: bool) -> Option<&str> {
+    fn chosen(offers: &[Offer], size: usize, is_one_host: bool) -> Option<&str> {
         let situation = Situation {
             size,
-            local_rank,
+            local_rank: 0,
+            card_index: 0,
             is_one_host,
             reached_at: "10.0.0.1".parse().ok(),
         };
@@ -229,21 +267,14 @@ mod tests {
 
     #[test]
     fn one_host_uses_shm_for_as_many_ranks_as_it_takes() {
-        assert_eq!(chosen(&offers(), 256, 0, true), Some("shm"));
-        assert_eq!(chosen(&offers(), 257, 0, true), Some("mlx5_0"));
-        assert_eq!(chosen(&offers()[3..], 257, 0, true), Some("lo"));
-    }
-
-    #[test]
-    fn ranks_take_devices_in_turn() {
-        let offers = offers();
-        let devices = [0, 1, 2].map(|local_rank| chosen(&offers, 8, local_rank, false).unwrap());
-        assert_eq!(devices, ["mlx5_0", "mlx5_1", "mlx5_0"]);
+        assert_eq!(chosen(&offers(), 256, true), Some("shm"));
+        assert_eq!(chosen(&offers(), 257, true), Some("mlx5_0"));
+        assert_eq!(chosen(&offers()[3..], 257, true), Some("lo"));
     }
 
     #[test]
     fn tcp_between_hosts_takes_the_interface_that_is_known_to_work() {
-        assert_eq!(chosen(&offers()[3..], 8, 1, false), Some("eth0"));
-        assert_eq!(chosen(&offers()[5..], 8, 1, false), None);
+        assert_eq!(chosen(&offers()[3..], 8, false), Some("eth0"));
+        assert_eq!(chosen(&offers()[5..], 8, false), None);
     }
 }

@@ -61,8 +61,7 @@ pub(super) async fn dial(detector: Arc<Detector>, rank: usize, limit: Duration) 
         Err(error) => {
             let own = detector.roster.rank;
             let subject = format!("rank {rank} cannot be reached from rank {own} at {address}");
-            let failure = wire::about(subject, &error);
-            detector.handle(Event::Announce(Notice::Failed(failure)));
+            detector.handle(Event::Unreachable(wire::about(subject, &error)));
         }
     }
 }

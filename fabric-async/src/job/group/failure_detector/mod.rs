@@ -22,7 +22,7 @@ use tokio::time::MissedTickBehavior;
 use self::link::Outbox;
 use self::notice::Notice;
 use self::ring::{Action, Event, LinkId, Ring};
-use super::health::{Health, TICKS};
+use super::health::{Health, Post, TICKS};
 use crate::background::{self, Task};
 use crate::job::wire;
 use crate::{Error, Result};
@@ -114,6 +114,11 @@ impl FailureDetector {
         self.detector.handle(Event::Announce(Notice::Failed(error)));
     }
 
+    /// Tells every rank something, even after a failure. Only a rank's first post with each key counts.
+    pub(crate) fn post(&self, key: u64, bytes: Vec<u8>) {
+        self.detector.post(key, bytes);
+    }
+
     /// Tells every rank that this one is [leaving](Notice::Leaving).
     pub(crate) fn announce_leaving(&self, round: u64) {
         let rank = self.detector.roster.rank;
@@ -158,6 +163,14 @@ impl Detector {
                 Some(_) = links.join_next() => {}
             }
         }
+    }
+
+    fn post(&self, key: u64, bytes: Vec<u8>) {
+        self.handle(Event::Announce(Notice::Post {
+            rank: self.roster.rank,
+            key,
+            bytes,
+        }));
     }
 
     fn handle(&self, event: Event) {
@@ -208,6 +221,18 @@ impl Detector {
                     self.settled.notify_one();
                 }
                 Notice::Leaving { rank, round } => self.health.record_leaving(rank, round > 0),
+                Notice::Post { rank, key, bytes } => {
+                    self.health.record_post(rank, key, bytes);
+                    let entered = self.health.entered();
+                    if key == Post::ROLL_CALL
+                        && self
+                            .health
+                            .number_in(rank, key)
+                            .is_some_and(|number| entered <= number)
+                    {
+                        self.post(Post::ENTERED, entered.to_le_bytes().into());
+                    }
+                }
                 Notice::Beat => {}
             }
         }

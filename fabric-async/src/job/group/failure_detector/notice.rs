@@ -32,6 +32,12 @@ pub(super) enum Notice {
         rank: usize,
         round: u64,
     },
+    /// Something for every rank to know, once for each rank and [key](crate::job::group::health::Post).
+    Post {
+        rank: usize,
+        key: u64,
+        bytes: Vec<u8>,
+    },
 }
 
 impl Hello {
@@ -73,6 +79,12 @@ impl Notice {
                 body.put_u32_le(*rank as u32);
                 body.put_u64_le(*round);
             }
+            Self::Post { rank, key, bytes } => {
+                body.put_u8(4);
+                body.put_u32_le(*rank as u32);
+                body.put_u64_le(*key);
+                wire::put_bytes(&mut body, bytes);
+            }
         }
         stream.put_u16_le(body.len() as u16);
         stream.append(&mut body);
@@ -91,6 +103,11 @@ impl Notice {
             3 => Ok(Self::Leaving {
                 rank: reader.u32()?,
                 round: reader.u64()?,
+            }),
+            4 => Ok(Self::Post {
+                rank: reader.u32()?,
+                key: reader.u64()?,
+                bytes: reader.bytes()?.to_vec(),
             }),
             kind => Err(wire::malformed(format!(
                 "there is no notice of kind {kind}"

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::notice::Notice;
-use crate::job::group::health::TICKS;
+use crate::job::group::health::{Post, TICKS};
 use crate::keep_alive::{KeepAlive, Liveness};
 use crate::{Error, ErrorKind};
 
@@ -28,6 +28,8 @@ pub(super) enum Event {
     Broke(LinkId),
     /// The rank that was dialled is no longer there.
     Refused,
+    /// It does not answer, for this reason.
+    Unreachable(Error),
     Tick,
     /// This rank has something to say.
     Announce(Notice),
@@ -53,6 +55,7 @@ pub(super) struct Ring {
     /// The last round that each rank has announced.
     leaving: BTreeMap<usize, u64>,
     departed: BTreeMap<usize, u64>,
+    posts: BTreeMap<(usize, u64), Vec<u8>>,
     failure: Option<Error>,
     actions: Vec<Action>,
 }
@@ -78,6 +81,7 @@ impl Ring {
             has_been_linked: next == rank,
             leaving: BTreeMap::new(),
             departed: BTreeMap::new(),
+            posts: BTreeMap::new(),
             failure: None,
             actions: Vec::new(),
         };
@@ -100,7 +104,11 @@ impl Ring {
                 if let Some(link) = self.links.get_mut(&id) {
                     link.keep_alive.heard();
                     link.is_mutual = true;
-                    self.spread(notice, Some(id));
+                    // One that comes back after it was given up finds its links closed, and blames the living.
+                    let rank = link.rank;
+                    if !self.is_given_up(rank) {
+                        self.spread(notice, Some(id));
+                    }
                 }
             }
             // Its dialler may have left before the answer came. Had it died, it would be missed by the
@@ -122,6 +130,10 @@ impl Ring {
             Event::Refused => {
                 let (rank, entered) = (self.next, UNKNOWN);
                 self.spread(Notice::Left { rank, entered }, None);
+                self.dial_next();
+            }
+            Event::Unreachable(error) => {
+                self.give_up(self.next, error);
                 self.dial_next();
             }
             Event::Tick => self.tick(),
@@ -150,6 +162,11 @@ impl Ring {
         let known = failure
             .into_iter()
             .chain(leaving)
+            .chain(self.posts.iter().map(|(&(rank, key), bytes)| Notice::Post {
+                rank,
+                key,
+                bytes: bytes.clone(),
+            }))
             .chain(departures)
             .chain(first_beat);
         (self.actions).extend(known.map(|notice| Action::Send(id, notice)));
@@ -188,10 +205,28 @@ impl Ring {
     /// The one place where a death becomes the whole group's failure. It is a departure too, so that nobody
     /// waits to deliver messages to that rank.
     fn accuse(&mut self, rank: usize, kind: ErrorKind, fate: &str) {
-        let error = Error::new(kind, format!("rank {rank} {fate}"));
+        self.give_up(rank, Error::new(kind, format!("rank {rank} {fate}")));
+    }
+
+    fn give_up(&mut self, rank: usize, error: Error) {
+        let may_live = error.kind() != ErrorKind::ConnectionLost;
         self.spread(Notice::Failed(error), None);
+        if may_live {
+            self.spread(
+                Notice::Post {
+                    rank,
+                    key: Post::SILENT,
+                    bytes: Vec::new(),
+                },
+                None,
+            );
+        }
         let entered = UNKNOWN;
         self.spread(Notice::Left { rank, entered }, None);
+    }
+
+    fn is_given_up(&self, rank: usize) -> bool {
+        self.posts.contains_key(&(rank, Post::SILENT))
     }
 
     fn dial_next(&mut self) {
@@ -221,6 +256,13 @@ impl Ring {
                 if rank < self.size && self.leaving.get(&rank) < Some(&round) =>
             {
                 self.leaving.insert(rank, round);
+            }
+            Notice::Post {
+                rank,
+                key,
+                ref bytes,
+            } if rank < self.size && !self.posts.contains_key(&(rank, key)) => {
+                self.posts.insert((rank, key), bytes.clone());
             }
             _ => return,
         }
@@ -400,6 +442,19 @@ mod tests {
         world.tick();
         let failure = "rank 3 is frozen or cut off: it was silent for 8s";
         assert_eq!(world.failures(), vec![Some(failure.into()); 4]);
+    }
+
+    #[test]
+    fn a_rank_that_thaws_is_not_believed() {
+        let mut world = World::new(5);
+        world.frozen = Some(2);
+        (0..=TICKS + 1).for_each(|_| world.tick());
+        world.frozen = None;
+        (0..=2 * TICKS).for_each(|_| world.tick());
+        for rank in [0, 1, 3, 4] {
+            let ring = world.ranks[rank].as_ref().unwrap();
+            assert!(ring.departed.keys().eq(&[2]), "{:?}", ring.departed);
+        }
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::task::{Context, Wake, Waker};
 
+use event_listener::Event;
 use fnv::FnvHashMap;
 
 use super::link::{Action, Gap, Limits, Link, Ticket, Wakers};
@@ -30,6 +31,10 @@ pub(crate) struct Mail {
     next_ticket: AtomicU64,
     /// Why the endpoint receives no more.
     ended: OnceLock<Error>,
+    /// For receives from any rank: counts and announces whatever may leave a message with no receive.
+    pub(super) frames: AtomicU64,
+    pub(super) arrivals: Event,
+    pub(super) last_sender: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -55,6 +60,9 @@ impl Mail {
             has_stopped: AtomicBool::new(false),
             next_ticket: AtomicU64::new(0),
             ended: OnceLock::new(),
+            frames: AtomicU64::new(0),
+            arrivals: Event::new(),
+            last_sender: AtomicUsize::new(0),
         });
         mail.drive();
         let (weak, health) = (Arc::downgrade(&mail), Arc::clone(&shared.health));
@@ -162,6 +170,19 @@ impl Mail {
         result
     }
 
+    pub(super) fn announce_arrival(&self) {
+        self.frames.fetch_add(1, Ordering::SeqCst);
+        self.arrivals.notify(usize::MAX);
+    }
+
+    pub(super) fn ranks_with(&self, holds: impl Fn(&Link) -> bool) -> Vec<usize> {
+        self.lock()
+            .links
+            .iter()
+            .filter_map(|(&rank, link)| holds(link).then_some(rank))
+            .collect()
+    }
+
     pub(super) fn inspect(&self, rank: usize, holds: impl FnOnce(&Link) -> bool) -> bool {
         self.lock().links.get(&rank).is_some_and(holds)
     }
@@ -203,6 +224,7 @@ impl Mail {
             link.outbound.wake_all(&mut wakers);
         }
         wake(wakers);
+        self.announce_arrival();
         shared.health.notify();
     }
 

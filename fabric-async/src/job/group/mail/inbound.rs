@@ -78,6 +78,25 @@ impl Inbound {
         self.match_from(tag, position, wakers);
     }
 
+    /// Whether a [`probe`](Self::probe) could find a message, or has to ask for one.
+    pub(super) fn may_offer(&self, tag: Tag) -> bool {
+        self.is_blocked
+            || self
+                .queues
+                .get(&tag)
+                .is_some_and(|queue| queue.messages.len() > queue.receives.len())
+    }
+
+    /// Whether a message has no receive. If not, and the sender is blocked, the tag is requested as it is for a receive.
+    pub(super) fn probe(&mut self, tag: Tag) -> bool {
+        let queue = self.queues.entry(tag).or_default();
+        let has_one = queue.messages.len() > queue.receives.len();
+        if !has_one && self.is_blocked && !std::mem::replace(&mut queue.is_requested, true) {
+            self.requests.insert(tag);
+        }
+        has_one
+    }
+
     pub(super) fn is_ready(&self, tag: Tag, ticket: Ticket) -> bool {
         (self.queues.get(&tag)).is_some_and(|queue| queue.ready_position(ticket).is_some())
     }

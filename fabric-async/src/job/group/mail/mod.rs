@@ -1,5 +1,6 @@
 //! Messages from one rank to another.
 
+mod any;
 mod engine;
 mod frame;
 #[cfg(fuzzing)]
@@ -46,15 +47,20 @@ struct Place<'a> {
 }
 
 impl Group {
-    /// Sends a copy of `data` to the [`recv`](Self::recv) of rank `to` that names this rank and `tag`.
+    /// Sends a copy of `data` to rank `to`, which receives it by calling [`recv`](Self::recv) or
+    /// [`recv_any`](Self::recv_any) with the same `tag`.
     ///
-    /// It does not wait for that call, so all ranks may send first. Messages that the receiver has no room
-    /// for stay with this rank, and hold up no other message or collective. Once it holds 256 messages and
-    /// 64 MiB for one rank, a send waits until there is room or its own receive is called. To have more
-    /// than that outstanding, run the sends concurrently with each other and with your receives.
+    /// The call does not wait for the matching receive, so all ranks may send before they receive. A message
+    /// for which the receiver has no room stays with this rank, and does not delay any other message or
+    /// collective.
     ///
-    /// Messages with one tag keep the order in which their futures were first polled. A message whose send
-    /// has returned is still delivered if this rank then leaves, drops the group, panics or exits.
+    /// Once this rank holds both 256 messages and 64 MiB for one receiver, a further send waits until there
+    /// is room or until its matching receive is called. To have more than that outstanding, run the sends
+    /// concurrently with each other and with your receives.
+    ///
+    /// Messages to one rank with one tag arrive in the order in which their futures were first polled. Once a
+    /// send has returned, its message is delivered even if this rank then leaves, drops the group, panics or
+    /// exits.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -71,50 +77,87 @@ impl Group {
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank,
-    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) above the provider's largest message,
-    /// [`Exhausted`](ErrorKind::Exhausted) if there is no memory for the copy, and those of
-    /// [`wait_on`](Self::wait_on). A message that fails later fails the group.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank.
+    /// - [`MessageTooLarge`](ErrorKind::MessageTooLarge) if `data` exceeds the provider's largest message.
+    /// - [`Exhausted`](ErrorKind::Exhausted) if there is no memory for the copy.
+    /// - [`ConnectionLost`](ErrorKind::ConnectionLost) if the send has to wait for a rank that has left, and
+    ///   the group's [`timeout`](crate::job::GroupBuilder::timeout) passes.
+    /// - [The group's error](Self::failed) if the group has failed.
+    ///
+    /// If a message cannot be delivered after its send has returned, the group fails.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, nothing was sent. While it waits, later sends with the same rank and tag
-    /// wait behind it.
+    /// This method is cancel safe: if you drop the future before it finishes, nothing is sent. While a send
+    /// waits, later sends with the same rank and tag wait behind it.
+    #[doc(alias = "MPI_Send")]
+    #[doc(alias = "MPI_Bsend")]
+    #[doc(alias = "MPI_Isend")]
     pub async fn send<T: Pod>(&self, to: usize, tag: u16, data: &[T]) -> Result<()> {
         let sent = self.mail().send(to, tag.into(), bytemuck::cast_slice(data));
         sent.await.during(format_args!("send to rank {to}"))
     }
 
-    /// Receives the next message that rank `from` [sent](Self::send) with `tag`, into the start of
-    /// `into`. It gives the number of elements.
+    /// Receives the next message that rank `from` sent with `tag`, and returns its number of elements.
+    ///
+    /// The message is copied to the start of `into`, which may be longer than the message. To receive a
+    /// message of unknown length, use [`recv_any`](Self::recv_any).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// let (rank, size) = (group.rank(), group.size());
+    /// let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    /// group.send(next, 7, &[1_u32, 2, 3]).await?;
+    ///
+    /// let mut buffer = [0_u32; 16];
+    /// let len = group.recv(previous, 7, &mut buffer).await?;
+    /// assert_eq!(buffer[..len], [1, 2, 3]);
+    /// # group.leave().await }
+    /// ```
     ///
     /// # Errors
     ///
-    /// Those of [`wait_on`](Self::wait_on), but later if the message may still come. It waits while a rank
-    /// that has left is delivering the message. After a failure it waits for a second, or for up to the
-    /// [time limit](crate::job::GroupBuilder::timeout) if the message is on its way. The message is lost with
-    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) if it does not fit, and with
-    /// [`InvalidData`](ErrorKind::InvalidData) if it is no whole number of elements.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank.
+    /// - [`MessageTooLarge`](ErrorKind::MessageTooLarge) if the message does not fit into `into`. The message
+    ///   is lost.
+    /// - [`InvalidData`](ErrorKind::InvalidData) if the message is not a whole number of elements. The
+    ///   message is lost.
+    /// - [`ConnectionLost`](ErrorKind::ConnectionLost) if rank `from` has left and the group's
+    ///   [`timeout`](crate::job::GroupBuilder::timeout) has passed since then. The call goes on waiting while
+    ///   that rank is still delivering the message.
+    /// - [The group's error](Self::failed) if the group has failed and the message does not arrive within a
+    ///   second. If the message is already on its way, the call waits for up to the group's timeout.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the next call gets the message.
+    /// This method is cancel safe. If you drop the future, no message is lost, and the next call receives it.
+    #[doc(alias = "MPI_Recv")]
+    #[doc(alias = "MPI_Irecv")]
     pub async fn recv<T: Pod>(&self, from: usize, tag: u16, into: &mut [T]) -> Result<usize> {
         let received = async {
             let bytes = self
                 .mail()
                 .recv(from, tag.into(), size_of_val(into))
                 .await?;
-            let (len, width) = (bytes.len(), size_of::<T>().max(1));
-            if len % width != 0 {
-                let cause = format!("{len} bytes are no whole number of elements of {width}");
-                return Err(Error::new(ErrorKind::InvalidData, cause));
-            }
-            bytemuck::cast_slice_mut(into)[..len].copy_from_slice(&bytes);
-            Ok(len / width)
+            into_elements(&bytes, into)
         };
         (received.await).during(format_args!("receive from rank {from}"))
     }
+}
+
+/// Fills the start of `into`, which has room, and gives the number of elements.
+fn into_elements<T: Pod>(bytes: &[u8], into: &mut [T]) -> Result<usize> {
+    let (len, width) = (bytes.len(), size_of::<T>().max(1));
+    if len % width != 0 || len > size_of_val(into) {
+        let cause = format!(
+            "{len} bytes are no whole number of elements of {}",
+            size_of::<T>()
+        );
+        return Err(Error::new(ErrorKind::InvalidData, cause));
+    }
+    bytemuck::cast_slice_mut(into)[..len].copy_from_slice(bytes);
+    Ok(len / width)
 }
 
 impl Mail {
@@ -169,13 +212,27 @@ impl Mail {
     pub(crate) async fn recv(&self, from: usize, tag: Tag, room: usize) -> Result<Vec<u8>> {
         check_process()?;
         self.shared.check_rank(from)?;
+        let posted = self.update(from, |link, wakers| self.post(link, tag, room, wakers));
+        self.finish_recv(from, tag, posted, room).await
+    }
+
+    /// Gives the receive's ticket, and whether its message is there.
+    fn post(&self, link: &mut Link, tag: Tag, room: usize, wakers: &mut Wakers) -> (Ticket, bool) {
+        let ticket = self.ticket();
+        link.inbound.post(tag, ticket, room, wakers);
+        (ticket, link.inbound.is_ready(tag, ticket))
+    }
+
+    /// It must be polled at once, since only then does it own the ticket.
+    async fn finish_recv(
+        &self,
+        from: usize,
+        tag: Tag,
+        (ticket, mut is_ready): (Ticket, bool),
+        room: usize,
+    ) -> Result<Vec<u8>> {
         let mut place = Place::new(self, from, tag, |link, tag, ticket, wakers| {
             link.inbound.cancel(tag, ticket, wakers);
-        });
-        let (ticket, mut is_ready) = self.update(from, |link, wakers| {
-            let ticket = self.ticket();
-            link.inbound.post(tag, ticket, room, wakers);
-            (ticket, link.inbound.is_ready(tag, ticket))
         });
         place.ticket = Some(ticket);
         let mut assist = self.shared.endpoint.domain().assist();
@@ -275,6 +332,7 @@ impl Drop for Place<'_> {
         if let Some(ticket) = self.ticket {
             let (tag, give_up) = (self.tag, self.give_up);
             (self.mail).update(self.rank, |link, wakers| give_up(link, tag, ticket, wakers));
+            self.mail.announce_arrival();
         }
     }
 }

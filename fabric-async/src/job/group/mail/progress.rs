@@ -17,7 +17,7 @@ use crate::job::group::Shared;
 use crate::job::group::health::NO_LIMIT;
 use crate::job::tags::Protocol;
 use crate::job::wire::{self, Reader};
-use crate::{Error, ErrorKind, Filter, Receive, Result, Transfer};
+use crate::{Error, ErrorKind, Filter, PostedReceive, Result, Transfer};
 
 /// The receives that stay posted for the frames of all ranks.
 const POSTED_FRAMES: usize = 8;
@@ -26,8 +26,8 @@ const POSTED_FRAMES: usize = 8;
 pub(super) struct InFlight(FuturesUnordered<Operation>);
 
 enum Operation {
-    Frame(Receive<Vec<u8>>),
-    Fetch(usize, Fetch, Receive<Vec<u8>>),
+    Frame(PostedReceive<Vec<u8>>),
+    Fetch(usize, Fetch, PostedReceive<Vec<u8>>),
     Send(Sending),
 }
 
@@ -84,10 +84,10 @@ impl InFlight {
         let shared = &*mail.shared;
         let (bytes, tag, held) = match action {
             Action::Fetch(fetch) => return self.fetch(mail, rank, fetch),
-            Action::SendFrame(frame) => (frame, frame_tag(shared), None),
+            Action::SendFrame(frame) => (frame, frame_tag(shared, rank), None),
             Action::SendData { id, data } => {
                 let held = Some(data.len());
-                (data, data_tag(shared, shared.rank, id), held)
+                (data, data_tag(shared, shared.rank, rank, id), held)
             }
         };
         let mut transfer = match shared.peer(rank) {
@@ -117,7 +117,7 @@ impl InFlight {
             shared.fail(Error::new(ErrorKind::Exhausted, cause));
             return;
         }
-        let filter = Filter::tag(data_tag(shared, rank, fetch.id));
+        let filter = Filter::tag(data_tag(shared, rank, shared.rank, fetch.id));
         let receive = shared.endpoint.recv_matching(buffer, filter);
         self.0.push(Operation::Fetch(rank, fetch, receive));
     }
@@ -156,7 +156,7 @@ impl Future for Operation {
     type Output = Completion;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Completion> {
-        let receive = |receive: &mut Receive<Vec<u8>>| {
+        let receive = |receive: &mut PostedReceive<Vec<u8>>| {
             let closed = || Error::new(ErrorKind::Closed, "the group's endpoint was shut down");
             receive
                 .poll_passive(cx.waker())
@@ -181,21 +181,23 @@ fn read_frame(mail: &Mail, frame: &[u8]) -> Result<()> {
     mail.shared.check_rank(header.sender)?;
     mail.update(header.sender, |link, wakers| {
         link.on_frame(header, reader.0, wakers)
-    })
+    })?;
+    mail.announce_arrival();
+    Ok(())
 }
 
 fn receive_frame(shared: &Shared, buffer: Vec<u8>) -> Operation {
-    let filter = Filter::tag(frame_tag(shared));
+    let filter = Filter::tag(frame_tag(shared, shared.rank));
     Operation::Frame(shared.endpoint.recv_matching(buffer, filter))
 }
 
-fn frame_tag(shared: &Shared) -> u64 {
-    shared.tag(Protocol::Mail, 0)
+fn frame_tag(shared: &Shared, receiver: usize) -> u64 {
+    shared.tag_to(receiver, Protocol::Mail, 0)
 }
 
 /// Ranks take at most 20 bits. Messages whose ids agree in the rest are sent in the order of their receives.
-fn data_tag(shared: &Shared, sender: usize, id: u64) -> u64 {
+fn data_tag(shared: &Shared, sender: usize, receiver: usize, id: u64) -> u64 {
     const ID_BITS: u32 = 24;
     let bits = (sender as u64) << ID_BITS | id & ((1 << ID_BITS) - 1);
-    shared.tag(Protocol::Rendezvous, bits)
+    shared.tag_to(receiver, Protocol::Rendezvous, bits)
 }

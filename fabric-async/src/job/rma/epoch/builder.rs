@@ -19,7 +19,32 @@ use crate::job::rma::rail::{Doorbell, Rail};
 use crate::job::rma::slots::flow;
 use crate::{Counter, CounterEvents, Domain, Endpoint, Error, ErrorKind, Result};
 
-/// Configures a [`Window`]; from [`Window::builder`].
+/// Configures and opens a [`Window`]. Get one from [`Window::builder`].
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+/// use fabric_async::job::{Origin, Window};
+///
+/// // Every rank, including rank 0, writes one element of a window on rank 0.
+/// let origin = Origin::<usize>::builder(&group, 0, 0);
+/// let put = async {
+///     let mut origin = origin.open().await?;
+///     let mut epoch = origin.start().await?;
+///     epoch.put_slice(&[group.rank() + 1], group.rank())?;
+///     epoch.complete().await
+/// };
+/// let collect = async {
+///     if group.rank() == 0 {
+///         let builder = Window::<usize>::builder(&group, 0, group.size()).origins(0..group.size());
+///         let window = builder.open().await?.post().wait().await?;
+///         assert_eq!(window.to_vec(), Vec::from_iter(1..=group.size()));
+///     }
+///     fabric_async::Result::Ok(())
+/// };
+/// tokio::try_join!(put, collect)?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct WindowBuilder<T> {
@@ -30,7 +55,10 @@ pub struct WindowBuilder<T> {
     element: PhantomData<fn() -> T>,
 }
 
-/// Configures an [`Origin`]; from [`Origin::builder`].
+/// Configures and opens an [`Origin`]. Get one from [`Origin::builder`].
+///
+/// An origin learns the length of the window and the protocol from its target, so there are no settings for
+/// those.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct OriginBuilder<T> {
@@ -59,58 +87,77 @@ impl<T: Pod> WindowBuilder<T> {
         }
     }
 
-    /// Sets the ranks that take part in every epoch, which may include this one. With none, the
-    /// default, an exposure is over at once.
+    /// Sets the ranks that write into the window, which may include this rank. Each of them must take part in
+    /// every epoch.
+    ///
+    /// By default there are no origins, and an exposure then ends at once.
     pub fn origins(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
         self.origins = ranks.into_iter().collect();
         self
     }
 
-    /// Chooses the protocol, for the origins too. The default is [`Protocol::best`].
+    /// Sets the protocol of the window's epochs, which its origins then use too. The default is the one that
+    /// [`Protocol::best`] chooses.
     pub fn protocol(mut self, protocol: Protocol) -> Self {
         self.protocol = Some(protocol);
         self
     }
 
-    /// Uses this domain, rather than the group's. The origins' must have the same provider.
+    /// Opens the window on this domain in place of the group's domain. The origins' domains must have the
+    /// same provider.
     pub fn domain(mut self, domain: &Domain) -> Self {
         self.end.domain = domain.clone();
         self
     }
 
-    /// Sets how long opening waits for the origins: a minute by default. Epochs have no limit.
+    /// Sets how long opening waits for the origins. The default is one minute. The limit does not apply to
+    /// epochs.
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.end.limit = limit;
         self
     }
 
-    /// Opens the window, once every origin has opened its end.
+    /// Allocates the window, and waits until every origin has called [`OriginBuilder::open`].
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for a bad length or rank, or an origin with elements of
-    /// another size. [`Unsupported`](ErrorKind::Unsupported) if the domain of either end does not
-    /// [support](Protocol::check) the protocol, [`TimedOut`](ErrorKind::TimedOut) if an origin does not
-    /// come, and the group's [failure](Group::failed).
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the length is zero or too large, if an origin's rank
+    ///   does not exist or is listed twice, or if an origin uses another provider or elements of another
+    ///   size.
+    /// - [`Unsupported`](ErrorKind::Unsupported) if the domain of either end does not
+    ///   [support](Protocol::check) the protocol.
+    /// - [`TimedOut`](ErrorKind::TimedOut) if an origin is not opened within the [`timeout`](Self::timeout).
+    /// - [The group's error](Group::failed) if the group has failed.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future gives the attempt up, and the id can be opened again. An origin that had
-    /// already been met gets an error when it starts.
+    /// Dropping the future abandons the attempt, and you can open the same id again. An origin that had
+    /// already been contacted gets an error when it starts an epoch.
+    #[doc(alias = "MPI_Win_allocate")]
+    #[doc(alias = "MPI_Win_create")]
     pub async fn open(&self) -> Result<Window<T>> {
         let (memory, target) = self.open_at(None).await?;
         Ok(Window::new(memory, target))
     }
 
-    /// Like [`open`](Self::open), with the memory on `device`.
+    /// Allocates the window in the memory of `device`, and waits until every origin has called
+    /// [`OriginBuilder::open`].
     ///
     /// # Errors
     ///
-    /// As for [`open`](Self::open), and if the device has no memory.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the length is zero or too large, if an origin's rank
+    ///   does not exist or is listed twice, or if an origin uses another provider or elements of another
+    ///   size.
+    /// - [`Unsupported`](ErrorKind::Unsupported) if the domain of either end does not
+    ///   [support](Protocol::check) the protocol.
+    /// - [`TimedOut`](ErrorKind::TimedOut) if an origin is not opened within the [`timeout`](Self::timeout).
+    /// - [The group's error](Group::failed) if the group has failed.
+    /// - The device's error if it cannot allocate the memory.
     ///
     /// # Cancel safety
     ///
-    /// As for [`open`](Self::open).
+    /// Dropping the future abandons the attempt, and you can open the same id again. An origin that had
+    /// already been contacted gets an error when it starts an epoch.
     pub async fn open_on(&self, device: impl Device) -> Result<DeviceWindow<T>> {
         let (memory, target) = self.open_at(Some(&device)).await?;
         let region = memory.on_device(self.len * size_of::<T>())?;
@@ -201,28 +248,37 @@ impl<T: Pod> OriginBuilder<T> {
         }
     }
 
-    /// Uses this domain, rather than the group's. The target's must have the same provider.
+    /// Opens the origin on this domain in place of the group's domain. The target's domain must have the same
+    /// provider.
     pub fn domain(mut self, domain: &Domain) -> Self {
         self.end.domain = domain.clone();
         self
     }
 
-    /// Sets how long opening waits for the target: a minute by default. Epochs have no limit.
+    /// Sets how long opening waits for the target. The default is one minute. The limit does not apply to
+    /// epochs.
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.end.limit = limit;
         self
     }
 
-    /// Opens this end, once the target opens the window.
+    /// Opens the origin. The call waits until the target opens its window with this rank among the
+    /// [`origins`](WindowBuilder::origins).
     ///
     /// # Errors
     ///
-    /// As for [`WindowBuilder::open`].
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the target rank does not exist, if the window's
+    ///   elements have a different size, or if the two ends use different providers.
+    /// - [`Unsupported`](ErrorKind::Unsupported) if this end's domain does not [support](Protocol::check) the
+    ///   target's protocol.
+    /// - [`TimedOut`](ErrorKind::TimedOut) if the target does not open its window within the
+    ///   [`timeout`](Self::timeout).
+    /// - [The group's error](Group::failed) if the group has failed.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future gives the attempt up, and the id can be opened again. A target that had
-    /// already been met gets an error.
+    /// Dropping the future abandons the attempt, and you can open the same id again. If the target had
+    /// already been contacted, it gets an error.
     pub async fn open(&self) -> Result<Origin<T>> {
         let End {
             group,

@@ -9,15 +9,35 @@ use super::{Exposure, Protocol, Window};
 use crate::Result;
 use crate::device::DeviceRegion;
 
-/// A [`Window`] in a device's memory, from [`WindowBuilder::open_on`](super::WindowBuilder::open_on).
+/// A [`Window`] in the memory of a device, such as a GPU. Get one from
+/// [`WindowBuilder::open_on`](crate::job::WindowBuilder::open_on).
 ///
-/// On the staged path, each epoch copies the whole window from the device and back.
+/// If the provider cannot reach the device directly, the data is staged through host memory. Each epoch then
+/// copies the whole window from the device and back.
+///
+/// ```no_run
+/// # use fabric_async::device::Device;
+/// # use fabric_async::job::Group;
+/// # async fn example(group: &Group, gpu: impl Device) -> fabric_async::Result<()> {
+/// use fabric_async::job::Window;
+///
+/// let builder = Window::<f32>::builder(group, 0, 1024).origins([1]);
+/// let window = builder.open_on(gpu).await?;
+///
+/// let exposure = window.post().await?;
+/// let window = exposure.wait().await?;
+/// // Kernels may now read what rank 1 has put into `window.memory()`.
+/// assert_eq!(window.memory().len(), 1024 * size_of::<f32>());
+/// # Ok(()) }
+/// ```
 pub struct DeviceWindow<T> {
     window: Window<T>,
     memory: DeviceRegion,
 }
 
-/// A [`DeviceWindow`] while its origins may put into it. Dropping it drops the window.
+/// A [`DeviceWindow`] that has been posted, so that its origins may write into it.
+///
+/// Call [`wait`](Self::wait) to get the window back. Dropping the exposure drops the window.
 #[must_use = "waiting gives the window back"]
 pub struct DeviceExposure<T> {
     exposure: Exposure<T>,
@@ -29,25 +49,28 @@ impl<T: Pod> DeviceWindow<T> {
         Self { window, memory }
     }
 
-    /// Its elements. Launch no kernel on them during an exposure; nothing checks that.
+    /// Returns the region of the device's memory that holds the window's elements.
+    ///
+    /// Do not launch a kernel on this region while the window is posted. Nothing checks this rule.
     pub fn memory(&self) -> &DeviceRegion {
         &self.memory
     }
 
-    /// The protocol of its epochs.
+    /// Returns the protocol that the window's epochs use.
     pub fn protocol(&self) -> Protocol {
         self.window.protocol()
     }
 
-    /// Waits for the kernels launched so far, and [exposes](Window::post) the window.
+    /// Waits for the kernels that have been launched so far, and then begins an epoch by telling each origin
+    /// that it may write into the window.
     ///
     /// # Errors
     ///
-    /// Fails if a kernel or a copy does. The window is then lost.
+    /// Returns the device's error if a kernel or a copy from the device fails. The window is then lost.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future drops the window.
+    /// This method is not cancel safe. The future owns the window, so dropping the future drops the window.
     pub async fn post(self) -> Result<DeviceExposure<T>> {
         self.memory.publish().await.during("post a window")?;
         Ok(DeviceExposure {
@@ -58,30 +81,41 @@ impl<T: Pod> DeviceWindow<T> {
 }
 
 impl<T> DeviceExposure<T> {
-    /// Waits until all puts are on the device, and gives the window back.
+    /// Waits until every origin has completed its epoch and all of their puts are in the device's memory, and
+    /// returns the window.
     ///
     /// # Errors
     ///
-    /// As for [`Exposure::wait`], and if a copy fails.
+    /// Returns [`ConnectionLost`](crate::ErrorKind::ConnectionLost) if an origin was dropped before it had
+    /// completed the epoch. If the group fails, the call returns
+    /// [the group's error](crate::job::Group::failed). If a copy to the device fails, the call returns the
+    /// device's error. After any error the window is lost.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future drops the window. To keep it, race [`landed`](Self::landed) instead.
+    /// This method is not cancel safe. The future owns the window, so dropping the future drops the window.
+    /// To wait in `tokio::select!` or with a time limit, await [`landed`](Self::landed) first.
     pub async fn wait(self) -> Result<DeviceWindow<T>> {
         let (window, memory) = (self.exposure.wait().await?, self.memory);
         memory.collect().await.during("wait for an epoch")?;
         Ok(DeviceWindow { window, memory })
     }
 
-    /// Waits until [`wait`](Self::wait) has nothing left to do but copy.
+    /// Waits until every origin has completed its epoch and all of their puts have arrived, without consuming
+    /// the exposure.
+    ///
+    /// Afterwards, [`wait`](Self::wait) only has to copy any staged data to the device.
     ///
     /// # Errors
     ///
-    /// As for [`Exposure::landed`].
+    /// Returns [`ConnectionLost`](crate::ErrorKind::ConnectionLost) if an origin was dropped before it had
+    /// completed the epoch. If the group fails, the call returns
+    /// [the group's error](crate::job::Group::failed).
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses nothing.
+    /// This method is cancel safe. If you drop the future, the epoch continues, and another call waits for it
+    /// again.
     pub async fn landed(&mut self) -> Result<()> {
         self.exposure.landed().await
     }

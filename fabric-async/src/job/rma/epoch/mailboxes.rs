@@ -104,7 +104,7 @@ mod tests {
     async fn an_unknown_senders_messages_are_passed_by() -> std::io::Result<()> {
         let case = async {
             let builder = Endpoint::builder().provider("tcp;ofi_rxm");
-            let builder = builder.receives(crate::Receives::pooled(64, 4));
+            let builder = builder.receive_buffers(crate::ReceiveBuffers::pooled(64, 4));
             let rail = builder.bind("127.0.0.1:0").await?;
             let mailboxes = Mailboxes::owning(rail.clone());
             mailboxes.open(7);

@@ -17,10 +17,36 @@ use crate::job::rma::lend;
 use crate::job::rma::pairing::Pairing;
 use crate::{CompletionLevel, Error, ErrorKind, Region, RemoteRegion, Result, Source, Transfer};
 
-/// A rank's access to one [`Window`](super::Window), which shows how the two are used.
+/// One rank's access to a [`Window`](crate::job::Window), through which it writes into that window.
 ///
-/// Dropping it lets an epoch whose [`complete`](Epoch::complete) has been polled finish. A target that
-/// waits for any other gets an error.
+/// For each epoch, call [`start`](Self::start), make any puts through the [`Epoch`] that it returns, and call
+/// [`Epoch::complete`].
+///
+/// If you drop an origin, an epoch whose `complete` future has been polled still finishes in the background.
+/// A target that waits for any other epoch gets an error.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+/// use fabric_async::job::{Origin, Window};
+///
+/// // Each rank writes into the window of the next rank.
+/// let (rank, size) = (group.rank(), group.size());
+/// let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+/// let window = Window::<usize>::builder(&group, 0, 2).origins([previous]);
+/// let origin = Origin::<usize>::builder(&group, 0, next);
+/// let (mut window, mut origin) = tokio::try_join!(window.open(), origin.open())?;
+///
+/// for step in 0..3 {
+///     let exposure = window.post();
+///     let mut epoch = origin.start().await?;
+///     epoch.put_slice(&[rank, step], 0)?;
+///     epoch.complete().await?;
+///     window = exposure.wait().await?;
+///     assert_eq!(*window, [previous, step]);
+/// }
+/// # Ok(()) }
+/// ```
 pub struct Origin<T> {
     pairing: Pairing,
     protocol: Protocol,
@@ -38,15 +64,43 @@ pub struct Origin<T> {
     element: PhantomData<fn() -> T>,
 }
 
-/// An [`Origin`] between [`start`](Origin::start) and [`complete`](Self::complete).
+/// An open epoch, during which an [`Origin`] may write into its window. It lasts from [`Origin::start`] until
+/// [`complete`](Self::complete).
 ///
-/// Each put is posted at once. Where two of an exposure overlap, either may win. Dropping this leaves
-/// the epoch open, and the next `start` goes on with it.
+/// Each put is posted at once. If two puts overlap during one exposure of the window, either of them may win.
+///
+/// Dropping this value does not end the epoch. The next call of `start` returns the same epoch again.
 #[derive(Debug)]
 #[must_use = "the target waits until the epoch is completed"]
 pub struct Epoch<'a, T>(&'a mut Origin<T>);
 
-/// A put that was checked once, from [`Origin::prepare`], and can be started in every epoch.
+/// A put whose source and destination have been checked once, so that it can be started cheaply in every
+/// epoch.
+///
+/// Get one from [`Origin::prepare`], and start it with [`Epoch::put_prepared`].
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+/// use fabric_async::Access;
+///
+/// # let window = fabric_async::job::Window::<u8>::builder(&group, 0, 4).origins([group.rank()]);
+/// # let origin = fabric_async::job::Origin::<u8>::builder(&group, 0, group.rank());
+/// # let (mut window, mut origin) = tokio::try_join!(window.open(), origin.open())?;
+/// let source = group.endpoint().register(4, Access::empty()).await?;
+/// let put = origin.prepare(source.clone(), 0)?;
+///
+/// for step in 0..3 {
+///     source.copy_from(0, &[step; 4])?;
+///     let exposure = window.post();
+///     let mut epoch = origin.start().await?;
+///     epoch.put_prepared(&put)?;
+///     epoch.complete().await?;
+///     window = exposure.wait().await?;
+///     assert_eq!(*window, [step; 4]);
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct PreparedPut {
     source: Either<Region, DeviceRegion>,
@@ -66,36 +120,42 @@ enum Stage {
 }
 
 impl<T: Pod> Origin<T> {
-    /// Starts to configure access to the window that rank `target` opens with this `id`.
+    /// Returns a builder for access to the window that rank `target` opens with the same `id`.
     pub fn builder(group: &Group, id: u64, target: usize) -> OriginBuilder<T> {
         OriginBuilder::new(group, id, target)
     }
 
-    /// The protocol that the target chose.
+    /// Returns the protocol that the target chose for the window.
     pub fn protocol(&self) -> Protocol {
         self.protocol
     }
 
-    /// The number of elements in the window.
+    /// Returns the number of elements in the target's window.
     pub fn window_len(&self) -> usize {
         self.caller.region.len() / size_of::<T>()
     }
 
-    /// Prepares a put of `source`, as it will be whenever the put is started, to the element `at` and
-    /// those after it. A region of this origin's domain is never copied.
+    /// Prepares a put of `source` into the window, starting at the element with the index `at`.
+    ///
+    /// Each time you start the put with [`Epoch::put_prepared`], it sends what `source` holds at that time. A
+    /// region that is registered on this origin's domain is never copied.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) unless it is one or more whole elements that fit there.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if `source` is empty, is not a whole number of
+    /// elements, or does not fit into the window at `at`.
     pub fn prepare(&self, source: Region, at: usize) -> Result<PreparedPut> {
         self.prepare_bytes(source.len(), Either::Left(source), at)
     }
 
-    /// Like [`prepare`](Self::prepare), for memory on a device.
+    /// Prepares a put of device memory into the window, starting at the element with the index `at`.
+    ///
+    /// Each time you start the put with [`Epoch::put_prepared`], it sends what `source` holds at that time.
     ///
     /// # Errors
     ///
-    /// As for [`prepare`](Self::prepare).
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if `source` is empty, is not a whole number of
+    /// elements, or does not fit into the window at `at`.
     pub fn prepare_from_device(&self, source: DeviceRegion, at: usize) -> Result<PreparedPut> {
         self.prepare_bytes(source.len(), Either::Right(source), at)
     }
@@ -113,17 +173,20 @@ impl<T: Pod> Origin<T> {
         })
     }
 
-    /// Waits until the target has posted its window. If the last epoch was not completed, it gives that
-    /// one again.
+    /// Waits until the target has posted its window, and returns the epoch in which you can make puts.
+    ///
+    /// If the previous epoch has not been completed, the call returns that epoch again without waiting.
     ///
     /// # Errors
     ///
-    /// [`ConnectionLost`](ErrorKind::ConnectionLost) if the window was dropped, and the group's
-    /// [failure](Group::failed).
+    /// Returns [`ConnectionLost`](ErrorKind::ConnectionLost) if the target has dropped its window. If the
+    /// group fails, the call returns [the group's error](Group::failed).
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses nothing.
+    /// This method is cancel safe. If you drop the future, the next call still sees that the window was
+    /// posted.
+    #[doc(alias = "MPI_Win_start")]
     #[inline]
     pub async fn start(&mut self) -> Result<Epoch<'_, T>> {
         if self.stage == Stage::Idle {
@@ -288,45 +351,124 @@ impl<T: Pod> Origin<T> {
 }
 
 impl<T: Pod> Epoch<'_, T> {
-    /// Puts `source` to the element `at` and those after it, and drops it when that is over.
+    /// Starts to write the bytes of `source` into the window, beginning at the element with the index `at`.
+    ///
+    /// The call does not wait. The epoch keeps `source` until the write has finished, and then drops it. If
+    /// the write fails, [`complete`](Self::complete) returns the error.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// # let window = fabric_async::job::Window::<u8>::builder(&group, 0, 4).origins([group.rank()]);
+    /// # let origin = fabric_async::job::Origin::<u8>::builder(&group, 0, group.rank());
+    /// # let (mut window, mut origin) = tokio::try_join!(window.open(), origin.open())?;
+    /// let exposure = window.post();
+    /// let mut epoch = origin.start().await?;
+    /// epoch.put(vec![1_u8, 2], 2)?;
+    /// // This put does not fit into the window of four bytes, but the epoch stays open.
+    /// assert!(epoch.put(vec![1_u8, 2], 3).is_err());
+    /// epoch.complete().await?;
+    ///
+    /// window = exposure.wait().await?;
+    /// assert_eq!(*window, [0, 0, 1, 2]);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) unless it is one or more whole elements that fit there,
-    /// or if the epoch takes no more puts. Nothing is posted then, and the epoch goes on.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if `source` is empty, is not a whole number of
+    /// elements, or does not fit into the window at `at`. The same error is returned if the epoch accepts no
+    /// more puts, because it is being completed or has had all the puts that its protocol allows. After such
+    /// an error, nothing has been posted and the epoch stays open.
+    #[doc(alias = "MPI_Put")]
     pub fn put(&mut self, source: impl Source, at: usize) -> Result<()> {
         let to = self.0.place(source.byte_len(), at);
         let put = |to| (self.0).put((source, to), None::<Pending<_>>, Started::other);
         to.and_then(put).during("put")
     }
 
-    /// Puts a copy of `elements`.
+    /// Starts to write a copy of `elements` into the window, beginning at the element with the index `at`.
+    ///
+    /// The call does not wait. If the write fails, [`complete`](Self::complete) returns the error.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// # let window = fabric_async::job::Window::<u32>::builder(&group, 0, 4).origins([group.rank()]);
+    /// # let origin = fabric_async::job::Origin::<u32>::builder(&group, 0, group.rank());
+    /// # let (window, mut origin) = tokio::try_join!(window.open(), origin.open())?;
+    /// let exposure = window.post();
+    /// let mut epoch = origin.start().await?;
+    /// epoch.put_slice(&[1, 2], 0)?;
+    /// epoch.put_slice(&[4], 3)?;
+    /// epoch.complete().await?;
+    /// assert_eq!(*exposure.wait().await?, [1, 2, 0, 4]);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// As for [`put`](Self::put).
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if `elements` is empty, or does not fit into the
+    /// window at `at`. The same error is returned if the epoch accepts no more puts, because it is being
+    /// completed or has had all the puts that its protocol allows. After such an error, nothing has been
+    /// posted and the epoch stays open.
     pub fn put_slice(&mut self, elements: &[T], at: usize) -> Result<()> {
         self.put(bytemuck::cast_slice::<T, u8>(elements).to_vec(), at)
     }
 
-    /// Starts a prepared put. Leave its source alone until the epoch is complete.
+    /// Starts a put that [`Origin::prepare`] or [`Origin::prepare_from_device`] has prepared.
+    ///
+    /// Do not change the put's source until the epoch has been completed.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if another origin prepared it, or the epoch takes no
-    /// more puts.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if the put was prepared for another window. The same
+    /// error is returned if the epoch accepts no more puts, because it is being completed or has had all the
+    /// puts that its protocol allows. After such an error, nothing has been posted and the epoch stays open.
     #[inline]
     pub fn put_prepared(&mut self, put: &PreparedPut) -> Result<()> {
         (self.0.put_prepared(put, None::<Pending<_>>)).during("put")
     }
 
-    /// Like [`put_prepared`](Self::put_prepared), but the put goes only once `condition` has ended; see
-    /// [`Transfer::after`]. Later puts and the close wait behind it. So with a flag that a kernel sets,
-    /// the kernel releases the whole epoch while you await [`complete`](Self::complete).
+    /// Starts a prepared put that is held back until `condition` has finished, as with [`Transfer::after`].
+    ///
+    /// Later puts and the end of the epoch wait behind this put. If the condition is a flag that a kernel
+    /// sets, that kernel therefore releases the whole epoch while you await [`complete`](Self::complete).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// use fabric_async::Access;
+    ///
+    /// # let window = fabric_async::job::Window::<u8>::builder(&group, 0, 4).origins([group.rank()]);
+    /// # let origin = fabric_async::job::Origin::<u8>::builder(&group, 0, group.rank());
+    /// # let (mut window, mut origin) = tokio::try_join!(window.open(), origin.open())?;
+    /// let source = group.endpoint().register(4, Access::empty()).await?;
+    /// let put = origin.prepare(source.clone(), 0)?;
+    /// let (filled, is_filled) = tokio::sync::oneshot::channel::<()>();
+    ///
+    /// let exposure = window.post();
+    /// let mut epoch = origin.start().await?;
+    /// epoch.put_prepared_after(&put, async move {
+    ///     _ = is_filled.await;
+    ///     Ok(())
+    /// })?;
+    /// source.copy_from(0, b"late")?;
+    /// _ = filled.send(());
+    /// epoch.complete().await?;
+    ///
+    /// window = exposure.wait().await?;
+    /// assert_eq!(*window, *b"late");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// As for [`put_prepared`](Self::put_prepared). A condition that fails is a put that fails.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if the put was prepared for another window. The same
+    /// error is returned if the epoch accepts no more puts, because it is being completed or has had all the
+    /// puts that its protocol allows. After such an error, nothing has been posted and the epoch stays open.
+    ///
+    /// If `condition` returns an error, the put fails. That fails the group, and `complete` returns an error.
     pub fn put_prepared_after(
         &mut self,
         put: &PreparedPut,
@@ -335,18 +477,26 @@ impl<T: Pod> Epoch<'_, T> {
         self.0.put_prepared(put, Some(condition)).during("put")
     }
 
-    /// Closes the epoch, and waits until the sources of its puts are free.
+    /// Ends the epoch, and waits until the sources of its puts may be changed again.
+    ///
+    /// The data need not have arrived when this call returns. The target learns of its arrival from
+    /// [`Exposure::wait`](crate::job::Exposure::wait).
     ///
     /// # Errors
     ///
-    /// The error of a put that fails, which fails the group, or else the group's [failure](Group::failed).
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if a protocol without a close needs more puts; the
-    /// epoch then stays open.
+    /// If a put has failed, the call returns that put's error and the group fails. If the group has failed
+    /// for another reason, the call returns [the group's error](Group::failed).
+    ///
+    /// With a protocol from [`Protocol::without_close`], the call returns
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the epoch has had too few puts. The epoch then stays
+    /// open.
     ///
     /// # Cancel safety
     ///
-    /// Once polled, the epoch takes no more puts, and the target may or may not see its end.
-    /// [`start`](Origin::start) gives it again, to be completed.
+    /// Once the future has been polled, the epoch accepts no more puts. If you then drop the future, the
+    /// target may or may not see the epoch end. Call [`Origin::start`] to get the same epoch again, and
+    /// complete it.
+    #[doc(alias = "MPI_Win_complete")]
     #[inline]
     pub async fn complete(self) -> Result<()> {
         self.0.complete().await.during("complete an epoch")

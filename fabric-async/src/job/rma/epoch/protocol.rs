@@ -5,50 +5,97 @@ use std::str::FromStr;
 
 use crate::{Capabilities, Error, ErrorKind, Ordering, Provider, Result};
 
-/// How a target says that its window is exposed.
+/// The way in which a target tells its origins that it has posted its window. This is the first choice in a
+/// [`Protocol`].
+///
+/// Each variant is printed and parsed as the name with which its description begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Ready {
-    /// `am`: a plain message into receives that are always posted.
+    /// `am`: the target sends an untagged message, for which the origin always has receives posted.
     Am,
-    /// `tag`: a tagged message.
+    /// `tag`: the target sends a tagged message.
     Tag,
-    /// `atomic`: a remote add, which the origin polls for.
+    /// `atomic`: the target atomically adds to a word in the origin's memory, which the origin polls.
     Atomic,
 }
 
-/// How an origin says that it has made all of an epoch's puts.
+/// The way in which an origin tells the target that it has made all the puts of an epoch. This signal is
+/// called the *close*, and is the second choice in a [`Protocol`].
+///
+/// Each variant is printed and parsed as the name with which its description begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Close {
-    /// `am`: a plain message into receives that are always posted.
+    /// `am`: the origin sends an untagged message, for which the target always has receives posted.
     Am,
-    /// `tag`: a tagged message.
+    /// `tag`: the origin sends a tagged message.
     Tag,
-    /// `cq_data`: immediate data on a write of nothing. It needs [`Landing::Order`].
+    /// `cq_data`: the origin makes an empty write that carries immediate data. This needs [`Landing::Order`].
     CqData,
 }
 
-/// How a target learns that the puts have landed.
+/// The way in which a target learns that the puts have arrived in its memory. This is the third choice in a
+/// [`Protocol`].
+///
+/// Each variant is printed and parsed as the name with which its description begins.
+///
+/// ```
+/// use fabric_async::job::Landing;
+///
+/// let landing: Landing = "cq_data".parse()?;
+/// assert_eq!(landing, Landing::CqData);
+/// assert_eq!(Landing::Fence.to_string(), "fence");
+/// # Ok::<(), fabric_async::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Landing {
-    /// `delivery`: the origin closes only once each put is reported as delivered.
+    /// `delivery`: the origin sends its close only after the provider has reported every put as delivered.
+    #[doc(alias = "FI_DELIVERY_COMPLETE")]
     Delivery,
-    /// `fence`: the provider holds the close back until they are.
+    /// `fence`: the origin fences its close, so the provider holds the close back until the puts have been
+    /// delivered.
+    #[doc(alias = "FI_FENCE")]
     Fence,
-    /// `cq_data`: each put carries immediate data, and the close their number.
+    /// `cq_data`: each put carries immediate data, which the target counts. The close tells the target how
+    /// many puts to expect.
+    #[doc(alias = "FI_REMOTE_CQ_DATA")]
     CqData,
-    /// `counter`: the target's endpoint counts remote writes, and the close carries their number.
+    /// `counter`: a counter on the target's endpoint counts remote writes. The close tells the target how
+    /// many puts to expect.
+    #[doc(alias = "FI_RMA_EVENT")]
     Counter,
-    /// `order`: the network keeps writes in order, and the close is one. It needs [`Close::CqData`].
+    /// `order`: the close is itself a write, and the network delivers writes in order. This needs
+    /// [`Close::CqData`].
     ///
-    /// The target counts nothing, so it cannot tell if a link that broke and was made anew has lost a put.
+    /// The target does not count the puts. If a link breaks and is connected again, the target cannot tell
+    /// whether a put was lost.
+    #[doc(alias = "FI_ORDER_WAW")]
     Order,
 }
 
-/// A valid combination of the three choices. It prints as `ready/close/landing`, such as
-/// `tag/tag/cq_data`.
+/// The signals with which a [`Window`](crate::job::Window) and its origins synchronise their epochs.
+///
+/// A protocol is a valid combination of three choices: [`Ready`], [`Close`] and [`Landing`]. A window chooses
+/// a suitable protocol by default, so you need this type only to tune or compare them. Pass your choice to
+/// [`WindowBuilder::protocol`](crate::job::WindowBuilder::protocol).
+///
+/// A protocol is printed as `ready/close/landing`, such as `tag/tag/cq_data`.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+/// use fabric_async::job::{Close, Landing, Origin, Protocol, Ready, Window};
+///
+/// let protocol = Protocol::new(Ready::Tag, Close::Tag, Landing::Delivery)?;
+/// let own = group.rank();
+/// let window = Window::<u8>::builder(&group, 0, 64).origins([own]).protocol(protocol);
+/// let origin = Origin::<u8>::builder(&group, 0, own);
+/// let (_window, origin) = tokio::try_join!(window.open(), origin.open())?;
+/// assert_eq!(origin.protocol(), protocol);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Protocol {
     ready: Ready,
@@ -102,12 +149,21 @@ choices! {
 }
 
 impl Protocol {
-    /// Combines the three choices.
+    /// Combines the three choices into a protocol.
+    ///
+    /// ```
+    /// use fabric_async::job::{Close, Landing, Protocol, Ready};
+    ///
+    /// let protocol = Protocol::new(Ready::Atomic, Close::CqData, Landing::Order)?;
+    /// assert_eq!(protocol.to_string(), "atomic/cq_data/order");
+    /// assert!(Protocol::new(Ready::Atomic, Close::Tag, Landing::Order).is_err());
+    /// # Ok::<(), fabric_async::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if only one of [`Close::CqData`] and
-    /// [`Landing::Order`] is chosen.
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if you choose only one of [`Close::CqData`] and
+    /// [`Landing::Order`], because each needs the other.
     pub fn new(ready: Ready, close: Close, landing: Landing) -> Result<Self> {
         match (close == Close::CqData, landing == Landing::Order) {
             (true, false) => Err(invalid(format!(
@@ -124,12 +180,24 @@ impl Protocol {
         }
     }
 
-    /// A protocol with no close, in which each origin makes exactly `puts` puts in every epoch.
+    /// Returns a protocol in which each origin makes exactly `puts` puts in every epoch.
+    ///
+    /// The target knows how many puts to expect, so the origins send no close. That saves each origin one
+    /// message in every epoch.
+    ///
+    /// ```
+    /// use fabric_async::job::{Landing, Protocol, Ready};
+    ///
+    /// let protocol = Protocol::without_close(Ready::Tag, Landing::CqData, 2)?;
+    /// assert_eq!((protocol.close(), protocol.fixed_puts()), (None, Some(2)));
+    /// assert_eq!(protocol.to_string(), "tag/none/cq_data");
+    /// # Ok::<(), fabric_async::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if `puts` is zero, or `landing` is neither
-    /// [`CqData`](Landing::CqData) nor [`Counter`](Landing::Counter).
+    /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if `puts` is zero, or if `landing` is neither
+    /// [`Landing::CqData`] nor [`Landing::Counter`].
     pub fn without_close(ready: Ready, landing: Landing, puts: usize) -> Result<Self> {
         if !landing.is_counted() {
             return Err(invalid(format!(
@@ -148,7 +216,19 @@ impl Protocol {
         })
     }
 
-    /// The 27 protocols that have a close.
+    /// Returns all 27 protocols that have a close. Use [`check`](Self::check) to find those that a provider
+    /// supports.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// use fabric_async::job::Protocol;
+    ///
+    /// let provider = group.domain().provider();
+    /// let supported = Vec::from_iter(Protocol::all().filter(|one| one.check(provider).is_ok()));
+    /// assert!(supported.contains(&Protocol::best(provider)?));
+    /// # Ok(()) }
+    /// ```
     pub fn all() -> impl Iterator<Item = Self> {
         let with_close = |ready, close| {
             (Landing::ALL.iter()).filter_map(move |&landing| Self::new(ready, close, landing).ok())
@@ -158,12 +238,16 @@ impl Protocol {
         Ready::ALL.iter().flat_map(with_ready)
     }
 
-    /// The protocol that a window on `provider` has by default. Its target gets the window back only
-    /// with proof that every put has landed.
+    /// Returns the protocol that a window on `provider` uses by default.
+    ///
+    /// It signals with tagged messages if the provider has them, and otherwise with untagged ones. It uses
+    /// [`Landing::CqData`] where possible, and otherwise [`Landing::Delivery`]. Either way, the target gets
+    /// its window back only when every put is known to have arrived.
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) if the provider supports none.
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if the provider supports no protocol, because it has
+    /// no RMA.
     pub fn best(provider: &Provider) -> Result<Self> {
         // Tags need no endpoint of their own.
         let (ready, close) = match provider.capabilities().contains(Capabilities::TAGGED) {
@@ -177,16 +261,17 @@ impl Protocol {
         on(Landing::CqData).or_else(|_| on(Landing::Delivery))
     }
 
-    /// Says whether a domain with this `provider` supports the protocol.
+    /// Checks whether a domain with this `provider` supports the protocol.
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported), with what is missing and who has it.
+    /// Returns [`Unsupported`](ErrorKind::Unsupported) if it does not. The error says which capability is
+    /// missing, and which providers have it.
     pub fn check(&self, provider: &Provider) -> Result<()> {
         let has = |capability| provider.capabilities().contains(capability);
         let (ready, landing) = (self.ready, self.landing);
         let lack = if !has(Capabilities::RMA) {
-            "RMA, which tcp, shm and verbs have"
+            "RMA, which local, tcp and verbs have"
         } else if (ready == Ready::Tag || self.close() == Some(Close::Tag))
             && !has(Capabilities::TAGGED)
         {
@@ -200,7 +285,7 @@ impl Protocol {
         } else if matches!(landing, Landing::CqData | Landing::Order)
             && provider.immediate_size() < size_of::<u32>()
         {
-            "four bytes of immediate data, which tcp, shm and verbs have"
+            "four bytes of immediate data, which local, tcp and verbs have"
         } else if landing == Landing::Order
             && !provider.ordering().contains(Ordering::WRITE_AFTER_WRITE)
         {
@@ -215,12 +300,13 @@ impl Protocol {
         Err(Error::new(ErrorKind::Unsupported, cause))
     }
 
-    /// How the target says that it is ready.
+    /// Returns the way in which the target tells its origins that it has posted the window.
     pub fn ready(&self) -> Ready {
         self.ready
     }
 
-    /// How the origin closes, if it does.
+    /// Returns the way in which an origin ends an epoch, or `None` for a protocol from
+    /// [`without_close`](Self::without_close).
     #[inline]
     pub fn close(&self) -> Option<Close> {
         match self.ending {
@@ -229,13 +315,14 @@ impl Protocol {
         }
     }
 
-    /// How the target learns that the puts have landed.
+    /// Returns the way in which the target learns that the puts have arrived.
     #[inline]
     pub fn landing(&self) -> Landing {
         self.landing
     }
 
-    /// The number of puts that each origin makes in an epoch, if there is no close.
+    /// Returns the number of puts that each origin must make in every epoch, or `None` if the protocol has a
+    /// close and so allows any number.
     #[inline]
     pub fn fixed_puts(&self) -> Option<usize> {
         match self.ending {

@@ -15,7 +15,7 @@ use crate::job::rma::pairing::RmaAddress;
 use crate::job::rma::rail::Rail;
 use crate::job::tags::Protocol;
 use crate::{
-    AtomicOp, CompletionLevel, Error, ErrorKind, Filter, Immediate, Peer, Receive, Region,
+    AtomicOp, CompletionLevel, Error, ErrorKind, Filter, Immediate, Peer, PostedReceive, Region,
     RemoteRegion, Result, Transfer,
 };
 
@@ -46,7 +46,7 @@ pub(super) struct Listener {
     pub(super) immediate: Arc<Immediate>,
     tag: u64,
     mailbox: u64,
-    posted: Option<Receive<Vec<u8>>>,
+    posted: Option<PostedReceive<Vec<u8>>>,
     /// The buffer of the last tagged message.
     spare: Vec<u8>,
 }

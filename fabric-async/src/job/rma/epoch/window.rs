@@ -16,8 +16,17 @@ use crate::job::rma::pairing::{Pairing, unless};
 use crate::job::{Group, wire};
 use crate::{Counter, Error, Result};
 
-/// Memory that [`Origin`](super::Origin)s put into, in epochs. It dereferences to its elements, which
-/// start as zeros. During an exposure it is an [`Exposure`], which does not.
+/// A buffer into which other ranks write directly, during periods called *epochs*.
+///
+/// The rank that owns the window is the *target*, and each rank that writes into it has an
+/// [`Origin`](crate::job::Origin). An epoch follows MPI's pattern of post, start, complete and wait:
+///
+/// 1. The target calls [`post`](Self::post), which turns the window into an [`Exposure`].
+/// 2. Each origin calls [`Origin::start`](crate::job::Origin::start), makes its puts, and calls
+///    [`Epoch::complete`](crate::job::Epoch::complete).
+/// 3. The target calls [`Exposure::wait`], which returns the window once all puts have arrived.
+///
+/// Between epochs, the window dereferences to a slice of its elements, which are zeros at first.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -37,7 +46,10 @@ use crate::{Counter, Error, Result};
 /// # Ok(()) }
 /// ```
 ///
-/// No slice lasts into an exposure:
+/// # Borrowing the elements
+///
+/// Posting consumes the window, so you cannot keep a slice while origins may be writing. This does not
+/// compile:
 ///
 /// ```compile_fail,E0505
 /// # fn expose(window: fabric_async::job::Window<u32>) {
@@ -47,7 +59,7 @@ use crate::{Counter, Error, Result};
 /// # }
 /// ```
 ///
-/// and none can be had during one:
+/// Nor does an exposure give access to the elements:
 ///
 /// ```compile_fail,E0608
 /// # fn expose(window: fabric_async::job::Window<u32>) {
@@ -55,13 +67,17 @@ use crate::{Counter, Error, Result};
 /// println!("{}", exposure[0]);
 /// # }
 /// ```
+#[doc(alias = "MPI_Win")]
 pub struct Window<T> {
     memory: Private,
     target: Box<Target>,
     element: PhantomData<fn() -> T>,
 }
 
-/// A [`Window`] while its origins may put into it. Dropping it drops the window.
+/// A [`Window`] that has been posted, so that its origins may write into it.
+///
+/// An exposure gives no access to the elements. Call [`wait`](Self::wait) to get the window back. Dropping
+/// the exposure drops the window.
 #[must_use = "waiting gives the window back"]
 pub struct Exposure<T> {
     memory: Exposed,
@@ -87,17 +103,40 @@ pub(super) struct Link {
 }
 
 impl<T: Pod> Window<T> {
-    /// Starts to configure a window of `len` elements, which origins find by this rank and `id`.
+    /// Returns a builder for a window of `len` elements. Origins find the window by this rank's number and by
+    /// `id`.
     pub fn builder(group: &Group, id: u64, len: usize) -> WindowBuilder<T> {
         WindowBuilder::new(group, id, len)
     }
 
-    /// The protocol of its epochs.
+    /// Returns the protocol that the window's epochs use.
     pub fn protocol(&self) -> Protocol {
         self.target.protocol
     }
 
-    /// Exposes the window, and tells each origin so at once. Any failure is reported by the wait.
+    /// Begins an epoch, and tells each origin at once that it may write into the window.
+    ///
+    /// The window keeps its contents, except where a put overwrites them. If an origin cannot be told,
+    /// [`Exposure::wait`] reports the error.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// # let window = fabric_async::job::Window::<u32>::builder(&group, 0, 4).origins([group.rank()]);
+    /// # let origin = fabric_async::job::Origin::<u32>::builder(&group, 0, group.rank());
+    /// # let (window, mut origin) = tokio::try_join!(window.open(), origin.open())?;
+    /// # let mut window = window;
+    /// window.fill(1);
+    /// let exposure = window.post();
+    ///
+    /// let mut epoch = origin.start().await?;
+    /// epoch.put_slice(&[9], 3)?;
+    /// epoch.complete().await?;
+    ///
+    /// assert_eq!(*exposure.wait().await?, [1, 1, 1, 9]);
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "MPI_Win_post")]
     #[inline]
     pub fn post(self) -> Exposure<T> {
         let (memory, mut target) = (self.memory.expose(), self.target);
@@ -126,16 +165,20 @@ impl<T: Pod> Window<T> {
 }
 
 impl<T> Exposure<T> {
-    /// Waits until every origin has completed its epoch and all puts have landed, and gives the window
-    /// back.
+    /// Waits until every origin has completed its epoch and all of their puts have arrived, and returns the
+    /// window.
     ///
     /// # Errors
     ///
-    /// As for [`landed`](Self::landed). The window is then lost, since a put may still land.
+    /// Returns [`ConnectionLost`](crate::ErrorKind::ConnectionLost) if an origin was dropped before it had
+    /// completed the epoch. If the group fails, the call returns [the group's error](Group::failed). After an
+    /// error the window is lost, because a put could still arrive in it.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future drops the window. To keep it, race [`landed`](Self::landed) instead.
+    /// This method is not cancel safe. The future owns the window, so dropping the future drops the window.
+    /// To wait in `tokio::select!` or with a time limit, await [`landed`](Self::landed) first.
+    #[doc(alias = "MPI_Win_wait")]
     #[inline]
     pub async fn wait(mut self) -> Result<Window<T>> {
         let proof = match self.landed.take() {
@@ -149,16 +192,45 @@ impl<T> Exposure<T> {
         })
     }
 
-    /// Waits until [`wait`](Self::wait) would end at once.
+    /// Waits until every origin has completed its epoch and all of their puts have arrived, without consuming
+    /// the exposure.
+    ///
+    /// Afterwards, [`wait`](Self::wait) returns the window at once. Use this method in `tokio::select!` or
+    /// with a time limit, where dropping the future of `wait` would lose the window.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// use std::time::Duration;
+    ///
+    /// # let window = fabric_async::job::Window::<u32>::builder(&group, 0, 4).origins([group.rank()]);
+    /// # let origin = fabric_async::job::Origin::<u32>::builder(&group, 0, group.rank());
+    /// # let (window, mut origin) = tokio::try_join!(window.open(), origin.open())?;
+    /// let mut exposure = window.post();
+    /// # let mut epoch = origin.start().await?;
+    /// # epoch.put_slice(&[5; 4], 0)?;
+    /// # epoch.complete().await?;
+    /// loop {
+    ///     match tokio::time::timeout(Duration::from_secs(10), exposure.landed()).await {
+    ///         Ok(landed) => break landed?,
+    ///         Err(_) => eprintln!("still waiting for the origins"),
+    ///     }
+    /// }
+    /// let window = exposure.wait().await?;
+    /// assert_eq!(*window, [5; 4]);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`ConnectionLost`](crate::ErrorKind::ConnectionLost) if an origin was dropped before it had
-    /// completed, and the group's [failure](Group::failed).
+    /// Returns [`ConnectionLost`](crate::ErrorKind::ConnectionLost) if an origin was dropped before it had
+    /// completed the epoch. If the group fails, the call returns [the group's error](Group::failed).
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses nothing.
+    /// This method is cancel safe. If you drop the future, the epoch continues, and another call waits for it
+    /// again.
+    #[doc(alias = "MPI_Win_test")]
     pub async fn landed(&mut self) -> Result<()> {
         if self.landed.is_none() {
             self.landed = Some(self.target.wait().await.during("wait for an epoch")?);

@@ -17,7 +17,27 @@ use crate::job::rma::slots::flow::{self, Shape};
 use crate::job::rma::slots::{self, Inbound, Outbound, Terms};
 use crate::{Domain, Error, ErrorKind, Result};
 
-/// Configures a [`Halo`]; from [`Halo::builder`].
+/// Configures and opens a [`Halo`]. Get one from [`Halo::builder`].
+///
+/// ```
+/// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+/// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+/// use fabric_async::job::Halo;
+///
+/// // The ranks form a line, so the first and the last rank each lack a neighbour.
+/// let left = group.rank().checked_sub(1);
+/// let right = Some(group.rank() + 1).filter(|&right| right < group.size());
+/// let mut halo = Halo::<f64>::builder(&group, 0, 100)
+///     .send_to(right)
+///     .recv_from(left)
+///     .open()
+///     .await?;
+///
+/// halo.start_send().await?;
+/// assert_eq!(halo.wait_recv().await?.is_some(), left.is_some());
+/// halo.wait_send().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct HaloBuilder<T> {
@@ -47,85 +67,146 @@ impl<T: Pod> HaloBuilder<T> {
         }
     }
 
-    /// Sets the rank to send to, which may be this one. With none, the default, sending does nothing.
+    /// Sets the rank to which the channel sends, which may be this rank. With `None`, which is the default,
+    /// sending does nothing.
     pub fn send_to(mut self, rank: impl Into<Option<usize>>) -> Self {
         self.to = rank.into();
         self
     }
 
-    /// Sets the rank to receive from, which may be this one. With none, the default, nothing comes.
+    /// Sets the rank from which the channel receives, which may be this rank. With `None`, which is the
+    /// default, [`Halo::wait_recv`] returns `None` at once.
     pub fn recv_from(mut self, rank: impl Into<Option<usize>>) -> Self {
         self.from = rank.into();
         self
     }
 
-    /// Sends and receives on this domain, rather than on the group's. The group opens one endpoint for
-    /// each further domain, and keeps it. The neighbours' domains must have the same provider.
+    /// Sends and receives on this domain in place of the group's domain. The neighbours' domains must have
+    /// the same provider.
+    ///
+    /// The group opens one endpoint on each domain other than its own, and keeps it open for as long as the
+    /// group exists.
     pub fn domain(mut self, domain: &Domain) -> Self {
         (self.sending_domain, self.receiving_domain) = (domain.clone(), domain.clone());
         self
     }
 
-    /// Has each of two channels send on the domain that the other would. For opposites on a domain
-    /// each, all traffic with one neighbour then uses one interface.
+    /// Swaps the domains on which this channel and `other` send. The domains on which they receive stay the
+    /// same.
+    ///
+    /// Use this for two [opposite channels](Self::open_with_opposite) that each have their own
+    /// [`domain`](Self::domain). After the swap, all traffic to and from one neighbour uses the same network
+    /// interface.
     pub fn swap_sending_domains<U>(&mut self, other: &mut HaloBuilder<U>) {
         mem::swap(&mut self.sending_domain, &mut other.sending_domain);
     }
 
-    /// Sets how long opening waits for the neighbours: a minute by default. Steps have no limit.
+    /// Sets how long opening waits for the neighbours. The default is one minute. The limit does not apply to
+    /// sending and receiving.
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.limit = limit;
         self
     }
 
-    /// Opens a lone channel, whose receiver returns a credit for each message.
+    /// Opens a single channel. Its receiver sends a flow-control message back for each message that it
+    /// releases.
     ///
-    /// It waits for both neighbours. So open several channels in the same order on every rank, or at
-    /// the same time.
+    /// The call waits until both neighbours have opened their channels. If you need several channels, open
+    /// them in the same order on every rank, or open them concurrently.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for a bad length or rank, or if a neighbour's channel
-    /// differs. [`Unsupported`](ErrorKind::Unsupported) if the domain has no RMA with immediate data,
-    /// [`TimedOut`](ErrorKind::TimedOut) if a neighbour does not come, and the group's
-    /// [failure](Group::failed).
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the length is zero or too large, if a neighbour's rank
+    ///   does not exist, or if a neighbour's channel has different settings.
+    /// - [`Unsupported`](ErrorKind::Unsupported) if the domain does not support RMA with immediate data.
+    /// - [`TimedOut`](ErrorKind::TimedOut) if a neighbour does not open its channel within the
+    ///   [`timeout`](Self::timeout).
+    /// - [The group's error](Group::failed) if the group has failed.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future gives the attempt up, and the id can be opened again. A neighbour that had
-    /// already been met gets an error.
+    /// Dropping the future abandons the attempt, and you can open the same id again. A neighbour that had
+    /// already been contacted gets an error.
     pub async fn open(&self) -> Result<Halo<T>> {
         self.open_as(None, None).await
     }
 
-    /// Like [`open`](Self::open), with the buffers on `device`.
+    /// Opens a single channel whose buffers are in the memory of `device`.
+    ///
+    /// The call waits until both neighbours have opened their channels. Their buffers may be in host memory
+    /// or in device memory.
     ///
     /// # Errors
     ///
-    /// As for [`open`](Self::open), and if the device has no memory.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the length is zero or too large, if a neighbour's rank
+    ///   does not exist, or if a neighbour's channel has different settings.
+    /// - [`Unsupported`](ErrorKind::Unsupported) if the domain does not support RMA with immediate data.
+    /// - [`TimedOut`](ErrorKind::TimedOut) if a neighbour does not open its channel within the
+    ///   [`timeout`](Self::timeout).
+    /// - [The group's error](Group::failed) if the group has failed.
+    /// - The device's error if it cannot allocate the memory.
     ///
     /// # Cancel safety
     ///
-    /// As for [`open`](Self::open).
+    /// Dropping the future abandons the attempt, and you can open the same id again. A neighbour that had
+    /// already been contacted gets an error.
     pub async fn open_on(&self, device: impl Device) -> Result<DeviceHalo<T>> {
         let halo = self.open_as(None, Some(&device)).await?;
         Ok(DeviceHalo::new(halo, device))
     }
 
-    /// Opens this channel and `opposite`, which sends to the rank that this one receives from and the
-    /// other way round. The neighbours must do the same.
+    /// Opens this channel together with `opposite`, which carries data in the other direction.
     ///
-    /// Each one's messages then prove that the other's buffer is free, so a step is one write each and
-    /// nothing else. In exchange, every step must use both, and call
-    /// [`start_recv`](Halo::start_recv) on one before [`start_send`](Halo::start_send) on the other.
+    /// `opposite` must send to the rank from which this channel receives, and receive from the rank to which
+    /// this channel sends. The neighbours must open their two channels with this method too.
+    ///
+    /// Such a pair needs no flow-control messages: receiving a neighbour's data proves that its next receive
+    /// buffer is free. A step therefore costs only one write on each channel. In return, every step must use
+    /// both channels, and must call [`Halo::start_recv`] on each channel before it calls [`Halo::start_send`]
+    /// on the other.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// use fabric_async::job::Halo;
+    ///
+    /// let (rank, size) = (group.rank(), group.size());
+    /// let (left, right) = ((rank + size - 1) % size, (rank + 1) % size);
+    /// let rightward = Halo::<usize>::builder(&group, 0, 2).send_to(right).recv_from(left);
+    /// let leftward = Halo::<usize>::builder(&group, 1, 2).send_to(left).recv_from(right);
+    /// let (mut rightward, mut leftward) = rightward.open_with_opposite(&leftward).await?;
+    ///
+    /// for step in 0..3 {
+    ///     rightward.start_recv()?;
+    ///     leftward.start_recv()?;
+    ///     for halo in [&mut rightward, &mut leftward] {
+    ///         halo.send_buffer()?.copy_from_slice(&[rank, step]);
+    ///         halo.start_send().await?;
+    ///     }
+    ///     // Compute the interior here, while the writes are on their way.
+    ///     assert_eq!(rightward.wait_recv().await?, Some(&[left, step][..]));
+    ///     assert_eq!(leftward.wait_recv().await?, Some(&[right, step][..]));
+    ///     rightward.wait_send().await?;
+    ///     leftward.wait_send().await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// As for [`open`](Self::open), and if the two are not opposites or have the same id.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the length is zero or too large, if a neighbour's rank
+    ///   does not exist, or if a neighbour's channel has different settings.
+    /// - [`Unsupported`](ErrorKind::Unsupported) if the domain does not support RMA with immediate data.
+    /// - [`TimedOut`](ErrorKind::TimedOut) if a neighbour does not open its channel within the
+    ///   [`timeout`](Self::timeout).
+    /// - [The group's error](Group::failed) if the group has failed.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the two channels have the same id, belong to different
+    ///   groups, or do not run in opposite directions.
     ///
     /// # Cancel safety
     ///
-    /// As for [`open`](Self::open).
+    /// Dropping the future abandons the attempt, and you can open the same id again. A neighbour that had
+    /// already been contacted gets an error.
     pub async fn open_with_opposite<U: Pod>(
         &self,
         opposite: &HaloBuilder<U>,
@@ -133,15 +214,28 @@ impl<T: Pod> HaloBuilder<T> {
         self.open_pair(opposite, None).await
     }
 
-    /// Like [`open_with_opposite`](Self::open_with_opposite), with the buffers on `device`.
+    /// Opens this channel together with `opposite`, with the buffers of both in the memory of `device`.
+    ///
+    /// The two channels must carry data in opposite directions between the same neighbours. They follow the
+    /// rules of [`open_with_opposite`](Self::open_with_opposite): every step must use both, and must start to
+    /// receive before it sends.
     ///
     /// # Errors
     ///
-    /// As for [`open_with_opposite`](Self::open_with_opposite), and if the device has no memory.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the length is zero or too large, if a neighbour's rank
+    ///   does not exist, or if a neighbour's channel has different settings.
+    /// - [`Unsupported`](ErrorKind::Unsupported) if the domain does not support RMA with immediate data.
+    /// - [`TimedOut`](ErrorKind::TimedOut) if a neighbour does not open its channel within the
+    ///   [`timeout`](Self::timeout).
+    /// - [The group's error](Group::failed) if the group has failed.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the two channels have the same id, belong to different
+    ///   groups, or do not run in opposite directions.
+    /// - The device's error if it cannot allocate the memory.
     ///
     /// # Cancel safety
     ///
-    /// As for [`open`](Self::open).
+    /// Dropping the future abandons the attempt, and you can open the same id again. A neighbour that had
+    /// already been contacted gets an error.
     pub async fn open_with_opposite_on<U: Pod>(
         &self,
         opposite: &HaloBuilder<U>,

@@ -10,12 +10,38 @@ use crate::Result;
 use crate::device::{Device, DeviceRegion, Work};
 use crate::job::rma::lend;
 
-/// A [`Halo`] in a device's memory, from [`HaloBuilder::open_on`](super::HaloBuilder::open_on). Its
-/// neighbours' may be in either kind.
+/// A [`Halo`] whose buffers are in the memory of a device, such as a GPU. Get one from
+/// [`HaloBuilder::open_on`](crate::job::HaloBuilder::open_on) or
+/// [`HaloBuilder::open_with_opposite_on`](crate::job::HaloBuilder::open_with_opposite_on).
 ///
-/// It keeps in order with the device's [kernels](Device::kernels): a send waits for those launched
-/// before it, and so does the release of a message. Give a buffer to a kernel only while the same call on
-/// a `Halo` would lend it; nothing checks that.
+/// The neighbours' buffers may be in host memory or in device memory.
+///
+/// The channel keeps in order with the device's [kernels](Device::kernels). A send waits for the kernels that
+/// were launched before it, and so does the release of a received message.
+///
+/// Unlike the slices of a `Halo`, the regions that this type returns are not borrowed, so nothing checks when
+/// you use them. Launch no kernel on the send buffer between [`start_send`](Self::start_send) and
+/// [`wait_send`](Self::wait_send), and none on a received message once the next receive has started.
+///
+/// ```no_run
+/// # use fabric_async::device::Device;
+/// # use fabric_async::job::Group;
+/// # async fn example(group: &Group, gpu: impl Device, left: usize, right: usize) -> fabric_async::Result<()> {
+/// use fabric_async::job::Halo;
+///
+/// let builder = Halo::<f32>::builder(group, 0, 1024).send_to(right).recv_from(left);
+/// let mut halo = builder.open_on(gpu).await?;
+///
+/// let outgoing = halo.send_buffer()?;
+/// // Launch the kernel that fills `outgoing` here.
+/// halo.start_send().await?;
+/// if let Some(incoming) = halo.wait_recv().await? {
+///     // Launch the kernel that reads `incoming` here.
+///     assert_eq!(incoming.len(), outgoing.len());
+/// }
+/// halo.wait_send().await?;
+/// # Ok(()) }
+/// ```
 pub struct DeviceHalo<T> {
     halo: Halo<T>,
     device: Box<dyn Device>,
@@ -32,11 +58,13 @@ impl<T: Pod> DeviceHalo<T> {
         }
     }
 
-    /// The send buffer.
+    /// Returns the region of the device's memory that the next send transfers.
     ///
     /// # Errors
     ///
-    /// As for [`Halo::send_buffer`].
+    /// Returns [`WouldBlock`](crate::ErrorKind::WouldBlock) if you have called
+    /// [`start_send`](Self::start_send) and have not yet awaited [`wait_send`](Self::wait_send). If an
+    /// earlier send has failed, the call returns the error of that send.
     pub fn send_buffer(&mut self) -> Result<DeviceRegion> {
         let buffer = match &self.halo.sender {
             _ if self.halo.is_sending => Err(lend::being_sent()),
@@ -46,41 +74,55 @@ impl<T: Pod> DeviceHalo<T> {
         buffer.during("send_buffer")
     }
 
-    /// Starts the write of the send buffer, which goes once the kernels launched so far have ended.
+    /// Starts to write the send buffer to the neighbour. The data leaves once the kernels that were launched
+    /// before this call have finished.
     ///
     /// # Errors
     ///
-    /// As for [`Halo::start_send`].
+    /// - [`ConnectionLost`](crate::ErrorKind::ConnectionLost) if the receiver has dropped its channel.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the channel has an
+    ///   [opposite](crate::job::HaloBuilder::open_with_opposite) on which you have not yet called
+    ///   [`start_recv`](Self::start_recv) in this step. Nothing is sent in that case.
+    /// - [The group's error](crate::job::Group::failed) if the group has failed.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, nothing was sent.
+    /// This method is cancel safe. If you drop the future before it finishes, nothing is sent.
     pub async fn start_send(&mut self) -> Result<()> {
         self.halo.start_send().await
     }
 
-    /// Waits until the send buffer is free again.
+    /// Waits until kernels may change the send buffer again. That does not prove that the message has
+    /// arrived.
     ///
     /// # Errors
     ///
-    /// As for [`Halo::wait_send`].
+    /// If the group fails, the call returns [the group's error](crate::job::Group::failed). A write that
+    /// fails makes the group fail. Returns [`ConnectionLost`](crate::ErrorKind::ConnectionLost) if a write is
+    /// still unfinished when the receiver has been gone for the group's
+    /// [`timeout`](crate::job::GroupBuilder::timeout).
     ///
     /// # Cancel safety
     ///
-    /// The send goes on, and another call waits for it again.
+    /// This method is cancel safe. If you drop the future, the send continues, and another call waits for it
+    /// again.
     pub async fn wait_send(&mut self) -> Result<()> {
         self.halo.wait_send().await
     }
 
-    /// Waits for the kernels launched so far, which may be reading the last message, and releases it.
+    /// Releases the message that was last received, so that the sender may write into its buffer again.
+    ///
+    /// The call first waits for the kernels that have been launched so far, because they may still be reading
+    /// the message.
     ///
     /// # Errors
     ///
-    /// As for [`Halo::start_recv`], and if a kernel fails.
+    /// Returns the device's error if a kernel fails. It also fails if a flow-control message has to be queued
+    /// and the library cannot start its background thread.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the message is still held.
+    /// This method is cancel safe. If you drop the future before it finishes, the message is not released.
     pub async fn start_recv(&mut self) -> Result<()> {
         if self.landing.is_some() {
             return Ok(());
@@ -91,15 +133,21 @@ impl<T: Pod> DeviceHalo<T> {
         self.halo.start_recv()
     }
 
-    /// Waits until the next message is on the device; see [`Halo::wait_recv`].
+    /// Waits until the next message is in the device's memory, and returns the region that holds it. Returns
+    /// `None` if the channel has no rank to receive from.
+    ///
+    /// This method first calls [`start_recv`](Self::start_recv) if you have not done so.
     ///
     /// # Errors
     ///
-    /// As for [`Halo::wait_recv`], and if a kernel or the copy fails.
+    /// Returns [`ConnectionLost`](crate::ErrorKind::ConnectionLost) if the sender has dropped its channel
+    /// without sending the message. If the group fails, the call returns
+    /// [the group's error](crate::job::Group::failed). A message that is lost on its way fails the group. If
+    /// a kernel or the copy to the device fails, the call returns the device's error.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses no message: the next call gets it.
+    /// This method is cancel safe. If you drop the future, no message is lost, and the next call returns it.
     pub async fn wait_recv(&mut self) -> Result<Option<DeviceRegion>> {
         self.start_recv().await?;
         if let Some(inbound) = &mut self.halo.receiver {

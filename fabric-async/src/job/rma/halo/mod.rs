@@ -18,8 +18,12 @@ use super::slots::{Inbound, Outbound};
 use crate::job::Group;
 use crate::{Error, ErrorKind, Result};
 
-/// A channel that sends the same number of elements to one rank, and receives as many from another,
-/// step after step. Each message is one write into one of two alternating buffers.
+/// A channel for the halo exchange of a simulation. At every step it sends a fixed number of elements to one
+/// rank, and receives the same number from another.
+///
+/// The channel has one send buffer and two receive buffers, which it uses alternately. Each message is a
+/// single RMA write into a receive buffer of the neighbour. If data flows in both directions, open two
+/// channels with [`HaloBuilder::open_with_opposite`].
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -38,7 +42,13 @@ use crate::{Error, ErrorKind, Result};
 /// # Ok(()) }
 /// ```
 ///
-/// A buffer cannot be kept while it may be in use. What was received ends with the next receive:
+/// Dropping a channel lets the sends that have already started finish, even if the group is dropped too. A
+/// neighbour that waits for a further message gets an error.
+///
+/// # Borrowing the buffers
+///
+/// The buffers are borrowed from the channel, so you cannot hold one while a transfer may be using it. You
+/// cannot keep a received message after the next receive has started. This does not compile:
 ///
 /// ```compile_fail,E0499
 /// # async fn step(halo: &mut fabric_async::job::Halo<f64>) -> fabric_async::Result<()> {
@@ -48,7 +58,7 @@ use crate::{Error, ErrorKind, Result};
 /// # Ok(()) }
 /// ```
 ///
-/// and the send buffer with the next send:
+/// Nor can you keep the send buffer after a send has started:
 ///
 /// ```compile_fail,E0499
 /// # async fn step(halo: &mut fabric_async::job::Halo<f64>) -> fabric_async::Result<()> {
@@ -57,9 +67,7 @@ use crate::{Error, ErrorKind, Result};
 /// buffer[0] = 1.0;
 /// # Ok(()) }
 /// ```
-///
-/// Dropping a channel lets the sends that have started finish, even if the group is dropped too. A neighbour that needs more from it
-/// gets an error.
+#[doc(alias = "ghost_cells")]
 pub struct Halo<T> {
     id: u64,
     /// The size of a message.
@@ -86,18 +94,37 @@ struct Pair {
 }
 
 impl<T: Pod> Halo<T> {
-    /// Starts to configure a channel of `len` elements. It is matched with the channels of the same
-    /// `id` on its neighbours.
+    /// Returns a builder for a channel whose messages have `len` elements. The channel is matched with the
+    /// neighbours' channels that have the same `id`.
     pub fn builder(group: &Group, id: u64, len: usize) -> HaloBuilder<T> {
         HaloBuilder::new(group, id, len)
     }
 
-    /// Lends the send buffer. It starts as zeros, and sending leaves it as it is.
+    /// Returns the send buffer, for you to fill with the next message.
+    ///
+    /// The buffer holds zeros at first, and sending does not change its contents.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// use fabric_async::ErrorKind;
+    ///
+    /// # let builder = fabric_async::job::Halo::<u32>::builder(&group, 0, 3);
+    /// # let mut halo = builder.send_to(group.rank()).recv_from(group.rank()).open().await?;
+    /// halo.send_buffer()?.copy_from_slice(&[1, 2, 3]);
+    /// halo.start_send().await?;
+    /// assert_eq!(halo.send_buffer().unwrap_err().kind(), ErrorKind::WouldBlock);
+    ///
+    /// halo.wait_send().await?;
+    /// assert_eq!(*halo.send_buffer()?, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`WouldBlock`](ErrorKind::WouldBlock) between [`start_send`](Self::start_send) and
-    /// [`wait_send`](Self::wait_send), and the error of any send that has failed.
+    /// Returns [`WouldBlock`](ErrorKind::WouldBlock) if you have called [`start_send`](Self::start_send) and
+    /// have not yet awaited [`wait_send`](Self::wait_send). If an earlier send has failed, the call returns
+    /// the error of that send.
     #[inline]
     pub fn send_buffer(&mut self) -> Result<&mut [T]> {
         let bytes = match &mut self.sender {
@@ -110,21 +137,22 @@ impl<T: Pod> Halo<T> {
         }
     }
 
-    /// Posts the write of the send buffer, which then goes on by itself.
+    /// Starts to write the send buffer to the neighbour. The write then continues in the background.
     ///
-    /// It waits only for an earlier send that was not waited for, and on a lone channel for a receiver
-    /// that has yet to release the message before last.
+    /// The call usually returns at once. It waits if an earlier send is still using the buffer. On a channel
+    /// without an opposite, it also waits while both of the neighbour's receive buffers are in use.
     ///
     /// # Errors
     ///
-    /// [`ConnectionLost`](ErrorKind::ConnectionLost) if the receiver has dropped its channel, and the
-    /// group's [failure](Group::failed). [`InvalidInput`](ErrorKind::InvalidInput) if the channel has
-    /// an [opposite](HaloBuilder::open_with_opposite) that has not started this step's receive; nothing
-    /// is sent then.
+    /// - [`ConnectionLost`](ErrorKind::ConnectionLost) if the receiver has dropped its channel.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the channel has an
+    ///   [opposite](HaloBuilder::open_with_opposite) on which you have not yet called
+    ///   [`start_recv`](Self::start_recv) in this step. Nothing is sent in that case.
+    /// - [The group's error](Group::failed) if the group has failed.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, nothing was sent.
+    /// This method is cancel safe. If you drop the future before it finishes, nothing is sent.
     #[inline]
     pub async fn start_send(&mut self) -> Result<()> {
         const CALL: &str = "start_send";
@@ -143,15 +171,18 @@ impl<T: Pod> Halo<T> {
         Ok(())
     }
 
-    /// Waits until the send buffer is free again. That does not show that the message has arrived.
+    /// Waits until the send buffer may be changed again. That does not prove that the message has arrived.
     ///
     /// # Errors
     ///
-    /// The group's [failure](Group::failed), which a write that fails brings about.
+    /// If the group fails, the call returns [the group's error](Group::failed). A write that fails makes the
+    /// group fail. Returns [`ConnectionLost`](ErrorKind::ConnectionLost) if a write is still unfinished when
+    /// the receiver has been gone for the group's [`timeout`](crate::job::GroupBuilder::timeout).
     ///
     /// # Cancel safety
     ///
-    /// The send goes on, and another call waits for it again.
+    /// This method is cancel safe. If you drop the future, the send continues, and another call waits for it
+    /// again.
     #[inline]
     pub async fn wait_send(&mut self) -> Result<()> {
         if let Sender::To(outbound) = &mut self.sender
@@ -163,12 +194,14 @@ impl<T: Pod> Halo<T> {
         Ok(())
     }
 
-    /// Releases the last message, so that the sender may use its buffer again. Calling it twice does
-    /// no more than once.
+    /// Releases the message that was last received, so that the sender may write into its buffer again.
+    ///
+    /// Calling this method again before the next message has been received does nothing.
     ///
     /// # Errors
     ///
-    /// Fails only if a lone channel's credit has to wait, and the library cannot start its own thread.
+    /// On a channel without an opposite, this method sends a flow-control message. It fails only if that
+    /// message has to be queued and the library cannot start its background thread.
     #[inline]
     pub fn start_recv(&mut self) -> Result<()> {
         if let Some(inbound) = &mut self.receiver {
@@ -180,17 +213,38 @@ impl<T: Pod> Halo<T> {
         Ok(())
     }
 
-    /// Waits for the next message, and lends it. It gives `None` at once if there is no rank to receive
-    /// from. It calls [`start_recv`](Self::start_recv) if you have not.
+    /// Waits for the next message, and returns it as a slice of the receive buffer. Returns `None` at once if
+    /// the channel has no rank to receive from.
+    ///
+    /// This method first calls [`start_recv`](Self::start_recv) if you have not done so.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
+    /// # let group = fabric_async::job::Group::builder().provider("local").join().await?;
+    /// # let builder = fabric_async::job::Halo::<u32>::builder(&group, 0, 3);
+    /// # let mut halo = builder.send_to(group.rank()).recv_from(group.rank()).open().await?;
+    /// // This channel receives its own messages.
+    /// halo.send_buffer()?.fill(7);
+    /// halo.start_send().await?;
+    /// assert_eq!(halo.wait_recv().await?, Some(&[7_u32; 3][..]));
+    ///
+    /// // The message stays available until it is released.
+    /// assert_eq!(halo.received(), Some(&[7_u32; 3][..]));
+    /// halo.start_recv()?;
+    /// assert_eq!(halo.received(), None);
+    /// # halo.wait_send().await?;
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
-    /// [`ConnectionLost`](ErrorKind::ConnectionLost) if the sender has dropped its channel without
-    /// sending it, and the group's [failure](Group::failed), which a message that is lost brings about.
+    /// Returns [`ConnectionLost`](ErrorKind::ConnectionLost) if the sender has dropped its channel without
+    /// sending the message. If the group fails, the call returns [the group's error](Group::failed). A
+    /// message that is lost on its way fails the group.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses no message: the next call gets it.
+    /// This method is cancel safe. If you drop the future, no message is lost, and the next call returns it.
     #[inline]
     pub async fn wait_recv(&mut self) -> Result<Option<&[T]>> {
         self.start_recv()?;
@@ -202,7 +256,8 @@ impl<T: Pod> Halo<T> {
         Ok(self.received())
     }
 
-    /// What [`wait_recv`](Self::wait_recv) gave, until the next receive starts.
+    /// Returns the message that [`wait_recv`](Self::wait_recv) last returned. Returns `None` before the first
+    /// message, and once the next receive has started.
     #[inline]
     pub fn received(&self) -> Option<&[T]> {
         self.receiver.as_ref()?.held().map(bytemuck::cast_slice)
@@ -227,8 +282,8 @@ impl Pair {
 
 #[cold]
 fn out_of_step() -> Error {
-    let cause = "the opposite channel must wait for the last step's message and call start_recv \
-                 first; traffic that goes one way needs a lone channel";
+    let cause = "the opposite halo must wait for the last step's message and call start_recv \
+                 first; traffic that goes one way needs a lone halo, from `open`";
     Error::new(ErrorKind::InvalidInput, cause)
 }
 

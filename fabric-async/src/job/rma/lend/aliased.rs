@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use crate::process::is_forked_child;
-use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -48,7 +48,9 @@ impl AliasedPages {
         // The advice changes no contents.
         unsafe {
             // A child that shared the pages could change the parent's slices.
-            mm::madvise(lent, len, Advice::LinuxDontFork).map_err(failed)?;
+            if libc::madvise(lent, len, libc::MADV_DONTFORK) != 0 {
+                return Err(std::io::Error::last_os_error().into());
+            }
             let place = mm::mmap_anonymous(hint, len, ProtFlags::empty(), MapFlags::PRIVATE);
             // If this fails, the kernel may have unmapped the place already, so it is left alone.
             match mm::mremap_fixed(lent, 0, len, MremapFlags::MAYMOVE, place.map_err(failed)?) {
@@ -78,7 +80,7 @@ impl AliasedPages {
     pub(super) unsafe fn discard(&self) {
         if !is_forked_child() {
             // SAFETY: the range is ours, and nobody relies on its contents.
-            _ = unsafe { mm::madvise(self.lent, self.len, Advice::LinuxRemove) };
+            _ = unsafe { libc::madvise(self.registered, self.len, libc::MADV_REMOVE) };
         }
     }
 }
@@ -89,7 +91,7 @@ impl Drop for AliasedPages {
         if !is_forked_child() {
             for start in alias.into_iter().chain([self.lent]) {
                 // SAFETY: the range is ours, and each slice and region of it kept this value alive.
-                _ = unsafe { mm::munmap(start, self.len) };
+                _ = unsafe { libc::munmap(start, self.len) };
             }
         }
     }

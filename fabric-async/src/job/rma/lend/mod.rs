@@ -27,7 +27,6 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use futures_util::future::Either;
-use rustix::mm::{Advice, madvise};
 
 use self::aliased::AliasedPages;
 use super::epoch::Landed;
@@ -195,7 +194,7 @@ impl Drop for Written {
             match (&self.0.aliased, self.0.views.first()) {
                 (Some(pages), _) => pages.discard(),
                 (None, Some(all)) => {
-                    _ = madvise(all.as_ptr().cast(), all.len(), Advice::LinuxDontNeed)
+                    _ = libc::madvise(all.as_ptr().cast(), all.len(), libc::MADV_DONTNEED)
                 }
                 (None, None) => {}
             }

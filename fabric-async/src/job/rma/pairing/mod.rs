@@ -73,7 +73,12 @@ impl Pairing {
         let shared = group.shared();
         let tag = |sender: usize, is_callers: bool| {
             let words = [sender as u64, session, is_callers.into()].map(u64::to_le_bytes);
-            shared.tag(Protocol::Pairing, wire::digest(words.as_flattened()))
+            let receiver = if sender == rank { group.rank() } else { rank };
+            shared.tag_to(
+                receiver,
+                Protocol::Pairing,
+                wire::digest(words.as_flattened()),
+            )
         };
         let notifier = Notifier {
             rank,

@@ -66,7 +66,7 @@ pub(crate) async fn rails(group: &Group, domains: &[Domain]) -> Result<Vec<Arc<R
         rails.push(Rail::on(group, domain).await?);
         if domain.provider().immediate_size() < size_of::<u32>() {
             let cause =
-                "the provider has too little immediate data; tcp, shm and verbs have enough";
+                "the provider has too little immediate data; local, tcp and verbs have enough";
             return Err(Error::new(ErrorKind::Unsupported, cause));
         }
     }

@@ -81,7 +81,9 @@ impl Machine {
     pub(crate) fn is_delivering(&self) -> bool {
         matches!(self.health, Health::Good)
             && self.peer_end < End::Closing
-            && (self.flow.settled().frames < self.closing.data_frames || self.awaits_rendezvous())
+            && (self.flow.settled().frames < self.closing.data_frames
+                || self.awaits_rendezvous()
+                || self.is_close_held())
     }
 
     /// Whether the peer has sent a frame after which it starts no read of a rendezvous buffer.
@@ -206,7 +208,7 @@ impl Machine {
 
     /// Takes the next step toward the end, once either side has been dropped.
     pub(super) fn wind_down(&mut self) {
-        if self.is_dropped && !self.awaits_rendezvous() {
+        if self.is_dropped && !self.awaits_rendezvous() && !self.is_close_held() {
             self.end(End::Closed, &[]);
         }
         let is_acknowledged = self.own_end == End::Closed && self.flow.unacknowledged() == 0;

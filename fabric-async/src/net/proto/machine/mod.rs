@@ -2,15 +2,20 @@
 
 mod closing;
 mod retransmit;
+mod tunnel;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IoSlice};
 use std::time::Duration;
 
+use tokio::io::Ready;
+
 pub(crate) use self::closing::closed_here;
 use self::closing::{Closing, End};
 pub(crate) use self::retransmit::Progress;
 use self::retransmit::Retransmit;
+pub(crate) use self::tunnel::TUNNEL_LIMIT;
+use self::tunnel::Tunnel;
 use super::carrier::Carrier;
 use super::flow::{FRAME_WINDOW, Flow};
 use super::frame::{Chunk, Header, Kind};
@@ -37,6 +42,8 @@ pub(crate) struct Machine {
     quick_payload: usize,
     /// Bytes that were written, and wait in the carrier for a frame.
     held: usize,
+    /// A write has left bytes held where there were none.
+    has_begun_holding: bool,
     /// Small writes never wait for each other.
     pub(crate) is_eager: bool,
     /// The chunks that were read since data was last sent. Zero means that a reply may be due.
@@ -50,6 +57,8 @@ pub(crate) struct Machine {
     version: u8,
     /// `None` unless frames can be lost, and both ends can send them again.
     retransmit: Option<Retransmit>,
+    /// `None` unless the carrier needs one, and both ends know of it.
+    tunnel: Option<Box<Tunnel>>,
     inbox: VecDeque<Chunk>,
     /// Frames that overtook an earlier one.
     early: BTreeMap<u64, (Header, Chunk)>,
@@ -96,12 +105,14 @@ impl Machine {
             ),
             quick_payload: carrier.quick_payload(),
             retransmit: carrier.keeps_frames().then(Retransmit::default),
+            tunnel: (carrier.has_tunnel() && own.version.min(peer.version) >= 3).then(Box::default),
             carrier: Some(carrier),
             closing: Closing::default(),
             version: own.version.min(peer.version),
             token: own.token,
             payload_size: own.frame_size.min(peer.frame_size) as usize - Header::PADDED_LEN,
             held: 0,
+            has_begun_holding: false,
             is_eager: false,
             reads_since_send: 1,
             own_end: End::Open,
@@ -138,7 +149,8 @@ impl Machine {
             return Some(Err(error));
         }
         let most = self.flow.credit().min(FRAMES_PER_WRITE * self.payload_size);
-        let (cut, mut taken) = (self.payload_for(slices), 0);
+        let total = (slices.iter()).fold(0, |sum, slice| slice.len().saturating_add(sum));
+        let (cut, was_holding, mut taken) = (self.payload_for(total), self.held > 0, 0);
         'slices: for slice in slices {
             let mut rest = &slice[..];
             while !rest.is_empty() {
@@ -148,25 +160,62 @@ impl Machine {
                     break 'slices;
                 };
                 let part = rest.split_off(..room.min(rest.len())).unwrap_or_default();
-                carrier.hold(part);
                 self.flow.wrote(part.len());
-                self.held += part.len();
                 taken += part.len();
+                let is_last = taken == total.min(most) && (self.is_eager || !self.flow.is_busy());
+                if self.held == 0
+                    && (part.len() == cut || is_last)
+                    && self.flow.unacknowledged() < FRAME_WINDOW
+                {
+                    let header = self.stamp_data(part.len());
+                    self.use_carrier(|carrier| carrier.send_data(&header, part));
+                    continue;
+                }
+                carrier.hold(part);
+                self.held += part.len();
                 if self.held == cut {
                     self.push(true);
                 }
             }
         }
         self.push(self.is_eager);
-        (taken > 0 || slices.iter().all(|slice| slice.is_empty())).then_some(Ok(taken))
+        self.has_begun_holding |= self.held > 0 && !was_holding;
+        (taken > 0 || total == 0).then_some(Ok(taken))
     }
 
-    /// The size at which this write is cut into frames.
+    /// Whether bytes have begun to wait for the peer's answer since the last call.
     #[inline]
-    fn payload_for(&self, slices: &[IoSlice<'_>]) -> usize {
-        let total =
-            || (slices.iter()).fold(self.held, |sum, slice| sum.saturating_add(slice.len()));
-        match self.held < self.quick_payload && total() <= QUICK_FRAMES * self.quick_payload {
+    pub(crate) fn take_has_begun_holding(&mut self) -> bool {
+        std::mem::take(&mut self.has_begun_holding)
+    }
+
+    pub(crate) fn write_readiness(&self) -> Ready {
+        let has_room =
+            self.flow.credit() > 0 && self.held < self.payload_size && !self.is_congested();
+        match (self.check_writable(), has_room) {
+            (Err(_), _) => Ready::WRITABLE | Ready::WRITE_CLOSED,
+            (Ok(()), true) => Ready::WRITABLE,
+            (Ok(()), false) => Ready::EMPTY,
+        }
+    }
+
+    pub(crate) fn read_readiness(&mut self) -> Ready {
+        if self.peer_end > End::Open || self.is_dropped || self.failure().is_some() {
+            return Ready::READABLE | Ready::READ_CLOSED;
+        }
+        if !self.inbox.is_empty() {
+            return Ready::READABLE;
+        }
+        // The reader may be waiting for the reply to it.
+        self.push(true);
+        Ready::EMPTY
+    }
+
+    /// The size at which a write of `len` bytes is cut into frames.
+    #[inline]
+    fn payload_for(&self, len: usize) -> usize {
+        let total = len.saturating_add(self.held);
+        match self.held < self.quick_payload && total <= QUICK_FRAMES * self.quick_payload {
             true => self.quick_payload.min(self.payload_size),
             false => self.payload_size,
         }
@@ -215,7 +264,48 @@ impl Machine {
         if self.phase() == Phase::Over {
             return self.receive_after_end(&frame);
         }
-        if let Err(error) = self.admit(frame) {
+        let admitted = self.admit(frame);
+        self.follow_up(admitted);
+    }
+
+    /// The token and the number of the data frame that a reader is waiting for.
+    #[inline]
+    pub(crate) fn next_frame(&self) -> (u64, u32) {
+        (self.token, self.flow.frames_received() as u32)
+    }
+
+    /// Takes [that frame](Self::next_frame), whose `len` bytes of payload the reader has already. `false` means
+    /// that they must be discarded.
+    #[inline]
+    pub(crate) fn receive_and_read(&mut self, header: &Header, len: usize) -> bool {
+        let is_in_place = self.peer_end == End::Open
+            && (1..=self.payload_size).contains(&len)
+            && (header.token, header.sequence) == self.next_frame();
+        if self.phase() == Phase::Over {
+            // Another thread may have found the Reset that came after it.
+            return is_in_place;
+        }
+        let settled = self.flow.settled();
+        let admitted = match is_in_place {
+            true => self.flow.admit(header, len),
+            false => Err(broke_protocol("a data frame has the wrong size or place")),
+        };
+        let is_read = admitted.is_ok();
+        let admitted = admitted.and_then(|_| {
+            self.news[Side::Writer as usize] |= self.flow.settled() != settled;
+            self.keep_alive.heard();
+            self.flow.accepted(header);
+            self.flow.consumed(len);
+            self.reads_since_send = self.reads_since_send.saturating_add(1);
+            self.accept_early()
+        });
+        self.follow_up(admitted);
+        is_read
+    }
+
+    #[inline]
+    fn follow_up(&mut self, admitted: Result<()>) {
+        if let Err(error) = admitted {
             return self.abort(error);
         }
         self.push(self.is_eager);
@@ -234,6 +324,8 @@ impl Machine {
 
     /// To be called once in each of the keep-alive's periods.
     pub(crate) fn tick(&mut self) {
+        // Of several tasks that wait for one send, only the latest is woken by it.
+        self.news[Side::Writer as usize] |= self.is_congested();
         match self.keep_alive.tick() {
             Liveness::Fine => {}
             Liveness::SendHeartbeat => {
@@ -335,7 +427,7 @@ impl Machine {
         let sizes = match header.kind {
             Kind::Data => 1..=self.payload_size,
             Kind::Finish | Kind::Close | Kind::Status => 0..=0,
-            Kind::Closing => 0..=self.payload_size,
+            Kind::Closing | Kind::Tunnel => 0..=self.payload_size,
             Kind::Reset => {
                 self.accept_reset(&header, &frame);
                 return Ok(());
@@ -363,6 +455,11 @@ impl Machine {
         {
             return Err(broke_protocol("a frame came twice"));
         }
+        self.accept_early()
+    }
+
+    #[inline]
+    fn accept_early(&mut self) -> Result<()> {
         while !self.early.is_empty()
             && let Some((header, frame)) = self.early.remove(&self.flow.frames_received())
         {
@@ -379,6 +476,7 @@ impl Machine {
         self.flow.accepted(header);
         match (header.kind, self.peer_end) {
             (Kind::Status | Kind::Reset, _) => {}
+            (Kind::Tunnel, _) => self.accept_tunneled(&payload)?,
             (Kind::Data, End::Open) => self.keep(payload),
             (Kind::Finish, End::Open) => self.peer_end = End::Finished,
             (Kind::Closing | Kind::Close, End::Open | End::Finished) => {
@@ -413,14 +511,20 @@ impl Machine {
     #[inline]
     fn send_held(&mut self) {
         if let Health::Good = self.health {
-            let is_full = std::mem::take(&mut self.held) == self.payload_size;
-            let header = self.flow.stamp(Kind::Data, is_full);
-            // A reader that has gone to sleep is to look out for the reply itself.
-            self.news[Side::Reader as usize] |= std::mem::take(&mut self.reads_since_send) > 0;
-            self.keep_alive.sent();
-            self.start_timer();
+            let len = std::mem::take(&mut self.held);
+            let header = self.stamp_data(len);
             self.use_carrier(|carrier| carrier.send_held(&header));
         }
+    }
+
+    /// The header of a data frame that is being sent.
+    #[inline]
+    fn stamp_data(&mut self, len: usize) -> Header {
+        // A reader that has gone to sleep is to look out for the reply itself.
+        self.news[Side::Reader as usize] |= std::mem::take(&mut self.reads_since_send) > 0;
+        self.keep_alive.sent();
+        self.start_timer();
+        self.flow.stamp(Kind::Data, len == self.payload_size)
     }
 
     fn send_bare(&mut self, header: &Header, payload: &[u8]) {

@@ -28,6 +28,8 @@ pub(super) struct MsgCq {
     endpoint: Rc<Endpoint>,
     /// Those that rxm takes to be closed.
     pub(super) deferred_closes: RefCell<Vec<Rc<MsgEp>>>,
+    /// Those that have been closed since the queue was last empty.
+    just_closed: RefCell<Vec<Rc<MsgEp>>>,
     /// One has been closed since the last search for requests that can get no response.
     may_have_disconnected: Cell<bool>,
     /// What the next read of an error gives.
@@ -64,10 +66,31 @@ pub(super) unsafe fn hook<'a>(cq: *mut sys::fid_cq, endpoint: &Rc<Endpoint>) -> 
 impl MsgCq {
     fn finish_closes(&self) {
         for msg_ep in self.deferred_closes.take() {
+            self.just_closed.borrow_mut().push(Rc::clone(&msg_ep));
             // SAFETY: rxm has closed it, and it was listed once.
             unsafe { msg_ep.close_now() };
             self.may_have_disconnected.set(true);
         }
+    }
+
+    /// A card can complete a receive while its MSG endpoint closes. rxm would post the buffer to that freed
+    /// endpoint again, so it hears that the receive was cancelled, like the others.
+    ///
+    /// # Safety
+    ///
+    /// The entry is from the core's queue, and rxm has yet to hear of it.
+    unsafe fn cancel_if_closed(&self, entry: &Entry) -> bool {
+        let buf = RxmRxBuf(entry.op_context);
+        // SAFETY: the caller's promise.
+        let is_owner = |one: &Rc<MsgEp>| unsafe { one.was_last_to_post(buf) };
+        let is_closed = entry.flags & (sys::FI_RECV | sys::FI_REMOTE_CQ_DATA) != 0
+            && self.just_closed.borrow().iter().any(is_owner);
+        self.error.set(is_closed.then(|| sys::fi_cq_err_entry {
+            op_context: entry.op_context,
+            err: libc::ECANCELED,
+            ..Default::default()
+        }));
+        is_closed
     }
 
     /// Readies the error of one request that can get no response, and says whether there was one.
@@ -125,7 +148,13 @@ unsafe extern "C" fn read(cq: *mut sys::fid_cq, out: *mut c_void, count: usize) 
                     .write(state.reads.synthetic.pop_front()?);
                 Some(1)
             });
-            match synthetic.flatten().unwrap_or_else(read_core) {
+            let returned = synthetic.flatten().unwrap_or_else(read_core);
+            if returned == EMPTY {
+                own.just_closed.borrow_mut().clear();
+            }
+            match returned {
+                // After a close, rxm drains the queue one entry at a time.
+                1 if own.endpoint.is_hardware && own.cancel_if_closed(&*out.cast()) => {}
                 returned @ 1.. => {
                     let entries = slice::from_raw_parts(out.cast::<Entry>(), returned as usize);
                     (own.endpoint)

@@ -49,7 +49,7 @@ enum Pause {
     /// On tcp, connections share their receives, so this one is not read.
     Socket(RawFd),
     /// Elsewhere its own receives are not posted, and run out. Each has its length and descriptor.
-    Receives(Vec<(RxmRxBuf, usize, *mut c_void)>),
+    ReceiveBuffers(Vec<(RxmRxBuf, usize, *mut c_void)>),
 }
 
 const NOT_THERE: c_int = -(sys::FI_ENOSYS as c_int);
@@ -105,6 +105,14 @@ impl MsgEp {
         }
     }
 
+    /// # Safety
+    ///
+    /// If `buf` is one of rxm's buffers, rxm still has it.
+    pub(super) unsafe fn was_last_to_post(&self, buf: RxmRxBuf) -> bool {
+        // SAFETY: the caller's promise. Buffers change hands, and each points to the endpoint that has it now.
+        self.rx_bufs.borrow().contains(&buf) && unsafe { buf.pointer_to(self.fid) }.is_some()
+    }
+
     /// Pauses the sender, and says whether that is new.
     pub(super) fn pause(&self) -> bool {
         let mut pause = self.pause.borrow_mut();
@@ -115,14 +123,14 @@ impl MsgEp {
             // SAFETY: the lock, and it is not marked as closed.
             unsafe { sockets.of_connection(self.fid) }.inspect(|&fd| sockets.set_paused(fd, true))
         });
-        *pause = Some((socket.flatten()).map_or(Pause::Receives(Vec::new()), Pause::Socket));
+        *pause = Some((socket.flatten()).map_or(Pause::ReceiveBuffers(Vec::new()), Pause::Socket));
         true
     }
 
     pub(super) fn resume(&self) {
         match self.pause.take() {
             Some(Pause::Socket(fd)) => _ = Sockets::with_current(|all| all.set_paused(fd, false)),
-            Some(Pause::Receives(withheld)) => {
+            Some(Pause::ReceiveBuffers(withheld)) => {
                 for (buf, len, desc) in withheld {
                     // SAFETY: only an open one is paused. rxm takes each of these to be posted already.
                     unsafe {
@@ -275,7 +283,7 @@ unsafe extern "C" fn recv(
             // Or what it last held could be taken for an unexpected message.
             (*buf.pkt()).conn_id = u64::MAX;
             hook.state.rx_bufs.borrow_mut().insert(buf);
-            if let Some(Pause::Receives(withheld)) = &mut *hook.state.pause.borrow_mut() {
+            if let Some(Pause::ReceiveBuffers(withheld)) = &mut *hook.state.pause.borrow_mut() {
                 withheld.push((buf, len, desc));
                 return 0;
             }

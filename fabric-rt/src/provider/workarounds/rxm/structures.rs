@@ -204,16 +204,16 @@ impl RxmRxBuf {
         (self.0.wrapping_byte_add(RX_PKT_OFFSET.load(Relaxed))).cast()
     }
 
-    /// The word, if any, that points to `conn`.
+    /// The word, if any, that points to `target`.
     ///
     /// # Safety
     ///
     /// rxm still has the buffer, which was zeroed when it was made.
-    pub(super) unsafe fn pointer_to(self, conn: *mut RxmConn) -> Option<*mut *mut RxmConn> {
+    pub(super) unsafe fn pointer_to<T>(self, target: *mut T) -> Option<*mut *mut T> {
         let count = RX_PKT_OFFSET.load(Relaxed) / size_of::<usize>();
-        let mut words = (0..count).map(|index| self.0.cast::<*mut RxmConn>().wrapping_add(index));
+        let mut words = (0..count).map(|index| self.0.cast::<*mut T>().wrapping_add(index));
         // SAFETY: the caller's promise.
-        words.find(|&word| unsafe { *word } == conn)
+        words.find(|&word| unsafe { *word } == target)
     }
 }
 

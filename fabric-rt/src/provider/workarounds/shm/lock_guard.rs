@@ -221,7 +221,7 @@ impl LockGuard {
 impl Drop for LockGuard {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and no pass outlives it.
-        let _ = unsafe { mm::munmap(self.header.as_ptr().cast(), size_of::<Header>()) };
+        let _ = unsafe { libc::munmap(self.header.as_ptr().cast(), size_of::<Header>()) };
     }
 }
 

@@ -22,7 +22,7 @@ pub(crate) use self::process::Process;
 use super::interpose::DeferredFree;
 use super::layout::{self, Layout};
 use crate::base::address::Address;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result, check};
 use crate::base::fid::Fid;
 
 /// Enough of the file to hold the fields that say where it is mapped, and how long it is.
@@ -51,6 +51,19 @@ struct Entry {
 /// The start and length of an endpoint's mapping, once it has closed and left that to us.
 #[derive(Default)]
 struct KeptMapping(OnceLock<(usize, usize)>);
+
+/// Names a new endpoint. The provider's own name is unique only as far as the process's id is, which a dead
+/// process or another container may have too. Each would take the other's file for a stale one of its own.
+pub(crate) fn make_name_unique(endpoint: &Fid<sys::fid_ep>) -> Result<()> {
+    let random =
+        getrandom::u64().map_err(|error| Error::new(ErrorKind::Other, error.to_string()))?;
+    let mut name = format!("fi_shm://{}:{random}\0", std::process::id()).into_bytes();
+    // SAFETY: the lock; the endpoint is not yet enabled, and the call copies a string of that length.
+    check("fi_setname", unsafe {
+        sys::fi_setname(endpoint.as_ptr(), name.as_mut_ptr().cast(), name.len())
+    })
+    .map(drop)
+}
 
 /// Comes before `peer` is inserted. It must exist, or 1.17 gives its place to the next peer as well.
 pub(crate) fn introduce(own: &Address, peer: &Address) -> Result<()> {
@@ -148,7 +161,7 @@ impl Drop for KeptMapping {
     fn drop(&mut self) {
         if let Some(&(start, len)) = self.0.get() {
             // SAFETY: the provider left this mapping behind, and every endpoint that knew it is closed.
-            let _ = unsafe { rustix::mm::munmap(std::ptr::without_provenance_mut(start), len) };
+            let _ = unsafe { libc::munmap(std::ptr::without_provenance_mut(start), len) };
         }
     }
 }

@@ -81,12 +81,12 @@ impl Tracker {
     /// The thread must hold the domain's lock until then.
     #[inline]
     pub(crate) unsafe fn enter(&self) {
-        CURRENT.set(self.0.as_ref().map_or(ptr::null(), Rc::as_ptr));
+        CURRENT.replace(self.0.as_ref().map_or(ptr::null(), Rc::as_ptr));
     }
 
     #[inline]
     pub(crate) fn leave() {
-        CURRENT.set(ptr::null());
+        CURRENT.replace(ptr::null());
     }
 
     #[inline]

@@ -33,6 +33,7 @@ pub(crate) fn replies(mut input: Input<'_>) {
         space: "job".into(),
         round: 0,
         keeps_roll,
+        is_in_barrier: false,
     };
     let conversation = async {
         let all = pmi.all_gather(vec![1], Duration::from_secs(3600)).await?;

@@ -2,21 +2,18 @@
 
 #[cfg(fuzzing)]
 pub(super) mod fuzzing;
+mod socket;
 
-use std::os::fd::{BorrowedFd, RawFd};
-use std::os::unix::fs::FileTypeExt;
+use std::os::fd::{OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 
-use super::did_not_come;
 use super::relay::{self, Relay, Rounds};
-use crate::job::bootstrap::joining::{Exchange, GAVE_UP, ROUNDS};
-use crate::job::bootstrap::rank_info;
+use super::{REMINDER, did_not_come, exit, remind_of};
+use crate::job::bootstrap::joining::{Exchange, ROUNDS};
 use crate::job::wire;
 use crate::{Error, ErrorKind, Result, background, host_port};
 
@@ -48,6 +45,8 @@ struct Pmi {
     round: u32,
     /// Ranks publish their arrival. Names are optional in PMI, so only MPICH's launcher is asked.
     keeps_roll: bool,
+    /// It has entered a barrier, and has not heard that all have.
+    is_in_barrier: bool,
 }
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -64,9 +63,9 @@ pub(super) async fn start(server: Server, limit: Duration) -> Result<(usize, usi
     let (sender, place) = oneshot::channel();
     background::detach(async move {
         match Pmi::open(server, limit).await {
-            Ok(pmi) => {
+            Ok((pmi, socket)) => {
                 let _ = sender.send(Ok((pmi.rank, pmi.size)));
-                pmi.serve(rounds, limit).await;
+                pmi.serve(socket, rounds, limit).await;
             }
             Err(error) => _ = sender.send(Err(error)),
         }
@@ -77,15 +76,15 @@ pub(super) async fn start(server: Server, limit: Duration) -> Result<(usize, usi
 }
 
 impl Pmi {
-    async fn open(server: Server, limit: Duration) -> Result<Self> {
+    async fn open(server: Server, limit: Duration) -> Result<(Self, OwnedFd)> {
         static IS_TAKEN: AtomicBool = AtomicBool::new(false);
         if IS_TAKEN.swap(true, Ordering::Relaxed) {
-            let cause = "the launcher serves a process only once; clone the first group, or make \
-                         another with join_with";
+            let cause =
+                "the launcher serves a process only once; clone or duplicate the first group";
             return Err(Error::new(ErrorKind::InvalidInput, cause));
         }
         let opening = async {
-            let mut pmi = Self::connect(server).await?;
+            let (mut pmi, socket) = Self::connect(server).await?;
             pmi.ask(
                 "cmd=init pmi_version=1 pmi_subversion=1",
                 "response_to_init",
@@ -93,22 +92,22 @@ impl Pmi {
             .await?;
             let reply = pmi.ask("cmd=get_my_kvsname", "my_kvsname").await?;
             pmi.space = reply.field("kvsname")?.to_owned();
-            Ok(pmi)
+            Ok((pmi, socket))
         };
         background::within(limit, ANSWER, opening).await
     }
 
     /// Takes part in every round even if the rank gives up, because the launcher would not tell the
     /// others, and they would wait.
-    async fn serve(mut self, mut rounds: Rounds, limit: Duration) {
-        let gave_up = || rank_info::failure(&Error::new(ErrorKind::ConnectionLost, GAVE_UP));
+    async fn serve(mut self, socket: OwnedFd, mut rounds: Rounds, limit: Duration) {
+        let mut socket = Some(socket);
         for round in 1..=ROUNDS {
-            let own = rounds.rank_infos.recv().await.unwrap_or_else(gave_up);
-            let mut outcome = self.all_gather(own, limit).await;
-            if round == ROUNDS && outcome.is_ok() {
-                outcome = self.finish(limit).await.and(outcome);
-            }
+            let own = rounds.next_or_giving_up().await;
+            let outcome = self.all_gather(own, limit).await;
             let has_failed = outcome.is_err();
+            if let Some(socket) = socket.take_if(|_| round == ROUNDS && !has_failed) {
+                exit::at_exit(|ends_job| _ = socket::say_farewell(socket, ends_job));
+            }
             let _ = rounds.outcomes.send(outcome);
             if has_failed {
                 return;
@@ -116,40 +115,42 @@ impl Pmi {
         }
     }
 
-    /// Tells the launcher that it is needed no more, so that it does not take the exit for a crash.
-    async fn finish(&mut self, limit: Duration) -> Result<()> {
-        let reply = self.ask("cmd=finalize", "finalize_ack");
-        background::within(limit, ANSWER, reply).await?;
-        Ok(())
-    }
-
-    async fn connect(server: Server) -> Result<Self> {
-        let new = |stream: Box<dyn Stream>, rank, size| Self {
-            rank,
-            size,
-            stream: BufReader::new(stream),
-            space: String::new(),
-            round: 0,
-            keeps_roll: std::env::var_os("MPI_LOCALNRANKS").is_some(),
+    async fn connect(server: Server) -> Result<(Self, OwnedFd)> {
+        let new = |socket: &OwnedFd, rank, size| {
+            Result::Ok(Self {
+                rank,
+                size,
+                stream: BufReader::new(socket::stream(socket)?),
+                space: String::new(),
+                round: 0,
+                keeps_roll: std::env::var_os("MPI_LOCALNRANKS").is_some(),
+                is_in_barrier: false,
+            })
         };
         match server {
             Server::Inherited {
                 descriptor,
                 rank,
                 size,
-            } => Ok(new(Box::new(adopt(descriptor)?), rank, size)),
+            } => {
+                let socket = socket::adopt(descriptor)?;
+                Ok((new(&socket, rank, size)?, socket))
+            }
             Server::Listening { address, id } => {
                 let connecting =
                     async { host_port::connect(&host_port::resolve(&address).await?).await };
-                let stream = connecting.await;
-                let stream = stream.map_err(|error| wire::about("PMI_PORT", &error))?;
-                let mut pmi = new(Box::new(stream), 0, 0);
+                let socket = connecting
+                    .await
+                    .map_err(|error| wire::about("PMI_PORT", &error))?
+                    .into_std()?
+                    .into();
+                let mut pmi = new(&socket, 0, 0)?;
                 pmi.ask(&format!("cmd=initack pmiid={id}"), "initack")
                     .await?;
                 pmi.size = pmi.expect("set").await?.number("size")?;
                 pmi.rank = pmi.expect("set").await?.number("rank")?;
                 pmi.expect("set").await?.field("debug")?;
-                Ok(pmi)
+                Ok((pmi, socket))
             }
         }
     }
@@ -192,7 +193,19 @@ impl Pmi {
             self.say(&publish).await?;
             self.keeps_roll = self.hear().await?.expect("publish_result").is_ok();
         }
-        self.ask("cmd=barrier_in", "barrier_out").await?;
+        self.say("cmd=barrier_in").await?;
+        self.is_in_barrier = true;
+        while self.is_in_barrier {
+            if background::enter(|| tokio::time::timeout(REMINDER, self.stream.fill_buf()))?
+                .await
+                .is_ok()
+            {
+                self.expect("barrier_out").await?;
+                self.is_in_barrier = false;
+            } else if self.keeps_roll && self.rank == 0 {
+                remind_of(&self.call_roll().await?);
+            }
+        }
         Ok(())
     }
 
@@ -202,7 +215,10 @@ impl Pmi {
         for rank in 0..self.size {
             let lookup = format!("cmd=lookup_name {}", self.service(rank));
             self.say(&lookup).await?;
-            let reply = self.hear().await?;
+            let mut reply = self.hear().await?;
+            if reply.field("cmd")? == "barrier_out" {
+                (reply, self.is_in_barrier) = (self.hear().await?, false);
+            }
             if reply.field("cmd")? != "lookup_result" {
                 return Err(reply.unexpected("lookup_result"));
             }
@@ -286,36 +302,6 @@ impl Reply {
             "the launcher said {line:?} over PMI, where {wanted} was due"
         ))
     }
-}
-
-/// Duplicates the socket that the launcher left open. The original stays open, being nobody's to close,
-/// but is kept from the programs that this one starts.
-#[allow(unsafe_code)]
-fn adopt(descriptor: RawFd) -> Result<UnixStream> {
-    let not_inherited = || {
-        let cause = format!(
-            "PMI_FD is {descriptor}, which is no open socket from the launcher; a wrapper between the \
-             launcher and this program must leave it open, or use `mpiexec -pmi-port`"
-        );
-        Error::new(ErrorKind::InvalidInput, cause)
-    };
-    let file = std::fs::metadata(format!("/proc/self/fd/{descriptor}"));
-    if !file.is_ok_and(|file| file.file_type().is_socket()) {
-        return Err(not_inherited());
-    }
-    // SAFETY: it was open a moment ago, and the launcher opened it for this process's PMI client to
-    // use until the process ends. It is borrowed only to be marked and duplicated.
-    let original = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    // A rank's child has the variable without the socket, and may have reused the number for its own.
-    let flags = fcntl_getfd(original).map_err(std::io::Error::from)?;
-    if flags.contains(FdFlags::CLOEXEC) {
-        return Err(not_inherited());
-    }
-    fcntl_setfd(original, FdFlags::CLOEXEC).map_err(std::io::Error::from)?;
-    let duplicate = original.try_clone_to_owned()?;
-    let socket = std::os::unix::net::UnixStream::from(duplicate);
-    socket.set_nonblocking(true)?;
-    Ok(UnixStream::from_std(socket)?)
 }
 
 #[cfg(test)]

@@ -7,9 +7,12 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use super::{Entry, LONGEST_ENTRY, LONGEST_PAUSE, RendezvousPoint, decode_answer, read_frame};
+use super::{
+    Entry, LONGEST_ENTRY, LONGEST_PAUSE, Lookup, RendezvousPoint, decode_answer, read_frame,
+};
 use crate::job::bootstrap::joining::Exchange;
 use crate::job::bootstrap::launch::identity::JOB_ID_VARIABLE;
+use crate::job::bootstrap::launch::torch_store::TorchStore;
 use crate::job::wire;
 use crate::{Error, ErrorKind, Result, background, host_port};
 
@@ -32,13 +35,13 @@ impl RendezvousPoint {
         size: usize,
         limit: Duration,
     ) -> Result<Client> {
-        let address = self.address.clone();
+        let (address, point) = (self.address.clone(), self.clone());
         let connecting = async move {
             let mut latest = Error::new(ErrorKind::TimedOut, "there was no answer");
             let attempts = async {
-                let mut pause = Duration::from_millis(2);
+                let (mut pause, mut store) = (Duration::from_millis(2), None);
                 loop {
-                    match connect(&address).await {
+                    match point.attempt(&mut store).await {
                         Err(error) if error.kind() != ErrorKind::InvalidInput => latest = error,
                         outcome => return outcome.map_err(|error| wire::about(&address, &error)),
                     }
@@ -58,6 +61,17 @@ impl RendezvousPoint {
             rank,
             size,
         })
+    }
+
+    async fn attempt(&self, store: &mut Option<TorchStore>) -> Result<TcpStream> {
+        if self.lookup != Lookup::TorchStore {
+            return connect(&self.address).await;
+        }
+        let store = match store {
+            Some(store) => store,
+            None => store.insert(TorchStore::connect(&self.address).await?),
+        };
+        connect(&self.at_port(store.port().await?)).await
     }
 
     /// Tells whoever listens at `addresses` that there is a second rank 0, and gives the answer if that
@@ -108,7 +122,7 @@ impl Exchange for Client {
                 Err(_) => background::within(limit, "its answer, though overdue,", asking).await,
             }
         };
-        let RendezvousPoint { address, job } = &self.point;
+        let RendezvousPoint { address, job, .. } = &self.point;
         let about_host = |error| wire::about(format_args!("rank 0 at {address}"), &error);
         match outcome.map_err(about_host)? {
             Err(refusal) if refusal.kind() == ErrorKind::InvalidData => {

@@ -30,7 +30,27 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct RendezvousPoint {
     pub(crate) address: String,
+    pub(crate) lookup: Lookup,
     pub(crate) job: JobIdentity,
+}
+
+/// How the address leads to rank 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lookup {
+    Direct,
+    /// Its host is the name of a Slurm node.
+    SlurmNode,
+    /// Its port is that of torchrun's store, which has rank 0's.
+    TorchStore,
+}
+
+impl RendezvousPoint {
+    fn at_port(&self, port: u16) -> String {
+        format!(
+            "{}:{port}",
+            self.address.rsplit_once(':').map_or("", |(host, _)| host)
+        )
+    }
 }
 
 /// What a client sends in each round.

@@ -15,13 +15,14 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Entry, LONGEST_PAUSE, RendezvousPoint, encode_answer};
+use super::{Entry, LONGEST_PAUSE, Lookup, RendezvousPoint, encode_answer};
 use crate::background::{self, Task};
 use crate::job::bootstrap::joining::{Exchange, ROUNDS};
-use crate::job::bootstrap::launch::did_not_come;
 use crate::job::bootstrap::launch::environment::RENDEZVOUS_VARIABLE;
 use crate::job::bootstrap::launch::identity::JobIdentity;
 use crate::job::bootstrap::launch::relay::{self, Relay, Rounds};
+use crate::job::bootstrap::launch::torch_store::TorchStore;
+use crate::job::bootstrap::launch::{REMINDER, did_not_come, remind_of};
 use crate::job::wire;
 use crate::{Error, ErrorKind, Result, host_port};
 
@@ -66,7 +67,7 @@ enum Arrival {
 
 impl RendezvousPoint {
     pub(in super::super) async fn host(self, size: usize, limit: Duration) -> Result<Host> {
-        let listener = self.open_port(size).await.map_err(|error| {
+        let listener = self.open(size, limit).await.map_err(|error| {
             let remedy = format!("{RENDEZVOUS_VARIABLE} can name another HOST:PORT");
             let subject = format!("rank 0 cannot listen at {}", self.address);
             wire::about(subject, &error).with_hint(&remedy)
@@ -88,6 +89,25 @@ impl RendezvousPoint {
             listener,
             _task: background::spawn(server.serve(rounds))?,
         })
+    }
+
+    async fn open(&self, size: usize, limit: Duration) -> Result<TcpListener> {
+        if self.lookup != Lookup::TorchStore {
+            return self.open_port(size).await;
+        }
+        let listener = Self {
+            address: self.at_port(0),
+            ..self.clone()
+        }
+        .open_port(size)
+        .await?;
+        let (store, port) = (self.address.clone(), listener.local_addr()?.port());
+        let publish =
+            background::spawn(
+                async move { TorchStore::connect(&store).await?.set_port(port).await },
+            )?;
+        background::within(limit, "the answer of torchrun's store", publish).await??;
+        Ok(listener)
     }
 
     /// If another job's rank 0 is at the address, this job's ranks are going to it, so it is told.
@@ -171,7 +191,7 @@ impl Server {
         // The limit runs from when rank 0 has its own rank info.
         let mut deadline = None;
         let pause = LONGEST_PAUSE.min(self.limit / (2 * OPEN_PAUSES));
-        let mut pause_end = Instant::now() + pause;
+        let (mut pause_end, mut reminder) = (Instant::now() + pause, Instant::now() + REMINDER);
         while missing > 0 || is_last && failure.is_none() && self.pauses_left > 0 {
             let has_room = self.arrivals.len() < size + MOST_STRANGERS;
             tokio::select! {
@@ -212,6 +232,10 @@ impl Server {
                 () = sleep_until(pause_end), if self.pauses_left > 0 => {
                     self.pauses_left -= 1;
                     pause_end = Instant::now() + pause;
+                }
+                () = sleep_until(reminder) => {
+                    remind_of(&missing_in(&all));
+                    reminder = Instant::now() + REMINDER;
                 }
                 Some(()) = async { sleep_until(deadline?).await; Some(()) }, if missing > 0 => {
                     return Err(failure.unwrap_or_else(|| self.absences(&all)));
@@ -258,8 +282,7 @@ impl Server {
     }
 
     fn absences(&self, all: &[Option<Vec<u8>>]) -> Error {
-        let missing = Vec::from_iter((0..all.len()).filter(|&rank| all[rank].is_none()));
-        let error = did_not_come(&missing, self.limit);
+        let error = did_not_come(&missing_in(all), self.limit);
         match self.has_refused_a_rank {
             true => error.with_hint(&format!("a rank was refused for not being of {}", self.job)),
             false => error,
@@ -284,6 +307,10 @@ impl Listener {
     fn lock(&self) -> MutexGuard<'_, Option<TcpListener>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn missing_in(all: &[Option<Vec<u8>>]) -> Vec<usize> {
+    (0..all.len()).filter(|&rank| all[rank].is_none()).collect()
 }
 
 async fn leads_here(addresses: &[SocketAddr]) -> Result<bool> {
