@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use fabric_async::net::FabricStream;
+use fabric_async::net::{FabricListener, FabricStream};
+use metrics_exporter_prometheus::PrometheusBuilder;
 use rustix::process::Signal;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::process::{Process, command, example, in_time, run};
@@ -30,6 +31,33 @@ async fn without_arguments_it_prints_the_metrics() {
         output.contains("fabric_streams_open{transport=\"local\"} 2"),
         "{output}"
     );
+}
+
+/// No other test of this program has a recorder, or a plain client of its own listener.
+#[tokio::test]
+async fn a_plain_client_is_counted_until_both_halves_are_gone() -> anyhow::Result<()> {
+    let exporter = PrometheusBuilder::new().install_recorder()?;
+    let shows = |name, value| {
+        (exporter.render()).contains(&format!(
+            "fabric_stream{name}{{transport=\"plain\"}} {value}\n"
+        ))
+    };
+    in_time(async {
+        let builder = FabricListener::builder().plain_tcp(Duration::from_secs(3600));
+        let listener = builder.bind("127.0.0.1:0").await?;
+        let mut client = TcpStream::connect(listener.local_addr()?).await?;
+        client.write_all(b"hello").await?;
+        let (mut reader, mut writer) = listener.accept().await?.0.into_split();
+        reader.read_exact(&mut [0; 5]).await?;
+        writer.write_all(b"hi").await?;
+        drop(writer);
+        assert!(shows("_read_bytes_total", 5) && shows("_written_bytes_total", 2));
+        assert!(shows("s_open", 1));
+        drop(reader);
+        assert!(shows("s_open", 0));
+        Ok(())
+    })
+    .await
 }
 
 #[tokio::test]

@@ -60,7 +60,9 @@ mod axum {
                 match Self::accept(self).await.map_err(crate::Error::from) {
                     Ok(accepted) => return accepted,
                     // axum has no way to hear of it, and trying again would spin.
-                    Err(error) if error.kind() == ErrorKind::Closed => {
+                    Err(error)
+                        if matches!(error.kind(), ErrorKind::Closed | ErrorKind::Unsupported) =>
+                    {
                         tracing::error!(%error, "no more clients can be accepted");
                         return std::future::pending().await;
                     }

@@ -162,10 +162,10 @@ impl OwnedReadHalf {
         *self.unread_mut() = match self.source.get_mut()? {
             _ if has_unread => return Poll::Ready(Ok(())),
             Either::Pipe(reader) => ready!(reader.poll_chunk(cx, &mut ReadBuf::new(&mut [])))?,
-            Either::Plain(PlainReader { socket, .. }) => {
+            Either::Plain(plain) => {
                 let mut room = [std::mem::MaybeUninit::uninit(); PLAIN_CHUNK];
                 let mut room = ReadBuf::uninit(&mut room);
-                ready!(Pin::new(socket).poll_read(cx, &mut room))?;
+                ready!(plain.poll_read(cx, &mut room))?;
                 (!room.filled().is_empty()).then(|| room.filled().to_vec().into())
             }
         };
@@ -183,7 +183,7 @@ impl AsyncRead for OwnedReadHalf {
         let has_unread = self.unread_mut().is_some();
         match self.source.get_mut()? {
             _ if has_unread => {}
-            Either::Plain(plain) => return Pin::new(&mut plain.socket).poll_read(cx, buffer),
+            Either::Plain(plain) => return plain.poll_read(cx, buffer),
             Either::Pipe(reader) => match ready!(reader.poll_chunk(cx, buffer))? {
                 None => return Poll::Ready(Ok(())),
                 chunk => *self.unread_mut() = chunk,
@@ -251,14 +251,11 @@ impl Drop for OwnedWriteHalf {
 impl AsyncWrite for OwnedWriteHalf {
     #[inline]
     fn poll_write(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        match self.sink.get_mut()? {
-            Either::Pipe(writer) => writer.poll_write(cx, &[IoSlice::new(bytes)]),
-            Either::Plain(plain) => plain.for_writing().poll_write(cx, bytes),
-        }
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
 
     #[inline]
@@ -269,7 +266,7 @@ impl AsyncWrite for OwnedWriteHalf {
     ) -> Poll<io::Result<usize>> {
         match self.sink.get_mut()? {
             Either::Pipe(writer) => writer.poll_write(cx, slices),
-            Either::Plain(plain) => plain.for_writing().poll_write_vectored(cx, slices),
+            Either::Plain(plain) => plain.poll_write(cx, slices),
         }
     }
 

@@ -137,7 +137,8 @@ impl FabricListener {
     ///
     /// # Errors
     ///
-    /// Returns `InvalidInput` if the socket is not listening, or if an environment variable is invalid.
+    /// Returns `InvalidInput` if the socket is not listening, or if an environment variable is invalid. It also
+    /// fails if a variable requires a provider that is missing.
     pub fn from_std(listener: std::net::TcpListener) -> io::Result<Self> {
         Self::builder().listen_on(listener)
     }
@@ -358,11 +359,12 @@ impl FabricListenerBuilder {
     /// Creates a listener with these settings from a TCP socket that is already listening. Use this method
     /// for socket activation, or to set socket options yourself. The socket does not need to be non-blocking.
     ///
+    /// If the settings require a provider, this call blocks while it checks that the provider exists.
+    ///
     /// # Errors
     ///
     /// Returns `InvalidInput` if the socket is not listening, or if a setting or an environment variable is
-    /// invalid. This method does not check that a required provider exists. If the provider is missing, each
-    /// client's handshake fails instead.
+    /// invalid. It also fails if a required provider is missing.
     pub fn listen_on(&self, listener: std::net::TcpListener) -> io::Result<FabricListener> {
         let start = || {
             if !rustix::net::sockopt::socket_acceptconn(&listener).map_err(io::Error::from)? {
@@ -373,7 +375,9 @@ impl FabricListenerBuilder {
             }
             listener.set_nonblocking(true)?;
             let listener = background::enter(|| TcpListener::from_std(listener))??;
-            self.start(self.options.resolve()?, listener, false)
+            let settings = self.options.resolve()?;
+            settings.choice.check_blocking()?;
+            self.start(settings, listener, false)
         };
         Ok(start().during("take over a listening socket")?)
     }

@@ -107,7 +107,18 @@ impl OpenStream {
         }
     }
 
-    /// Streams report now and then, so that no counter is shared on the path of a message.
+    /// For a plain stream, whose every read and write is a system call anyway.
+    pub(super) fn count_written(&self, len: usize) {
+        #[cfg(feature = "metrics")]
+        self.handles.1[0].increment(len as u64);
+    }
+
+    pub(super) fn count_read(&self, len: usize) {
+        #[cfg(feature = "metrics")]
+        self.handles.1[1].increment(len as u64);
+    }
+
+    /// Other streams report now and then, so that no counter is shared on the path of a message.
     pub(super) fn report(&mut self, totals: Totals) {
         let before = std::mem::replace(&mut self.reported, totals);
         #[cfg(feature = "metrics")]

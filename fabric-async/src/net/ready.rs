@@ -5,9 +5,11 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BufMut};
 use tokio::io::{Interest, ReadBuf, Ready};
+use tokio::task::coop;
 
 use super::half::Either;
 use super::proto::machine::Side;
+use super::transport::plain::PlainReader;
 use super::{FabricStream, OwnedReadHalf, OwnedWriteHalf};
 
 macro_rules! read_methods {
@@ -87,8 +89,8 @@ macro_rules! read_methods {
         pub fn try_read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
             let half = &(*self)$(.$path)?;
             match half.bare_socket()? {
-                Some(socket) => socket.try_read_vectored(buffers),
-                None => half.try_consume(|bytes| bytes.read_vectored(buffers)),
+                Some(plain) => plain.count(plain.socket.try_read_vectored(buffers)),
+                None => half.try_consume(0, |bytes| bytes.read_vectored(buffers)),
             }
         }
 
@@ -103,8 +105,8 @@ macro_rules! read_methods {
         pub fn try_read_buf(&self, buffer: &mut impl BufMut) -> io::Result<usize> {
             let half = &(*self)$(.$path)?;
             match half.bare_socket()? {
-                Some(socket) => socket.try_read_buf(buffer),
-                None => half.try_consume(|bytes| {
+                Some(plain) => plain.count(plain.socket.try_read_buf(buffer)),
+                None => half.try_consume(0, |bytes| {
                     let len = bytes.len().min(buffer.remaining_mut());
                     buffer.put(Buf::take(bytes, len));
                     Ok(len)
@@ -141,12 +143,12 @@ macro_rules! read_methods {
         /// This method is cancel safe. It removes no bytes from the stream.
         pub async fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
             let half = &(*self)$(.$path)?;
-            if let Some(socket) = half.bare_socket()? {
-                return socket.peek(buffer).await;
-            }
             loop {
+                if let Some(plain) = half.bare_socket()? {
+                    return plain.socket.as_ref().peek(buffer).await;
+                }
                 self.readable().await?;
-                match half.try_consume(|bytes| Read::read(&mut &**bytes, buffer)) {
+                match half.try_consume(buffer.len(), |bytes| Read::read(&mut &**bytes, buffer)) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                     peeked => return peeked,
                 }
@@ -296,7 +298,10 @@ impl OwnedReadHalf {
             false => Ready::EMPTY,
         };
         match self.source.get()? {
-            Either::Plain(_) if buffered().is_readable() => Ok(Ready::READABLE),
+            Either::Plain(_) if buffered().is_readable() => {
+                coop::consume_budget().await;
+                Ok(Ready::READABLE)
+            }
             Either::Plain(plain) => plain.socket.ready(interest).await,
             Either::Pipe(reader) => {
                 let pipe = reader.pipe();
@@ -308,15 +313,20 @@ impl OwnedReadHalf {
     }
 
     /// A plain client's socket, unless bytes that were taken from it come first.
-    fn bare_socket(&self) -> io::Result<Option<&tokio::net::TcpStream>> {
+    fn bare_socket(&self) -> io::Result<Option<&PlainReader>> {
         Ok(match self.source.get()? {
-            Either::Plain(plain) if self.unread().is_none() => Some(plain.socket.as_ref()),
+            Either::Plain(plain) if self.unread().is_none() => Some(plain),
             _ => None,
         })
     }
 
-    /// Lends `read` the next bytes, and consumes those that it passes over.
-    fn try_consume(&self, read: impl FnOnce(&mut &[u8]) -> io::Result<usize>) -> io::Result<usize> {
+    /// Lends `read` the next bytes, and consumes those that it passes over. They are at least `wanted`, if so
+    /// many have arrived.
+    fn try_consume(
+        &self,
+        wanted: usize,
+        read: impl FnOnce(&mut &[u8]) -> io::Result<usize>,
+    ) -> io::Result<usize> {
         let _postponed = crate::process::postpone_wakes();
         let mut unread = self.unread();
         if unread.is_none() {
@@ -325,6 +335,12 @@ impl OwnedReadHalf {
                 Either::Plain(_) => None,
             };
             *unread = chunk.ok_or(io::ErrorKind::WouldBlock)??;
+        }
+        if let Some(chunk) = unread.as_mut().filter(|chunk| chunk.len() < wanted) {
+            let more = self.take_arrived(wanted - chunk.len())?;
+            if !more.is_empty() {
+                *chunk = [&chunk[..], &more].concat().into();
+            }
         }
         let mut rest = unread.as_deref().unwrap_or_default();
         let (count, left) = (read(&mut rest), rest.len());
@@ -336,12 +352,35 @@ impl OwnedReadHalf {
         count
     }
 
-    fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        match self.source.get()? {
-            _ if self.unread().is_some() => Poll::Ready(Ok(())),
-            Either::Pipe(reader) => reader.pipe().poll_ready(cx, Side::Reader).map(Ok),
-            Either::Plain(plain) => plain.socket.as_ref().poll_read_ready(cx),
+    /// About `len` more bytes, if they have arrived. The end of the stream or its failure is left for a later read.
+    fn take_arrived(&self, len: usize) -> io::Result<Vec<u8>> {
+        let pipe = match self.source.get()? {
+            Either::Pipe(reader) => reader.pipe(),
+            Either::Plain(plain) => return plain.take_arrived(len),
+        };
+        let mut arrived = Vec::new();
+        while arrived.len() < len
+            && let Some(Ok(Some(chunk))) = pipe.try_read()
+        {
+            arrived.extend_from_slice(&chunk);
         }
+        Ok(arrived)
+    }
+
+    fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let source = self.source.get()?;
+        if self.unread().is_none() {
+            let polled = match source {
+                Either::Pipe(reader) => reader.pipe().poll_ready(cx, Side::Reader).map(Ok),
+                Either::Plain(plain) => plain.socket.as_ref().poll_read_ready(cx),
+            };
+            // Another thread may just have moved the bytes from the pipe to the buffer.
+            if polled.is_ready() || self.unread().is_none() {
+                return polled;
+            }
+        }
+        ready!(coop::poll_proceed(cx)).made_progress();
+        Poll::Ready(Ok(()))
     }
 
     fn poll_peek_into(
@@ -350,11 +389,11 @@ impl OwnedReadHalf {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<usize>> {
         loop {
-            if let Some(socket) = self.bare_socket()? {
-                return socket.poll_peek(cx, buffer);
+            if let Some(plain) = self.bare_socket()? {
+                return plain.socket.as_ref().poll_peek(cx, buffer);
             }
             ready!(self.poll_readable(cx))?;
-            let peeked = self.try_consume(|bytes| {
+            let peeked = self.try_consume(buffer.remaining(), |bytes| {
                 let len = bytes.len().min(buffer.remaining());
                 buffer.put_slice(&bytes[..len]);
                 Ok(len)

@@ -244,7 +244,7 @@ impl FabricStream {
             socket.peer_addr()?,
             Reach::Plain,
         );
-        let (reader, writer) = plain::split(socket);
+        let (reader, writer) = plain::split(socket, unread.len());
         Ok(Self {
             reader: OwnedReadHalf::new(link.clone(), Either::Plain(reader), unread),
             writer: OwnedWriteHalf::new(link, Either::Plain(writer)),

@@ -142,6 +142,17 @@ impl Choice {
         Ok(())
     }
 
+    /// The same for a caller that cannot await. It blocks meanwhile.
+    pub(in crate::net) fn check_blocking(&self) -> Result<()> {
+        let name = match &self.only {
+            Only::Provider(name) => Some(name.as_str()),
+            Only::TheBest if self.requires_rdma => None,
+            _ => return Ok(()),
+        };
+        let listed = discover(name, self.interface.as_deref());
+        self.choose(listed, Vec::new()).map(drop)
+    }
+
     pub(super) fn allows_only_socket(&self) -> bool {
         matches!(self.only, Only::Socket)
     }
@@ -226,6 +237,11 @@ impl Choice {
             }
             Only::Socket => Ok(Vec::new()),
         };
+        self.choose(listed, given)
+    }
+
+    /// The candidates among the `listed` providers, which are those of the `given` domains if there are any.
+    fn choose(&self, listed: Result<Vec<Provider>>, given: Vec<Domain>) -> Result<Vec<Candidate>> {
         let listed = listed.map_err(|error| self.blame_environment(error));
         let providers = match listed {
             Err(error) if self.allows_socket() => {
@@ -271,7 +287,7 @@ impl Choice {
                 && !provider.is_host_local()
                 && provider.endpoint_kind() == EndpointKind::Reliable,
             is_last_resort: is_last_resort(&provider),
-            is_placed: interface.is_some() && !matches!(self.only, Only::Domains(_)),
+            is_placed: self.interface.is_some() && !matches!(self.only, Only::Domains(_)),
             provider,
             domain,
         };
@@ -517,6 +533,14 @@ async fn list(name: Option<&str>, interface: Option<&str>) -> Result<Vec<Provide
     if let Some(known) = lists.get(&key) {
         return Ok(known.clone());
     }
+    let [name, interface] = key.clone();
+    let found = crate::background::unblock(move || discover(name.as_deref(), interface.as_deref()));
+    let found = found.await??;
+    Ok(lists.entry(key).or_insert(found).clone())
+}
+
+/// It blocks while libfabric is loaded and asked.
+fn discover(name: Option<&str>, interface: Option<&str>) -> Result<Vec<Provider>> {
     let mut builder = Domain::builder().capabilities(Capabilities::MSG);
     if let Some(name) = name {
         builder = builder.provider(name);
@@ -524,11 +548,9 @@ async fn list(name: Option<&str>, interface: Option<&str>) -> Result<Vec<Provide
     if let Some(interface) = interface.filter(|_| name != Some(host::PROVIDER)) {
         builder = builder.interface(interface);
     }
-    let found = crate::background::unblock(move || match builder.providers()? {
+    match builder.providers()? {
         // Its error lists what there is instead.
         none if none.is_empty() => builder.build().map(|_| none),
         found => Ok(found),
-    });
-    let found = found.await??;
-    Ok(lists.entry(key).or_insert(found).clone())
+    }
 }

@@ -49,10 +49,20 @@ pub(in crate::net) async fn connect(text: String, settings: Settings) -> Result<
             outcome => return outcome,
         }
     }
-    // Before connecting, because loading libfabric is slow and servers drop a silent client.
-    let candidates = settings.choice.candidates().await?;
-    let client = Client::connect(&addresses, settings).await?;
-    client.offer(candidates, false).await
+    let mut may_retry = settings.choice.allows_socket();
+    loop {
+        // Before connecting, because loading libfabric is slow and servers drop a silent client.
+        let candidates = settings.choice.candidates().await?;
+        let client = Client::connect(&addresses, settings.clone()).await?;
+        may_retry &= lock(&FAILED_PATHS).has_any_to(client.ends.peer);
+        match client.offer(candidates, false).await {
+            // The second offer leaves nothing out.
+            Err(error) if may_retry && error.kind() == ErrorKind::ConnectionRefused => {
+                may_retry = false;
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 /// It must run in the background.
@@ -180,6 +190,10 @@ impl Client {
                     );
                 }
                 Step::Refuse(reason) => {
+                    // The server may have been restarted to require a provider that was left out.
+                    if let Some(Fallback::Remembered) = fallback {
+                        lock(&FAILED_PATHS).remove_all_to(peer);
+                    }
                     return Err(Error::new(ErrorKind::ConnectionRefused, reason));
                 }
                 _ => return Err(wire::out_of_order()),

@@ -53,6 +53,15 @@ impl FailedPaths {
         self.0.contains_key(path)
     }
 
+    pub(super) fn has_any_to(&self, server: SocketAddr) -> bool {
+        let first = self.0.range((server, String::new())..).next();
+        first.is_some_and(|((other, _), _)| *other == server)
+    }
+
+    pub(super) fn remove_all_to(&mut self, server: SocketAddr) {
+        self.0.retain(|(other, _), _| *other != server);
+    }
+
     pub(super) fn add(&mut self, path: Path, now: Instant) {
         self.0
             .retain(|_, failure| now < failure.retry_at + 4 * LONGEST_PAUSE);

@@ -50,6 +50,11 @@ impl PassiveEndpoint {
         })
     }
 
+    /// Whether its domain has not been shut down.
+    pub(super) fn is_running(&self) -> bool {
+        fabric_rt::internal::is_running(&self.domain)
+    }
+
     pub(super) fn invite(&self, token: u64) -> Invitation {
         fabric_rt::internal::leave_to_thread(&self.domain);
         let (sender, connection) = oneshot::channel();

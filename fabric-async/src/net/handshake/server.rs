@@ -137,6 +137,7 @@ impl Server {
             return Ok(Station::SharedEndpoint(shared));
         }
         let mut passives = self.passives.lock().await;
+        passives.retain(|(_, passive)| passive.is_running());
         if let Some((_, passive)) = passives.iter().find(|(other, _)| *other == site) {
             return Ok(Station::PassiveEndpoint(Arc::clone(passive)));
         }

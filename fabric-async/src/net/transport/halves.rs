@@ -354,10 +354,15 @@ impl Half {
         attempt: impl FnOnce(&mut State) -> Option<T>,
     ) -> std::result::Result<T, u32> {
         let (pipe, side) = (&*self.pipe, self.side as usize);
-        // Without its waker, a task that finds its own frame is not polled again for nothing.
+        // Without its waker, a reader that finds its own frame is not polled again for nothing. A writer's
+        // stays, since a flush can succeed while a write still waits.
+        let is_reader = matches!(self.side, Side::Reader);
         let (outcome, _waker) = pipe.update(|state| {
             let seen = pipe.news[side].load(Ordering::Relaxed);
-            (attempt(state).ok_or(seen), state.wakers[side].take())
+            (
+                attempt(state).ok_or(seen),
+                state.wakers[side].take_if(|_| is_reader),
+            )
         });
         if outcome.is_ok() {
             self.stop_waiting();

@@ -23,6 +23,10 @@ impl Pipe {
 
     pub(crate) fn try_write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let written = self.update(|state| {
+            // The caller may never await readiness, which would collect the sends that have finished.
+            if state.machine.is_congested() {
+                state.machine.use_carrier(|carrier| carrier.tidy());
+            }
             state
                 .machine
                 .write_readiness()

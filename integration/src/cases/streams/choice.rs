@@ -25,6 +25,7 @@ cases! {
 
 cases_apart! {
     tcp, on_the_near_host => [two_hosts_choose_tcp],
+    tcp, alone => [a_shared_domain_that_is_shut_down_is_replaced],
     socket, without_the_library => [without_the_library_streams_stay_on_their_one_port],
     local, alone => [a_stream_or_group_on_one_host_leaves_libfabric_unloaded, a_client_that_is_refused_local_offers_the_rest],
     local, without_the_library => [a_stream_or_group_on_one_host_needs_no_libfabric],
@@ -34,6 +35,16 @@ cases_apart! {
 async fn without_the_library(row: Row, case: &str) -> Outcome {
     let setting = format!("{LIBRARY_VARIABLE}=libfabric-absent.so");
     Child::launch(row, case, &["env", &setting])?.finish().await
+}
+
+async fn a_shared_domain_that_is_shut_down_is_replaced(row: Row) -> Outcome {
+    let listener = any_server().provider("tcp").bind(row.any_port()).await?;
+    for _ in 0..2 {
+        let (mut a, mut b) = connect_pair(&listener, &any_client()).await?;
+        exchange(&mut a, &mut b).await?;
+        b.link().peer()?.domain().shutdown().await;
+    }
+    Ok(())
 }
 
 fn any_server() -> FabricListenerBuilder {

@@ -16,6 +16,7 @@ super::apart::cases_apart! {
     tcp, with_hosts => [
         a_service_address_keeps_the_fabric,
         with_one_open_port_only_the_first_stream_waits,
+        a_failed_path_is_tried_again_once_the_server_requires_it,
         a_further_port_can_be_fixed_and_advertised,
         a_proxy_is_bypassed_only_if_both_sides_ask,
         a_slow_link_carries_bulk_and_small_messages_together,
@@ -98,6 +99,11 @@ async fn a_pod(_: Row) -> Outcome {
         let answer = match Vec::from_iter(command.split(' '))[..] {
             ["serve", address] => {
                 tokio::spawn(serve(FabricListener::bind(address).await?));
+                String::new()
+            }
+            ["require", provider, address] => {
+                let builder = FabricListener::builder().provider(provider);
+                tokio::spawn(serve(builder.bind(address).await?));
                 String::new()
             }
             ["proxy", address, server] => {
@@ -198,6 +204,24 @@ async fn with_one_open_port_only_the_first_stream_waits(row: Row) -> Outcome {
     for pod in [&mut cluster.client, &mut cluster.server] {
         assert_eq!(ask(pod, "warnings").await?, "1");
     }
+    Ok(())
+}
+
+/// The Service address first leads to a server whose further port is closed, and then to one that needs its own.
+async fn a_failed_path_is_tried_again_once_the_server_requires_it(row: Row) -> Outcome {
+    let mut cluster = Cluster::start(row, &[], &[]).await?;
+    let to = |port| {
+        translate(&format!(
+            "ip daddr 198.18.9.9 tcp dport 80 dnat to 198.18.2.2:{port}"
+        ))
+    };
+    cluster
+        .filter(&format!("{}; {}", to(7471), only("7471")))
+        .await?;
+    assert_eq!(cluster.dial("198.18.9.9:80").await?, "socket");
+    ask(&mut cluster.server, "require tcp 0.0.0.0:7481").await?;
+    cluster.filter(&to(7481)).await?;
+    assert_eq!(cluster.dial("198.18.9.9:80").await?, "tcp");
     Ok(())
 }
 

@@ -3,12 +3,14 @@
 use std::future::poll_fn;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::Poll;
 
 use fabric_async::ErrorKind;
 use fabric_async::net::{FabricListener, FabricStream};
 use futures::future::try_join_all;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest, ReadBuf};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest, ReadBuf};
 
 use super::support::*;
 use crate::harness::{Outcome, Row, cases, reliable};
@@ -17,11 +19,14 @@ cases! {
     reliable => [readiness_alone_moves_many_windows],
     each_carrier => [
         each_way_to_try_and_to_peek_takes_its_share,
+        peeks_come_to_show_all_that_has_arrived,
+        a_flush_leaves_a_waiting_write_its_waker,
+        tries_alone_move_many_small_writes,
         every_task_that_awaits_readiness_is_woken,
         halves_are_reunited_only_with_their_own,
         sockets_that_are_given_become_listeners_and_streams,
     ],
-    socket => [a_plain_client_has_readiness_too, a_slice_of_addresses_is_tried_in_turn],
+    socket => [a_plain_client_has_readiness_too, peeks_show_all_of_a_plain_clients_bytes, a_slice_of_addresses_is_tried_in_turn],
 }
 
 fn would_block<T>(result: &io::Result<T>) -> bool {
@@ -114,6 +119,85 @@ async fn each_way_to_try_and_to_peek_takes_its_share(row: Row) -> Outcome {
     Ok(())
 }
 
+/// Each part is written after the peeks have seen those before it, as a header that comes in pieces is.
+async fn peek_part_by_part(
+    mut from: impl AsyncWrite + Unpin,
+    mut to: FabricStream,
+    mut sent: Vec<u8>,
+) -> Outcome {
+    for (part, len) in [2, 1, 70 * KIB, 3].into_iter().enumerate() {
+        let start = sent.len();
+        sent.extend(pattern(part, len));
+        from.write_all(&sent[start..]).await?;
+        let (mut seen, mut count) = (vec![0; sent.len() + 1], 0);
+        while count < sent.len() {
+            count = match part % 2 {
+                0 => to.peek(&mut seen).await?,
+                _ => poll_fn(|cx| to.poll_peek(cx, &mut ReadBuf::new(&mut seen))).await?,
+            };
+        }
+        assert_same(&seen[..count], &sent);
+    }
+    from.shutdown().await?;
+    assert_same(&read_to_end(&mut to).await?, &sent);
+    Ok(())
+}
+
+async fn peeks_come_to_show_all_that_has_arrived(row: Row) -> Outcome {
+    let (a, b) = pair(row).await?;
+    peek_part_by_part(a, b, Vec::new()).await
+}
+
+async fn peeks_show_all_of_a_plain_clients_bytes(row: Row) -> Outcome {
+    let listener = server(row)?.plain_tcp(AMPLE).bind(row.any_port()).await?;
+    let mut a = tokio::net::TcpStream::connect(listener.local_addr()?).await?;
+    // The listener takes these from the socket, so they come before the bytes that are still there.
+    a.write_all(b"\x8ahi").await?;
+    peek_part_by_part(a, listener.accept().await?.0, b"\x8ahi".to_vec()).await
+}
+
+/// The writer flushes whenever it cannot write more, and then relies on the write to wake it.
+async fn a_flush_leaves_a_waiting_write_its_waker(row: Row) -> Outcome {
+    let ((mut a, mut b), sent) = (pair(row).await?, pattern(5, 8 * MIB));
+    let (bytes, mut written) = (sent.clone(), 0);
+    let writing = tokio::spawn(poll_fn(move |cx| {
+        while written < bytes.len() {
+            match Pin::new(&mut a).poll_write(cx, &bytes[written..])? {
+                Poll::Ready(count) => written += count,
+                Poll::Pending => {
+                    _ = Pin::new(&mut a).poll_flush(cx)?;
+                    return Poll::Pending;
+                }
+            }
+        }
+        Pin::new(&mut a).poll_shutdown(cx)
+    }));
+    assert_same(&read_to_end(&mut b).await?, &sent);
+    Ok(writing.await??)
+}
+
+/// The writer never awaits readiness, so its tries must collect the sends that have finished.
+async fn tries_alone_move_many_small_writes(row: Row) -> Outcome {
+    let (listener, client) = service(row).await?;
+    let ((a, mut b), sent) = (connect_pair(&listener, &client).await?, pattern(6, MIB));
+    a.set_nodelay(true)?;
+    let writing = async {
+        for mut rest in sent.chunks(300) {
+            while !rest.is_empty() {
+                match a.try_write(rest) {
+                    blocked if would_block(&blocked) => tokio::task::yield_now().await,
+                    written => rest = &rest[written?..],
+                }
+            }
+        }
+        Ok(())
+    };
+    let mut got = vec![0; sent.len()];
+    tokio::try_join!(writing, b.read_exact(&mut got))?;
+    assert_same(&got, &sent);
+    Ok(())
+}
+
 async fn every_task_that_awaits_readiness_is_woken(row: Row) -> Outcome {
     let (mut a, b) = pair(row).await?;
     let (b, mut tasks) = (Arc::new(b), Vec::new());
@@ -167,6 +251,10 @@ async fn sockets_that_are_given_become_listeners_and_streams(row: Row) -> Outcom
         ErrorKind::InvalidInput,
         &[&"not listening"],
     );
+    let missing = FabricListener::builder().provider("nonesuch");
+    let error = missing.listen_on(socket).unwrap_err();
+    let expected = missing.bind(row.any_port()).await.unwrap_err();
+    assert_eq!(error.kind(), expected.kind(), "{error}");
     Ok(())
 }
 
