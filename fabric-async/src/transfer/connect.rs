@@ -95,6 +95,7 @@ impl SessionBuilder {
                 self.rails.len()
             )));
         }
+        tokio::runtime::Handle::try_current().map_err(|error| invalid(error.to_string()))?;
         let (mut streams, mut token) = (Vec::new(), Token::default());
         while !streams.last().is_some_and(Result::is_ok) && streams.len() < self.rails.len() {
             // An attempt that failed may have opened a session at the server.

@@ -47,7 +47,8 @@ use crate::{Access, Annotate, Error, Result};
 ///
 /// Awaiting a lease returns [`Cancelled`](crate::ErrorKind::Cancelled) if the peer cancelled its transfer,
 /// and the session's error if the session has ended. A lease for writing returns
-/// [`WouldBlock`](crate::ErrorKind::WouldBlock) if its pages were shared when it was created.
+/// [`WouldBlock`](crate::ErrorKind::WouldBlock) if its pages were shared when it was created. A lease also
+/// fails if either side cannot register its pool or copy from or to its device, and the session then stays open.
 ///
 /// # Cancel safety
 ///

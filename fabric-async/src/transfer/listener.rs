@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::task::{Context, Poll};
 
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
@@ -49,8 +51,12 @@ const BACKLOG: usize = 1024;
 pub struct SessionListener {
     addresses: Vec<SocketAddr>,
     accepted: tokio::sync::Mutex<mpsc::Receiver<Result<Session>>>,
+    listeners: Vec<SharedListener>,
     _tasks: JoinSet<()>,
 }
+
+/// Taking the listener out frees its port at once, which ending its task does not.
+type SharedListener = Arc<Mutex<Option<FabricListener>>>;
 
 struct Acceptor {
     sessions: Mutex<HashMap<Token, Weak<Shared>>>,
@@ -107,9 +113,11 @@ impl SessionListener {
             sessions: Mutex::default(),
             accepted: sender,
         });
-        let (mut addresses, mut _tasks) = (Vec::new(), JoinSet::new());
+        let (mut addresses, mut shared, mut _tasks) = (Vec::new(), Vec::new(), JoinSet::new());
         for listener in listeners {
             addresses.push(listener.local_addr()?);
+            let listener = Arc::new(Mutex::new(Some(listener)));
+            shared.push(Arc::clone(&listener));
             _tasks.spawn_on(Arc::clone(&acceptor).serve(listener), &runtime);
         }
         if addresses.is_empty() {
@@ -118,6 +126,7 @@ impl SessionListener {
         Ok(Self {
             addresses,
             accepted: accepted.into(),
+            listeners: shared,
             _tasks,
         })
     }
@@ -154,13 +163,25 @@ impl SessionListener {
     }
 }
 
+impl Drop for SessionListener {
+    fn drop(&mut self) {
+        for listener in &self.listeners {
+            *listener.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        }
+    }
+}
+
 impl Acceptor {
-    async fn serve(self: Arc<Self>, listener: FabricListener) {
+    async fn serve(self: Arc<Self>, listener: SharedListener) {
         let mut greetings = JoinSet::new();
+        let accept = |cx: &mut Context<'_>| {
+            let listener = listener.lock().unwrap_or_else(PoisonError::into_inner);
+            (listener.as_ref()).map_or(Poll::Pending, |listener| listener.poll_accept(cx))
+        };
         loop {
             tokio::select! {
                 Some(_) = greetings.join_next() => {}
-                accepted = listener.accept(), if greetings.len() < BACKLOG => match accepted {
+                accepted = poll_fn(accept), if greetings.len() < BACKLOG => match accepted {
                     Ok((stream, _)) => drop(greetings.spawn(Arc::clone(&self).greet(stream))),
                     Err(error) => drop(self.accepted.send(Err(error.into())).await),
                 },

@@ -173,7 +173,7 @@ impl Session {
     ///
     /// Dropping the returned future cancels the write, and the peer's lease then fails.
     pub fn write(&self, pages: &Pages, to: RemoteLease) -> PagedWrite {
-        PagedWrite::start(self.shared(), pages.clone(), to)
+        PagedWrite::start(self.shared(), pages.clone(), to, None)
     }
 
     /// Starts to read a lease of the peer, or a part of one, into `pages`.
@@ -207,6 +207,7 @@ impl Session {
     /// - [`WouldBlock`](crate::ErrorKind::WouldBlock) if `pages` is shared with a clone, a slice or another
     ///   transfer.
     /// - [`Cancelled`](crate::ErrorKind::Cancelled) if the peer's lease was cancelled or has ended.
+    /// - The cause, if either side could not register its pool or copy from or to its device.
     /// - The session's error if the session ends.
     ///
     /// # Cancel safety

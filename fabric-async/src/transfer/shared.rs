@@ -2,7 +2,7 @@
 //!
 //! Its lock is taken before that of a write or a lease, and those before a pool's.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -18,8 +18,9 @@ use super::write::{Job, Schedule};
 use super::{RemoteLease, cancelled};
 use crate::{Access, Error, ErrorKind, Result};
 
-/// How many transfers of ended leases are remembered.
-const REMEMBERED: usize = 4096;
+/// How many transfers of ended leases are remembered. They take about 3 MiB, and last for the default keep-alive
+/// time at 17,000 transfers a second.
+const REMEMBERED: usize = 1 << 18;
 
 pub(super) struct Shared {
     /// The peer's differs in the lowest bit.
@@ -38,7 +39,9 @@ pub(super) struct State {
     pub(super) schedule: Schedule,
     leases: HashMap<u64, Arc<Record>>,
     /// Transfers that landed whole. One whose last reply was lost with its rail must not then be told that it failed.
-    finished: VecDeque<u64>,
+    finished: BTreeSet<u64>,
+    /// It has had two rails at once. Otherwise it ends with its only one.
+    pub(super) may_get_resends: bool,
     /// The peer has ended a rail in good order.
     pub(super) has_peer_closed: bool,
     pub(super) end: Option<Error>,
@@ -105,9 +108,12 @@ impl Shared {
     pub(super) fn remove_lease(&self, id: u64, finished: Vec<u64>) {
         let mut state = self.state.lock();
         state.leases.remove(&id);
-        state.finished.extend(finished);
-        let excess = state.finished.len().saturating_sub(REMEMBERED);
-        state.finished.drain(..excess);
+        if state.may_get_resends {
+            state.finished.extend(finished);
+        }
+        while state.finished.len() > REMEMBERED {
+            state.finished.pop_first();
+        }
     }
 
     /// The lease that the peer has named.

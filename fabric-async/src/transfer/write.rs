@@ -9,6 +9,7 @@ use std::task::{Context, Poll};
 
 use event_listener::EventListener;
 
+use super::lease::OpenChunk;
 use super::pool::Quarantined;
 use super::shared::Shared;
 use super::watched::Watched;
@@ -48,7 +49,9 @@ const MAX_CHUNK_PAGES: usize = 1024;
 ///   session, has a different shape from the pages, or was already used. The write has then changed nothing
 ///   at the peer.
 /// - [`Cancelled`](crate::ErrorKind::Cancelled) if the peer cancelled the lease, or the lease has ended.
-/// - Any other kind means that the session has ended. The pages may then stay shared until no chunk can read
+/// - The cause, if either side could not register its pool or copy from or to its device. The session stays
+///   open.
+/// - The session's error if the session has ended. The pages may then stay shared until no chunk can read
 ///   them. To wait for that, await `&mut write`, and then await [`cancel`](Self::cancel).
 ///
 /// # Cancel safety
@@ -84,6 +87,9 @@ struct State {
     failure: Option<Error>,
     /// Proof may take long, so the outcome does not wait for it.
     skips_proof: bool,
+    /// It is closed by whoever ends the write. A task that did so later could find the session ended, and the
+    /// lease failed.
+    read: Option<OpenChunk>,
 }
 
 /// One chunk on one rail. Drop it only with proof that its bytes are read no more.
@@ -99,7 +105,13 @@ pub(super) struct Attempt {
 pub(super) struct Schedule(VecDeque<VecDeque<Arc<Job>>>);
 
 impl PagedWrite {
-    pub(super) fn start(shared: &Arc<Shared>, pages: Pages, to: RemoteLease) -> Self {
+    /// `read` is the part of our own lease that the peer is reading, if that is what the write is for.
+    pub(super) fn start(
+        shared: &Arc<Shared>,
+        pages: Pages,
+        to: RemoteLease,
+        read: Option<OpenChunk>,
+    ) -> Self {
         let checked = to.check(shared.id ^ 1, Access::WRITE, pages.pool().page_size());
         let checked = checked.and_then(|()| to.check_shape(pages.layers(), pages.len()));
         let (id, len, kernels) = (shared.next_id(), pages.byte_len(), pages.pool().kernels());
@@ -112,6 +124,7 @@ impl PagedWrite {
             attempts: 0,
             failure: checked.err(),
             skips_proof: false,
+            read,
         };
         let _span =
             tracing::debug_span!(parent: &shared.span, "write", id, lease = to.id, bytes = len);
@@ -288,10 +301,15 @@ impl Job {
     }
 
     fn change<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut read = None;
         self.state.update(|state| {
             let result = change(state);
             if state.attempts == 0 && self.is_over(state) {
                 (state.quarantined, state.pages) = (None, None);
+                read = state.read.take();
+                if let Some(read) = &mut read {
+                    read.has_landed = state.failure.is_none();
+                }
             } else if (state.failure.is_some() || state.skips_proof) && state.quarantined.is_none()
             {
                 state.quarantined = state.pages.as_deref().map(Pages::quarantine);

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use tokio::io::AsyncWriteExt;
+use tokio::task::unconstrained;
 use tracing::Instrument;
 
 use super::lease::OpenChunk;
@@ -23,7 +24,7 @@ use super::window::Window;
 use super::write::Attempt;
 use super::{Pages, RailStatus, metrics};
 use crate::net::FabricStream;
-use crate::{Error, ErrorKind, Result, Revocation};
+use crate::{Error, ErrorKind, Result, Revocation, background};
 
 /// How long a chunk may stay unanswered while the pages of another rail wait for that.
 const LONGEST_DELAY: Duration = Duration::from_secs(15);
@@ -38,6 +39,9 @@ pub(super) struct Rail {
     /// What the session fails with, if this is its last rail.
     end: Error,
 }
+
+/// Ends the rail in order if its task is dropped, as it is when `main` returns just after the session was dropped.
+struct Running(Option<(Rail, FabricStream)>);
 
 pub(super) struct RailState {
     pub(super) status: RailStatus,
@@ -85,6 +89,7 @@ impl Rail {
             // Under the lock, so that the first rail stays the first.
             let id = shared.next_id();
             state.rails.insert(id, rail);
+            state.may_get_resends |= state.rails.len() > 1;
             Ok(id)
         })?;
         let end = Error::new(ErrorKind::Closed, "the session's runtime has shut down");
@@ -98,7 +103,16 @@ impl Rail {
     }
 
     /// Returns once the rail or its session has ended.
-    pub(super) async fn run(mut self, mut stream: FabricStream) {
+    pub(super) async fn run(self, stream: FabricStream) {
+        let mut running = Running(Some((self, stream)));
+        let (rail, stream) = running.0.as_mut().expect("it was just put there");
+        let ended = rail.serve(stream).await;
+        let (rail, stream) = running.0.take().expect("only a drop takes it");
+        rail.finish(stream, ended);
+    }
+
+    /// Returns `Ok` if the peer ends the stream in good order.
+    async fn serve(&self, stream: &mut FabricStream) -> Result<()> {
         let link = &self.site.link;
         let span =
             tracing::debug_span!("rail", peer = %link.peer_addr(), transport = %link.transport());
@@ -113,42 +127,55 @@ impl Rail {
                 never = self.send(writer).then(|_| pending()) => never,
             }
         };
-        let ended = serve.instrument(span.clone()).await;
-        let (is_closed, is_busy) = self.shared.state.update(|state| {
+        serve.instrument(span).await
+    }
+
+    fn finish(mut self, stream: FabricStream, ended: Result<()>) {
+        let is_closed = self.shared.state.update(|state| {
             state.has_peer_closed |= ended.is_ok();
-            let rail = &state.rails[&self.id];
-            (
-                state.end.is_some(),
-                rail.unanswered > 0 || rail.sent.values().any(|sent| sent.lent.is_some()),
-            )
+            state.end.is_some()
         });
-        let ends_in_order = !is_busy && !self.is_writing.load(Ordering::Relaxed);
         self.end = (ended.clone().err()).unwrap_or_else(|| {
             Error::new(ErrorKind::ConnectionLost, "the peer closed the session")
         });
         match ended {
             Ok(()) => {}
             Err(error) if !is_closed => {
-                tracing::warn!(parent: &span, %error, peer = %link.peer_addr(), "a rail has failed");
+                let (peer, transport) = (stream.link().peer_addr(), stream.transport());
+                tracing::warn!(%error, %peer, %transport, "a rail has failed");
                 metrics::count_rail_failure();
                 stream.reset(error);
             }
+            Err(_) if self.is_idle() => self.end_in_order(stream),
             // An orderly end would wait for a frozen peer, and so would the proof.
-            Err(error) if !ends_in_order => stream.reset(error),
-            Err(error) => {
-                // The rail that had these may be dead, and an orderly end must mean that the peer has them all.
-                let unacknowledged = self.shared.state.lock().control.unacknowledged();
-                drop(self);
-                let last = async {
-                    stream
-                        .write_all(&unacknowledged)
-                        .await
-                        .and(stream.shutdown().await)
-                };
-                if tokio::time::timeout(LONGEST_DELAY, last).await.is_err() {
-                    stream.reset(error);
-                }
+            Err(error) => stream.reset(error),
+        }
+    }
+
+    /// Whether it is between two frames, owes no reply, and has lent nothing.
+    fn is_idle(&self) -> bool {
+        let rail = &self.shared.state.lock().rails[&self.id];
+        rail.unanswered == 0
+            && rail.sent.values().all(|sent| sent.lent.is_none())
+            && !self.is_writing.load(Ordering::Relaxed)
+    }
+
+    fn end_in_order(self, mut stream: FabricStream) {
+        // The rail that had these may be dead, and an orderly end must mean that the peer has them all.
+        let unacknowledged = self.shared.state.lock().control.unacknowledged();
+        drop(self);
+        let mut ending = Box::pin(async move {
+            let last = async {
+                _ = (stream.write_all(&unacknowledged).await).and(stream.shutdown().await);
+                Ok(())
+            };
+            if let Err(error) = background::within(LONGEST_DELAY, "room for the end", last).await {
+                stream.reset(error);
             }
+        });
+        // The process may be about to exit, and then delivers only what has been written.
+        if unconstrained(&mut ending).now_or_never().is_none() {
+            _ = background::detach(ending);
         }
     }
 
@@ -181,6 +208,14 @@ impl Rail {
         self.shared
             .state
             .update(|state| change(state.rails.get_mut(&self.id).expect("it is attached")))
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some((rail, stream)) = self.0.take().filter(|(rail, _)| rail.is_idle()) {
+            rail.end_in_order(stream);
+        }
     }
 }
 

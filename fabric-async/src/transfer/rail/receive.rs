@@ -317,17 +317,14 @@ async fn admit_read(shared: &Shared, from: RemoteLease, to: RemoteLease) -> Resu
     Ok(open.expect("nothing of a new claim has landed"))
 }
 
-/// A peer's read is our write to a lease of its own.
-async fn serve_read(shared: Arc<Shared>, mut open: OpenChunk, from: RemoteLease, to: RemoteLease) {
-    let mut write = PagedWrite::start(&shared, open.pages().select(from.part), to);
-    let written = tokio::select! {
+/// A peer's read is our write to a lease of its own. If either fails, so does the other.
+async fn serve_read(shared: Arc<Shared>, open: OpenChunk, from: RemoteLease, to: RemoteLease) {
+    let (record, pages) = (Arc::clone(&open.record), open.pages().select(from.part));
+    tokio::select! {
         biased;
-        written = &mut write => written,
-        error = open.record.stopped() => Err(error),
-    };
-    match written {
-        Ok(()) => open.has_landed = true,
-        Err(error) => open.record.stop(error),
+        written = PagedWrite::start(&shared, pages, to, Some(open)) => {
+            written.unwrap_or_else(|error| record.stop(error));
+        }
+        _ = record.stopped() => {}
     }
-    write.cancel().await;
 }

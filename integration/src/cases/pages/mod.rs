@@ -4,6 +4,7 @@ mod bad_input;
 mod canaries;
 mod cancels;
 mod devices;
+mod endings;
 mod pools;
 mod rails;
 mod transfers;
@@ -18,6 +19,7 @@ pub(super) const CASES: &[&[Case]] = &[
     canaries::CASES,
     cancels::CASES,
     devices::CASES,
+    endings::CASES,
     pools::CASES,
     rails::APART_CASES,
     rails::CASES,
