@@ -60,12 +60,17 @@ test-kernels:
 	LD_LIBRARY_PATH=$$nvrtc$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
 	cargo test --workspace --all-features --test programs -- --ignored ::nvrtc_
 
+LAUNCH := $$(test $$(id -u) = 0 || echo sudo) scripts/test-launchers target/debug/launched-rank
+
 ## Runs jobs under MPICH, Open MPI, Slurm and torchrun, each on two hosts that are namespaces. It needs root or sudo.
+## PyTorch 2.5 runs too, because it places its store differently.
 test-launchers:
 	@scripts/require rust libfabric namespaces mpich open-mpi slurm
 	cargo build --workspace --all-features --test software
-	prefix=$$(scripts/conda-prefix pytorch-cpu) && $$(test $$(id -u) = 0 || echo sudo) \
-	scripts/test-launchers target/debug/launched-rank $$prefix/bin/torchrun $(LAUNCHERS)
+	prefix=$$(scripts/conda-prefix pytorch-cpu) && $(LAUNCH) $$prefix/bin/torchrun $(LAUNCHERS)
+ifndef LAUNCHERS
+	prefix=$$(scripts/conda-prefix pytorch-cpu=2.5.1) && $(LAUNCH) $$prefix/bin/torchrun torch
+endif
 
 ## Runs the tests on libfabric 2.6, from conda-forge; CASES lists filters for the matrix. The tests are
 ## named, because leaving out the benchmark's package would change the features, and so build everything again.

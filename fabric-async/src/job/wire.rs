@@ -6,17 +6,18 @@ use bytes::{Buf, BufMut};
 
 use crate::{Error, ErrorKind, Result};
 
-/// The most bytes of a text, so that an error fits a PMI value.
-const LONGEST_TEXT: usize = 480;
+/// The most bytes of a text, so that an error fits the 1,024 bytes that Slurm reads of a PMI line.
+const LONGEST_TEXT: usize = 400;
 
 /// The kinds of error that keep their identity between ranks, by code. Others become the first.
-const KINDS: [ErrorKind; 6] = [
+const KINDS: [ErrorKind; 7] = [
     ErrorKind::Other,
     ErrorKind::ConnectionLost,
     ErrorKind::TimedOut,
     ErrorKind::InvalidInput,
     ErrorKind::InvalidData,
     ErrorKind::Unsupported,
+    ErrorKind::Exhausted,
 ];
 
 /// The magic number and the version that open a protocol.

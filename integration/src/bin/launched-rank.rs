@@ -8,7 +8,11 @@ use fabric_async::job::{Group, Reduction};
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let behaviour = env::args().nth(1).unwrap_or_default();
-    let mut group = Group::join().await?;
+    let mut builder = Group::builder();
+    if behaviour == "lacks-a-provider" && env::var("PMI_RANK")? == "1" {
+        builder = builder.provider("nonesuch".repeat(60));
+    }
+    let mut group = builder.join().await?;
     let is_first_try = env::var("TORCHELASTIC_RESTART_COUNT").is_ok_and(|count| count == "0");
     match (behaviour.as_str(), group.rank()) {
         ("works", _) => {}

@@ -160,7 +160,8 @@ mod tests {
     fn the_longest_error_fits_what_a_launcher_carries() {
         let error = Error::new(ErrorKind::TimedOut, "é".repeat(1000));
         let rank_info = failure(&error);
-        assert!(rank_info.len() < 512);
+        let command = "cmd=put kvsname=4294967295.4294967295 key=fabric-async-2-1048575 value=\n";
+        assert!(command.len() + hex::encode(&rank_info).len() < 1024);
         assert_eq!(
             Contact::decode(&rank_info).unwrap_err().kind(),
             ErrorKind::TimedOut

@@ -150,10 +150,10 @@ impl Launch {
         if let Some(launcher) = sized.clone().find(|launcher| variables.has(launcher.rank)) {
             return launcher.read(&variables);
         }
+        // A batch script has a rank too, but it is no step, and has a size only if tasks were asked for.
+        let slurm = variables.has("SLURM_STEP_ID").then_some(SLURM.rank);
         let mut ranks =
-            FOREIGN_RANKS
-                .into_iter()
-                .chain([OPEN_MPI.rank, SLURM.rank, OTHER_PMI.rank]);
+            (FOREIGN_RANKS.into_iter().chain(slurm)).chain([OPEN_MPI.rank, OTHER_PMI.rank]);
         if let Some(name) = ranks.find(|name| variables.has(name)) {
             return Err(invalid(format!(
                 "{name} shows a launcher that does not give the job's size; set RANK, WORLD_SIZE and \
@@ -214,7 +214,9 @@ impl Launcher {
         {
             return Ok(Some((
                 host_port::text_of((host, variables.number::<u16>("MASTER_PORT")?)),
-                Lookup::TorchStore,
+                Lookup::TorchStore {
+                    is_one_host: variables.get("LOCAL_WORLD_SIZE") == variables.get("WORLD_SIZE"),
+                },
             )));
         }
         let port = match variables.has("MASTER_PORT") {
@@ -351,7 +353,13 @@ mod tests {
 
     #[test]
     fn no_launcher_or_one_task_is_a_group_of_one() {
-        for environment in ["", "RANK=3", "WORLD_SIZE=", "SLURM_PROCID=0 SLURM_NTASKS=1"] {
+        for environment in [
+            "",
+            "RANK=3",
+            "WORLD_SIZE=",
+            "SLURM_PROCID=0 SLURM_NTASKS=1",
+            "SLURM_PROCID=0 SLURM_JOB_ID=7",
+        ] {
             assert_eq!(detect(environment).unwrap(), Launch::Alone, "{environment}");
         }
         assert_eq!(
@@ -394,6 +402,7 @@ mod tests {
             ),
             ("PMI_RANK=0 PMI_SIZE=2", RENDEZVOUS_VARIABLE),
             ("PMIX_RANK=1", "WORLD_SIZE"),
+            ("SLURM_PROCID=1 SLURM_STEP_ID=0", "WORLD_SIZE"),
             ("PMI_FD=6 PMI_RANK=0", "PMI_SIZE"),
             (
                 "RANK=-1 WORLD_SIZE=2 FABRIC_ASYNC_RENDEZVOUS=a:1",

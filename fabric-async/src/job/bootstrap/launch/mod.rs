@@ -30,7 +30,6 @@ const REMINDER: Duration = Duration::from_secs(10);
 struct Alone;
 
 pub(crate) async fn join(builder: &GroupBuilder) -> Result<Group> {
-    let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
     let limit = builder.join_limit()?;
     if environment::offers_pmix(&variable)
         && let Some(place) = pmix::start(limit).await?
@@ -53,6 +52,15 @@ pub(crate) async fn join(builder: &GroupBuilder) -> Result<Group> {
             join_through_launcher(builder, pmi::start(server, limit).await?).await
         }
     }
+}
+
+/// Open MPI passes on the `PMI_FD` of a launcher that it runs in, such as `srun`, but not the socket.
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().into_owned();
+    let is_stale = name == "PMI_FD"
+        && std::env::var_os("OMPI_COMM_WORLD_RANK").is_some()
+        && !value.trim().parse().is_ok_and(pmi::is_inherited);
+    (!is_stale).then_some(value)
 }
 
 async fn join_through_launcher(

@@ -34,6 +34,7 @@ pub(crate) fn replies(mut input: Input<'_>) {
         round: 0,
         keeps_roll,
         is_in_barrier: false,
+        has_open_lookup: false,
     };
     let conversation = async {
         let all = pmi.all_gather(vec![1], Duration::from_secs(3600)).await?;

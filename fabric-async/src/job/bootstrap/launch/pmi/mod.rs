@@ -11,6 +11,7 @@ use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::oneshot;
 
+pub(super) use self::socket::is_inherited;
 use super::relay::{self, Relay, Rounds};
 use super::{REMINDER, did_not_come, exit, remind_of};
 use crate::job::bootstrap::joining::{Exchange, ROUNDS};
@@ -47,6 +48,8 @@ struct Pmi {
     keeps_roll: bool,
     /// It has entered a barrier, and has not heard that all have.
     is_in_barrier: bool,
+    /// The answer to a lookup is still to come, as when the time limit has cut a roll call short.
+    has_open_lookup: bool,
 }
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -125,6 +128,7 @@ impl Pmi {
                 round: 0,
                 keeps_roll: std::env::var_os("MPI_LOCALNRANKS").is_some(),
                 is_in_barrier: false,
+                has_open_lookup: false,
             })
         };
         match server {
@@ -211,22 +215,33 @@ impl Pmi {
 
     /// The ranks that have not arrived. What is put cannot be seen until all have, but a name can.
     async fn call_roll(&mut self) -> Result<Vec<usize>> {
+        if self.has_open_lookup {
+            self.hear_lookup().await?;
+        }
         let mut missing = Vec::new();
         for rank in 0..self.size {
             let lookup = format!("cmd=lookup_name {}", self.service(rank));
             self.say(&lookup).await?;
-            let mut reply = self.hear().await?;
-            if reply.field("cmd")? == "barrier_out" {
-                (reply, self.is_in_barrier) = (self.hear().await?, false);
-            }
-            if reply.field("cmd")? != "lookup_result" {
-                return Err(reply.unexpected("lookup_result"));
-            }
-            if reply.field("port").ok() != Some("here") {
+            self.has_open_lookup = true;
+            if !self.hear_lookup().await? {
                 missing.push(rank);
             }
         }
         Ok(missing)
+    }
+
+    /// Says whether the name was found.
+    async fn hear_lookup(&mut self) -> Result<bool> {
+        let mut reply = self.hear().await?;
+        if reply.field("cmd")? == "barrier_out" {
+            self.is_in_barrier = false;
+            reply = self.hear().await?;
+        }
+        if reply.field("cmd")? != "lookup_result" {
+            return Err(reply.unexpected("lookup_result"));
+        }
+        self.has_open_lookup = false;
+        Ok(reply.field("port").ok() == Some("here"))
     }
 
     fn service(&self, rank: usize) -> String {
@@ -306,6 +321,8 @@ impl Reply {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
 
     fn value_of(line: &[u8]) -> Result<Vec<u8>> {
@@ -320,6 +337,27 @@ mod tests {
         ] {
             assert_eq!(value_of(line.as_bytes()).unwrap(), [0x0a, 0xff]);
         }
+    }
+
+    #[test]
+    fn a_roll_call_that_was_cut_short_does_not_shift_the_next() {
+        let (own, mut launcher) = tokio::io::duplex(4096);
+        let mut pmi = Pmi {
+            rank: 0,
+            size: 2,
+            stream: BufReader::new(Box::new(own)),
+            space: "job".into(),
+            round: 1,
+            keeps_roll: true,
+            is_in_barrier: true,
+            has_open_lookup: false,
+        };
+        assert!(pmi.call_roll().now_or_never().is_none());
+        let [here, absent] = ["cmd=lookup_result port=here\n", "cmd=lookup_result rc=1\n"];
+        let answers = [here, here, absent].concat();
+        let written = launcher.write_all(answers.as_bytes()).now_or_never();
+        written.unwrap().unwrap();
+        assert_eq!(pmi.call_roll().now_or_never().unwrap().unwrap(), [1]);
     }
 
     #[test]

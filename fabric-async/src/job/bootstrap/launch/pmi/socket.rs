@@ -72,27 +72,30 @@ impl AsyncWrite for Quiet {
 
 /// Duplicates the socket that the launcher left open. The original stays open, being nobody's to close,
 /// but is kept from the programs that this one starts.
-#[allow(unsafe_code)]
 pub(super) fn adopt(descriptor: RawFd) -> Result<OwnedFd> {
-    let not_inherited = || {
+    let original = borrow(descriptor).ok_or_else(|| {
         let cause = format!(
             "PMI_FD is {descriptor}, which is no open socket from the launcher; a wrapper between the \
              launcher and this program must leave it open, or use `mpiexec -pmi-port`"
         );
         Error::new(ErrorKind::InvalidInput, cause)
-    };
-    let file = std::fs::metadata(format!("/proc/self/fd/{descriptor}"));
-    if !file.is_ok_and(|file| file.file_type().is_socket()) {
-        return Err(not_inherited());
-    }
-    // SAFETY: it was open a moment ago, and the launcher opened it for this process's PMI client to
-    // use until the process ends. It is borrowed only to be marked and duplicated.
-    let original = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    // A rank's child has the variable without the socket, and may have reused the number for its own.
-    let flags = fcntl_getfd(original).map_err(std::io::Error::from)?;
-    if flags.contains(FdFlags::CLOEXEC) {
-        return Err(not_inherited());
-    }
+    })?;
     fcntl_setfd(original, FdFlags::CLOEXEC).map_err(std::io::Error::from)?;
     Ok(original.try_clone_to_owned()?)
+}
+
+/// Whether the descriptor is a socket that a launcher has left open for this process.
+pub(in super::super) fn is_inherited(descriptor: RawFd) -> bool {
+    borrow(descriptor).is_some()
+}
+
+#[allow(unsafe_code)]
+fn borrow(descriptor: RawFd) -> Option<BorrowedFd<'static>> {
+    let file = std::fs::metadata(format!("/proc/self/fd/{descriptor}")).ok()?;
+    // SAFETY: it was open a moment ago, and the launcher opened it for this process's PMI client to
+    // use until the process ends. It is borrowed only to be marked and duplicated.
+    let borrow = || unsafe { BorrowedFd::borrow_raw(descriptor) };
+    let socket = file.file_type().is_socket().then(borrow)?;
+    // A rank's child has the variable without the socket, and may have reused the number for its own.
+    (!fcntl_getfd(socket).ok()?.contains(FdFlags::CLOEXEC)).then_some(socket)
 }

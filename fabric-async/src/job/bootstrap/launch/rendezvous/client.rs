@@ -64,14 +64,14 @@ impl RendezvousPoint {
     }
 
     async fn attempt(&self, store: &mut Option<TorchStore>) -> Result<TcpStream> {
-        if self.lookup != Lookup::TorchStore {
+        if !matches!(self.lookup, Lookup::TorchStore { .. }) {
             return connect(&self.address).await;
         }
         let store = match store {
             Some(store) => store,
             None => store.insert(TorchStore::connect(&self.address).await?),
         };
-        connect(&self.at_port(store.port().await?)).await
+        connect(&store.rendezvous().await?).await
     }
 
     /// Tells whoever listens at `addresses` that there is a second rank 0, and gives the answer if that

@@ -40,17 +40,10 @@ pub(crate) enum Lookup {
     Direct,
     /// Its host is the name of a Slurm node.
     SlurmNode,
-    /// Its port is that of torchrun's store, which has rank 0's.
-    TorchStore,
-}
-
-impl RendezvousPoint {
-    fn at_port(&self, port: u16) -> String {
-        format!(
-            "{}:{port}",
-            self.address.rsplit_once(':').map_or("", |(host, _)| host)
-        )
-    }
+    /// It is that of torchrun's store, which has rank 0's.
+    TorchStore {
+        is_one_host: bool,
+    },
 }
 
 /// What a client sends in each round.

@@ -92,22 +92,21 @@ impl RendezvousPoint {
     }
 
     async fn open(&self, size: usize, limit: Duration) -> Result<TcpListener> {
-        if self.lookup != Lookup::TorchStore {
+        let Lookup::TorchStore { is_one_host } = self.lookup else {
             return self.open_port(size).await;
-        }
-        let listener = Self {
-            address: self.at_port(0),
-            ..self.clone()
-        }
-        .open_port(size)
-        .await?;
-        let (store, port) = (self.address.clone(), listener.local_addr()?.port());
-        let publish =
-            background::spawn(
-                async move { TorchStore::connect(&store).await?.set_port(port).await },
-            )?;
-        background::within(limit, "the answer of torchrun's store", publish).await??;
-        Ok(listener)
+        };
+        let address = self.address.clone();
+        let publish = background::spawn(async move {
+            let mut store = TorchStore::connect(&address).await?;
+            // Other hosts may know this one by another address than it does itself.
+            let listener = match store.ip()? {
+                ip if is_one_host && ip.is_loopback() => listen(&[(ip, 0).into()])?,
+                _ => listen(&wildcards(0))?,
+            };
+            store.publish(listener.local_addr()?.port()).await?;
+            Ok(listener)
+        })?;
+        background::within(limit, "the answer of torchrun's store", publish).await?
     }
 
     /// If another job's rank 0 is at the address, this job's ranks are going to it, so it is told.
@@ -125,11 +124,7 @@ impl RendezvousPoint {
         // A host's own name often resolves to loopback there, and to either family for the others.
         let is_name = self.address.parse::<SocketAddr>().is_err()
             && !self.address.to_lowercase().starts_with("localhost:");
-        let port = addresses[0].port();
-        let wildcards = [
-            (Ipv6Addr::UNSPECIFIED, port).into(),
-            (Ipv4Addr::UNSPECIFIED, port).into(),
-        ];
+        let wildcards = wildcards(addresses[0].port());
         // Listening on every interface would succeed even if the name is another host's.
         if is_name
             && !leads_here(&addresses).await?
@@ -342,6 +337,13 @@ fn listen(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
         Err(error) if error.kind() != io::ErrorKind::AddrInUse => attempt(address),
         bound => bound,
     })
+}
+
+fn wildcards(port: u16) -> [SocketAddr; 2] {
+    [
+        (Ipv6Addr::UNSPECIFIED, port).into(),
+        (Ipv4Addr::UNSPECIFIED, port).into(),
+    ]
 }
 
 fn cannot_accept(error: io::Error) -> Error {
