@@ -84,12 +84,20 @@ impl Group {
         let detached = (&mut splitting)
             .now_or_never()
             .map_or_else(|| background::detach(splitting), Ok);
+        let shared = Arc::downgrade(self.shared());
+        let stalled = async move {
+            let shared = shared.upgrade()?;
+            Some(shared.collectives.until_stalled(&shared).await)
+        };
         async move {
             detached?;
-            receiver
-                .await
-                .map_err(|_| Error::new(ErrorKind::Other, "it has panicked"))?
-                .during("split")
+            let panicked = |_| Err(Error::new(ErrorKind::Other, "it has panicked"));
+            let part = tokio::select! {
+                biased;
+                part = receiver => part.unwrap_or_else(panicked),
+                Some(failure) = stalled => Err(failure),
+            };
+            part.during("split")
         }
     }
 

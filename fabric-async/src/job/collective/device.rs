@@ -22,7 +22,7 @@ use crate::{Annotate, Result};
 ///
 /// A collective takes its place in the order when you call the method. It waits for the kernels that were
 /// launched before the call, and then passes the data through host memory. Await the collective before you
-/// launch kernels that need its result.
+/// launch kernels that change its input or need its result.
 ///
 /// ```no_run
 /// # use fabric_async::device::DeviceRegion;
@@ -45,7 +45,8 @@ use crate::{Annotate, Result};
 /// # Cancel safety
 ///
 /// If you drop a future, its collective finishes in the background, and the other ranks notice nothing. The
-/// result may or may not reach this rank's device.
+/// result may or may not reach this rank's device. The collective may not have read its input yet, so do not
+/// change that region afterwards.
 pub struct DeviceCollectives<'a, T> {
     group: &'a Group,
     element: PhantomData<fn(T)>,

@@ -65,7 +65,7 @@ impl Group {
             .and_then(|plan| {
                 let (shared, name) = (self.shared(), plan.work.call.kind.name());
                 // Of two that worked in place, two ranks could each await a different one.
-                let is_in_place = plan.len > COPY_LIMIT
+                let is_in_place = plan.input.len().max(plan.output.len()) > COPY_LIMIT
                     && plan.can_work_in_place()
                     && (is_forked_child() || shared.collectives.is_idle());
                 let mut memory = Memory { data, input: &[] };

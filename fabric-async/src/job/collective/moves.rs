@@ -287,6 +287,7 @@ impl Group {
         let started = Started::new(self.shared(), plan.work, copy, Memory::default());
         async move {
             let mut started = started.during("split")?;
+            started.ignore_stalls();
             let (number, all) = (started.number(), started.finish().await.during("split")?);
             Ok((
                 number,

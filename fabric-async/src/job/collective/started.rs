@@ -53,6 +53,11 @@ impl<'g, 'a> Started<'g, 'a> {
         self.operation.as_ref().expect("it is not finished").number
     }
 
+    /// For one that runs in the background, where waiting does not mean that the rank's program is.
+    pub(super) fn ignore_stalls(&mut self) {
+        self.earlier = None;
+    }
+
     /// Gives the data, unless it worked in place.
     pub(super) async fn finish(&mut self) -> Result<Option<BoxBytes>> {
         let (shared, limit) = (self.shared, self.shared.health.limit());

@@ -52,12 +52,20 @@ impl Post {
 
 #[derive(Debug, Default)]
 struct Departures {
-    /// The ranks that have begun to leave, with the ticks for which each is still taken to deliver messages.
-    leaving: BTreeMap<usize, u32>,
+    /// The ranks that have begun to leave.
+    leaving: BTreeMap<usize, Leaving>,
     /// The ranks whose collectives are over too, or that have died, with the number that each had entered.
     entered: BTreeMap<usize, u64>,
     /// The least of those numbers, and whose it is.
     fewest: Option<(u64, usize)>,
+}
+
+#[derive(Debug, Default)]
+struct Leaving {
+    /// The ticks for which it is still taken to deliver messages.
+    delivering: u32,
+    /// The ticks since the latest news of it.
+    silent: u32,
 }
 
 /// What a wait depends on, beside the group's not failing.
@@ -159,9 +167,10 @@ impl Health {
 
     pub(crate) fn record_leaving(&self, rank: usize, is_delivering: bool) {
         let mut departures = self.departures();
-        let ticks = departures.leaving.entry(rank).or_default();
+        let leaving = departures.leaving.entry(rank).or_default();
+        leaving.silent = 0;
         if is_delivering {
-            *ticks = TICKS + 1;
+            leaving.delivering = TICKS + 1;
         }
         drop(departures);
         self.changed.notify(usize::MAX);
@@ -169,14 +178,15 @@ impl Health {
 
     /// To be called [`TICKS`] times within the time limit.
     pub(crate) fn tick(&self) {
-        for ticks in self.departures().leaving.values_mut() {
-            *ticks = ticks.saturating_sub(1);
+        for leaving in self.departures().leaving.values_mut() {
+            leaving.delivering = leaving.delivering.saturating_sub(1);
+            leaving.silent = leaving.silent.saturating_add(1);
         }
     }
 
     pub(crate) fn record_departure(&self, rank: usize, entered: u64) {
         let mut departures = self.departures();
-        departures.leaving.entry(rank).or_default();
+        departures.leaving.entry(rank).or_default().silent = 0;
         departures.entered.insert(rank, entered);
         let fewest = departures.fewest.get_or_insert((entered, rank));
         *fewest = (entered, rank).min(*fewest);
@@ -196,7 +206,13 @@ impl Health {
     /// Whether it has left, and has not said within the time limit that it still delivers messages.
     pub(crate) fn is_gone(&self, rank: usize) -> bool {
         let departures = self.departures();
-        departures.entered.contains_key(&rank) && departures.leaving.get(&rank) == Some(&0)
+        departures.entered.contains_key(&rank) && departures.leaving[&rank].delivering == 0
+    }
+
+    /// Whether it has been leaving for the time limit, with nothing left to deliver. A wait for its messages then
+    /// needs no grace of its own, which a caller that keeps cancelling would never see end.
+    pub(crate) fn is_long_gone(&self, rank: usize) -> bool {
+        (self.departures().leaving.get(&rank)).is_some_and(|leaving| leaving.silent > TICKS)
     }
 
     /// The number of ranks that have left.

@@ -366,8 +366,9 @@ impl Group {
     /// # Errors
     ///
     /// Returns [`InvalidInput`](ErrorKind::InvalidInput) if there is no such rank, and
-    /// [`ConnectionLost`](ErrorKind::ConnectionLost) if `rank` has left and the group's
-    /// [`timeout`](GroupBuilder::timeout) has passed since then. If the group fails, the call returns
+    /// [`ConnectionLost`](ErrorKind::ConnectionLost) if `rank` has left and this call has then waited for the
+    /// group's [`timeout`](GroupBuilder::timeout). Each call has that much time, because a rank that waits in
+    /// [`leave`](Self::leave) still serves RMA. If the group fails, the call returns
     /// [the group's error](Self::failed).
     ///
     /// # Cancel safety

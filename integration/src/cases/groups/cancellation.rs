@@ -24,6 +24,8 @@ cases! {
         a_large_collective_may_wait_while_its_rank_computes,
         a_group_that_is_dropped_after_forgetting_a_large_collective_fails,
         dropped_collectives_are_bounded,
+        a_collective_at_the_limit_of_copying_needs_no_poll,
+        a_split_fails_a_group_for_a_stall_only_while_it_is_awaited,
         every_kind_of_collective_can_be_dropped,
     ],
 }
@@ -236,6 +238,44 @@ async fn dropped_collectives_are_bounded(row: Row) -> Outcome {
     abandon(25);
     let words = "rank 0 dropped over 1024";
     assert_fails(ranks[0].check(), ErrorKind::Exhausted, words);
-    assert!(ranks[1].failed().await.to_string().contains(words));
+    assert_fails(
+        Err::<(), _>(ranks[1].failed().await),
+        ErrorKind::Exhausted,
+        words,
+    );
+    Ok(())
+}
+
+/// The input and the result each have 256 KiB, and rank 0 polls nothing until rank 1 has finished.
+async fn a_collective_at_the_limit_of_copying_needs_no_poll(row: Row) -> Outcome {
+    let [a, b] = <[_; 2]>::try_from(row.group(2).await?).expect("there are two");
+    let (ones, mut result) = (vec![1_u8; 256 << 10], vec![0; 256 << 10]);
+    let call = a.all_to_all_into(&ones, &mut result);
+    assert!(b.all_to_all(&ones).await? == ones);
+    call.await?;
+    let call = a.reduce_scatter_into(&ones, &mut result[..128 << 10], Reduction::Sum);
+    assert!(b.reduce_scatter(&ones, Reduction::Sum).await? == vec![2; 128 << 10]);
+    call.await?;
+    assert!(result == [vec![2; 128 << 10], vec![1; 128 << 10]].concat());
+    Ok(())
+}
+
+/// Only once the split is awaited can the collective before it be what the rank waits for.
+async fn a_split_fails_a_group_for_a_stall_only_while_it_is_awaited(row: Row) -> Outcome {
+    let [a, b] = row.impatient_pair().await?;
+    let (mut ours, mut theirs) = (vec![1_u64; LARGE], vec![2_u64; LARGE]);
+    let (_large, split) = (a.all_reduce(&mut ours, Reduction::Sum), a.duplicate());
+    let mut other = Box::pin(b.all_reduce(&mut theirs, Reduction::Sum));
+    assert!(
+        tokio::time::timeout(2 * BRIEF_LIMIT, &mut other)
+            .await
+            .is_err()
+    );
+    a.check()?;
+    assert_fails(
+        split.await,
+        ErrorKind::TimedOut,
+        "has not polled a large collective",
+    );
     Ok(())
 }

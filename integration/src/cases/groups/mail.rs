@@ -1,5 +1,7 @@
 //! Messages from one rank to another.
 
+use std::time::Duration;
+
 use anyhow::Context;
 use fabric_async::ErrorKind;
 use fabric_async::job::Group;
@@ -31,6 +33,7 @@ cases! {
     ],
     shm => [
         a_rank_that_is_leaving_still_delivers,
+        receives_that_keep_being_cancelled_learn_that_nothing_will_come,
         a_rank_whose_domain_is_shut_down_leaves_nobody_waiting,
     ],
 }
@@ -65,6 +68,30 @@ async fn a_receive_from_any_rank_tells_the_source_and_the_length(row: Row) -> Ou
         ErrorKind::ConnectionLost,
         "no more",
     );
+    Ok(())
+}
+
+/// Calls again and again, as a `select!` beside a quick timer does.
+async fn impatiently<T>(call: impl AsyncFn() -> T) -> T {
+    loop {
+        if let Ok(outcome) = tokio::time::timeout(Duration::from_millis(5), call()).await {
+            return outcome;
+        }
+    }
+}
+
+async fn receives_that_keep_being_cancelled_learn_that_nothing_will_come(row: Row) -> Outcome {
+    for (has_failed, words) in [(true, "aborted"), (false, "left the group")] {
+        let [a, b] = row.impatient_pair().await?;
+        if has_failed {
+            b.abort("no more");
+        }
+        drop(b);
+        let from_any = impatiently(async || a.recv_any::<u8>(7).await).await;
+        assert_fails(from_any, ErrorKind::ConnectionLost, words);
+        let from_one = impatiently(async || a.recv(1, 7, &mut [0_u8]).await).await;
+        assert_fails(from_one, ErrorKind::ConnectionLost, words);
+    }
     Ok(())
 }
 

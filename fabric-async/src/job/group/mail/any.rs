@@ -114,24 +114,28 @@ impl Mail {
         check_process()?;
         let (health, size) = (&self.shared.health, self.shared.members.len());
         let give_up = async {
-            let (limit, error) = match health
-                .until(|| {
-                    size > 1
-                        && health.departed() + usize::from(!health.has_left(self.shared.rank))
-                            == size
-                })
-                .await
-            {
+            let is_last = || {
+                size > 1
+                    && health.departed() + usize::from(!health.has_left(self.shared.rank)) == size
+            };
+            let is_long_gone = |rank| rank == self.shared.rank || health.is_long_gone(rank);
+            // The time that has passed counts, or a caller that keeps cancelling would never get the error.
+            let (grace, error) = match health.until(is_last).await {
                 Ok(()) => (
-                    health.limit(),
+                    (!(0..size).all(is_long_gone)).then(|| health.limit()),
                     Error::new(
                         ErrorKind::ConnectionLost,
                         "every other rank has left the group",
                     ),
                 ),
-                Err(failure) => (LAST_MESSAGES, failure),
+                Err(failure) => (
+                    LAST_MESSAGES.checked_sub(health.since_failure().unwrap_or_default()),
+                    failure,
+                ),
             };
-            background::enter(|| tokio::time::sleep(limit))?.await;
+            if let Some(grace) = grace {
+                background::enter(|| tokio::time::sleep(grace))?.await;
+            }
             Err(error)
         };
         let find = async {

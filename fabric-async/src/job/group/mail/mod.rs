@@ -27,7 +27,7 @@ use self::frame::Tag;
 use self::inbound::Delivery;
 pub(crate) use self::link::Gap;
 use self::link::{Link, Ticket, Wakers};
-use super::health::{Alarm, Awaited, LAST_MESSAGES, check_process};
+use super::health::{Alarm, Awaited, LAST_MESSAGES, check_process, is_missed};
 use super::loss::catch_up;
 use crate::job::Group;
 use crate::{Error, ErrorKind, Result, background};
@@ -298,7 +298,11 @@ impl<'a> Place<'a> {
             rank: Some(self.rank),
             collective: None,
         };
-        self.alarm.poll(&self.mail.shared.health, awaited, cx)
+        let health = &self.mail.shared.health;
+        match self.alarm.poll(health, awaited, cx) {
+            Poll::Pending if health.is_long_gone(self.rank) => Poll::Ready(is_missed(self.rank)),
+            polled => polled,
+        }
     }
 
     /// The alarm, held back for as long as the receive's message may still come.
