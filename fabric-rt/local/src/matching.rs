@@ -26,6 +26,8 @@ pub(crate) struct Origin {
     /// One of its untagged messages is arriving in parts, and the later ones wait for that. So they complete
     /// in order, and a sender that stops holds only one of the endpoint's buffers.
     pub(crate) is_busy: Cell<bool>,
+    /// One of its messages has lost its receive while it was arriving. Its tagged ones wait for that too.
+    pub(crate) is_held: Cell<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -57,6 +59,8 @@ pub(crate) struct Unexpected {
     pub(crate) envelope: Envelope,
     /// `None` if the message has only been offered.
     pub(crate) bytes: Option<Vec<u8>>,
+    /// Its sender has the credit and any acknowledgement already, since it was matched once before.
+    pub(crate) is_released: bool,
 }
 
 #[derive(Default)]
@@ -80,7 +84,9 @@ impl Filter {
     fn accepts(&self, origin: &Origin, envelope: &Envelope) -> bool {
         (self.source == sys::FI_ADDR_UNSPEC || self.source == origin.source.get())
             && match (self.tag, envelope.tag) {
-                (Some(wanted), Some(tag)) => (wanted ^ tag) & !self.ignore == 0,
+                (Some(wanted), Some(tag)) => {
+                    (wanted ^ tag) & !self.ignore == 0 && !origin.is_held.get()
+                }
                 _ => !origin.is_busy.get(),
             }
     }
@@ -196,6 +202,11 @@ impl Inbox {
 
     pub(crate) fn keep(&mut self, message: Unexpected) {
         self.unexpected[class(message.envelope.tag)].push_back(message);
+    }
+
+    /// Keeps a message that was matched before those that are waiting.
+    pub(crate) fn keep_first(&mut self, message: Unexpected) {
+        self.unexpected[class(message.envelope.tag)].push_front(message);
     }
 
     #[inline(always)]

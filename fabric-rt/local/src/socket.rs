@@ -6,6 +6,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::io::Errno;
 use rustix::net::{
@@ -96,6 +97,8 @@ impl Hello {
 }
 
 pub(crate) fn listen(name: &Name) -> Result<OwnedFd> {
+    // Now, since accepting may take the last descriptor.
+    maps_everybody();
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
     net::bind(&socket, &name.socket_address()?)?;
     net::listen(&socket, i32::MAX)?;
@@ -163,11 +166,17 @@ fn is_same_user(socket: &OwnedFd) -> bool {
     }
     // A user namespace shows all users that it does not map under this one id.
     const OVERFLOW: u32 = 65534;
-    let maps_everybody = || {
-        let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
-        map.split_whitespace().eq(["0", "0", "4294967295"])
-    };
     peer.uid == rustix::process::geteuid().as_raw() && (peer.uid != OVERFLOW || maps_everybody())
+}
+
+/// Whether this user namespace maps every user. Without a free descriptor, it gives the latest answer.
+fn maps_everybody() -> bool {
+    static LATEST: AtomicBool = AtomicBool::new(false);
+    if let Ok(map) = std::fs::read_to_string("/proc/self/uid_map") {
+        let is_whole = map.split_whitespace().eq(["0", "0", "4294967295"]);
+        LATEST.store(is_whole, Ordering::Relaxed);
+    }
+    LATEST.load(Ordering::Relaxed)
 }
 
 fn send(socket: &OwnedFd, bytes: &[u8], files: &[BorrowedFd<'_>]) -> rustix::io::Result<()> {

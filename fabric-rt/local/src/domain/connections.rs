@@ -44,6 +44,11 @@ impl Domain {
             self.greet(connection);
         }
         self.accept_all(id);
+        let has_starved = !self.starved.is_empty();
+        // A sleeper must learn that it has to poll now.
+        if has_starved {
+            self.poller.disarm();
+        }
         let endpoint = &self.endpoints[id];
         let vector = endpoint.vector.filter(|_| endpoint.is_enabled());
         let name = self.vectors[vector.ok_or(Error::BAD_STATE)?]
@@ -54,7 +59,11 @@ impl Domain {
             .filter(|origin| origin.name == name)
             .filter_map(|origin| origin.link.get())
             .find(|&link| !self.links[link].has_hung_up);
-        let link = known.map_or_else(|| self.connect(id, name), Ok)?;
+        let link = match known.map_or_else(|| self.connect(id, name), Ok) {
+            // The peer may be a relay whose own connection is waiting for a descriptor.
+            Err(Error::NO_PEER) if has_starved => Err(Error(libc::EMFILE)),
+            link => link,
+        }?;
         let (routes, place) = (&mut self.endpoints[id].routes, address as usize);
         routes.resize(routes.len().max(place + 1), None);
         routes[place] = Some(link);
@@ -150,6 +159,7 @@ impl Domain {
             name,
             link: Cell::new(Some(id)),
             is_busy: Cell::new(false),
+            is_held: Cell::new(false),
         });
         own.origins.retain(|origin| origin.strong_count() > 0);
         own.origins.push(Rc::downgrade(&origin));

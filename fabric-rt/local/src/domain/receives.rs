@@ -97,11 +97,14 @@ impl Domain {
         Ok(())
     }
 
-    /// Cancels a receive that has no message yet, or a transfer of which nothing has been sent.
+    /// Cancels a receive that has no whole message yet, or a transfer of which nothing has been sent.
     pub(crate) fn cancel(&mut self, endpoint: usize, context: Context) {
-        let host = self.host(endpoint);
-        if let Some(receive) = host.inbox.cancel(context) {
-            let completion = receive.fail(Error::CANCELLED);
+        let receive = self.endpoints[endpoint].inbox.cancel(context).or_else(|| {
+            let mut own = (self.links.iter_mut()).filter(|(_, link)| link.endpoint == endpoint);
+            own.find_map(|(_, link)| link.cancel_granted(context))
+        });
+        if let Some(receive) = receive {
+            let (host, completion) = (self.host(endpoint), receive.fail(Error::CANCELLED));
             host.completions.push(host.bindings.receive, completion);
             return self.disarm();
         }

@@ -1,6 +1,6 @@
 //! The link between two endpoints.
 //!
-//! Either side can always read its ring to the end, so that no message holds up a reply or an RMA transfer.
+//! Either side can always read its ring to the end, so that no message there holds up a reply or an RMA transfer.
 //! What the receiver may have to keep is bounded at the sender instead, by [`Credit`].
 
 mod channel;
@@ -13,7 +13,7 @@ use std::rc::Rc;
 use slab::Slab;
 
 pub(crate) use self::channel::{Channel, MAX_BODY, Side};
-use self::receive::{Granted, IncomingWrite};
+use self::receive::{Destination, Granted, IncomingWrite};
 use self::transmit::{Answer, Stream};
 pub(crate) use self::transmit::{Input, Operation, Options, Verb};
 use crate::completion::{Bindings, Completions, Event};
@@ -193,16 +193,15 @@ impl Link {
         for operation in operations.drain().chain(queued) {
             operation.complete(host, Err(error));
         }
-        for granted in self
-            .granted
-            .into_iter()
-            .filter(|granted| !granted.is_discarded)
-        {
-            let completion = granted.receive.fail(error);
-            (host.completions).report(host.bindings, Event::Receive, true, completion);
+        for granted in self.granted {
+            if let Destination::Receive(receive) = granted.into {
+                let completion = receive.fail(error);
+                (host.completions).report(host.bindings, Event::Receive, true, completion);
+            }
         }
         self.origin.link.set(None);
         self.origin.is_busy.set(false);
+        self.origin.is_held.set(false);
         host.inbox.forget_offers(&self.origin);
     }
 }

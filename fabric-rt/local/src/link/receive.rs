@@ -8,7 +8,7 @@ use fabric_sys as sys;
 use super::transmit::State;
 use super::{Answer, BATCH_BYTES, BATCH_RECORDS, Host, Input, Link, MAX_OPERATIONS, Stream};
 use crate::atomic::{self, Atomic};
-use crate::completion::{Completion, Event};
+use crate::completion::{Completion, Context, Event};
 use crate::error::{Error, Result};
 use crate::matching::{Envelope, Origin, Receive, Unexpected};
 use crate::record::{self, Label, split};
@@ -20,15 +20,21 @@ use crate::span::{Span, total_len};
 /// completions to read. It will probably post more receives then, which saves a copy.
 const MAX_DEFERRALS: u8 = 16;
 
-/// A receive whose message is on its way.
+/// A message that is on its way.
 pub(super) struct Granted {
-    pub(super) receive: Receive,
+    pub(super) into: Destination,
     label: Label,
     envelope: Envelope,
     wanted: usize,
     done: usize,
+}
+
+pub(super) enum Destination {
+    Receive(Receive),
+    /// Its receive was cancelled. Once it is whole, it is an unexpected message.
+    Kept(Vec<u8>),
     /// The application has discarded the message, and been told so.
-    pub(super) is_discarded: bool,
+    Nowhere,
 }
 
 /// A write of which more parts will come.
@@ -168,6 +174,7 @@ impl Link {
             label,
             envelope,
             bytes,
+            is_released: false,
         });
         self.check_backlog()?;
         if label.has(record::ACK) {
@@ -178,8 +185,11 @@ impl Link {
 
     /// The application has taken an unexpected message that had come whole.
     pub(crate) fn release_unexpected(&mut self, message: &Unexpected) {
-        self.channel.release(message.envelope.len);
         self.deferrals = 0;
+        if message.is_released {
+            return;
+        }
+        self.channel.release(message.envelope.len);
         if message.label.has(record::ACK_MATCH) && !message.label.has(record::ACK) {
             self.reply(message.label, true);
         }
@@ -203,13 +213,38 @@ impl Link {
             len: wanted,
         });
         self.granted.push_back(Granted {
-            receive,
+            into: match is_discarded {
+                true => Destination::Nowhere,
+                false => Destination::Receive(receive),
+            },
             label,
             envelope,
             wanted,
             done: 0,
-            is_discarded,
         });
+    }
+
+    /// Takes a receive from the message that is arriving in it, so that a frozen sender cannot keep it. It refuses
+    /// if part of the message would be lost, or if another could overtake it.
+    pub(crate) fn cancel_granted(&mut self, context: Context) -> Option<Receive> {
+        let [granted] = self.granted.make_contiguous() else {
+            return None;
+        };
+        let Destination::Receive(receive) = &granted.into else {
+            return None;
+        };
+        let is_whole = granted.wanted == granted.envelope.len && receive.multi.is_none();
+        (receive.report.context == context && is_whole).then_some(())?;
+        let mut kept = Vec::new();
+        kept.try_reserve_exact(granted.wanted).ok()?;
+        for span in &receive.spans {
+            span.take(granted.done - kept.len()).append_to(&mut kept);
+        }
+        self.origin.is_held.set(true);
+        match std::mem::replace(&mut granted.into, Destination::Kept(kept)) {
+            Destination::Receive(receive) => Some(receive),
+            _ => unreachable!("it was matched above"),
+        }
     }
 
     #[inline(never)]
@@ -259,6 +294,7 @@ impl Link {
                     label,
                     envelope,
                     bytes: None,
+                    is_released: false,
                 });
             }
         }
@@ -282,7 +318,11 @@ impl Link {
         Error::CORRUPT.unless(
             label.id == granted.label.id && payload.len() <= granted.wanted - granted.done,
         )?;
-        payload.scatter(&granted.receive.spans, granted.done);
+        match &mut granted.into {
+            Destination::Receive(receive) => payload.scatter(&receive.spans, granted.done),
+            Destination::Kept(bytes) => payload.append_to(bytes),
+            Destination::Nowhere => {}
+        }
         granted.done += payload.len();
         if granted.done == granted.wanted
             && let Some(granted) = self.granted.pop_front()
@@ -294,8 +334,22 @@ impl Link {
             if granted.label.has(record::ACK | record::ACK_MATCH) {
                 self.reply(granted.label, true);
             }
-            if !granted.is_discarded {
-                host.finish(granted.receive, &self.origin, &granted.envelope);
+            match granted.into {
+                Destination::Receive(receive) => {
+                    host.finish(receive, &self.origin, &granted.envelope)
+                }
+                Destination::Kept(bytes) => {
+                    host.inbox.keep_first(Unexpected {
+                        origin: Rc::clone(&self.origin),
+                        label: granted.label,
+                        envelope: granted.envelope,
+                        bytes: Some(bytes),
+                        is_released: true,
+                    });
+                    self.origin.is_held.set(false);
+                    self.needs_matching = true;
+                }
+                Destination::Nowhere => {}
             }
         }
         Ok(())

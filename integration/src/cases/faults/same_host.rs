@@ -1,11 +1,14 @@
 //! What the built-in provider promises beyond the others: no peer can hold up another, and any neighbour of
 //! the same user is reached.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use fabric_async::net::FabricStream;
-use fabric_async::{Access, Address, Endpoint, Filter, ReceiveBuffers, RemoteRegion};
+use fabric_async::{
+    Access, Address, Endpoint, Filter, Peer, ReceiveBuffers, RemoteRegion, Transfer,
+};
 use futures::future::try_join_all;
 use tokio::time::timeout;
 
@@ -20,6 +23,7 @@ use crate::harness::{Child, End, Link, Outcome, Row, cases, is_full_size, roles}
 cases! {
     local => [
         sized_peers_that_stop_and_die_at_random_hold_up_no_bystander,
+        a_frozen_sender_does_not_keep_a_receive_that_is_dropped,
         a_stream_crosses_pid_namespaces,
         a_peer_of_an_unknown_user_gets_the_next_transport,
     ],
@@ -49,6 +53,52 @@ async fn flood_in_every_way(row: Row) -> Outcome {
         bytes = peer.read(bytes, region).await?;
         counter.fetch_add(1).await?;
     }
+}
+
+/// The sender stands still after it has offered a large message, and after a small one that follows that.
+async fn a_frozen_sender_does_not_keep_a_receive_that_is_dropped(row: Row) -> Outcome {
+    let mut link = Link::on(row.domain()?);
+    link.receives = ReceiveBuffers::caller_posted();
+    let server = link.endpoint().await?;
+    let client = async || {
+        anyhow::Ok(
+            Link::on(row.domain()?)
+                .endpoint()
+                .await?
+                .insert(server.address())?,
+        )
+    };
+    let (frozen, healthy, large) = (client().await?, client().await?, pattern(1, 4 * MIB));
+    for tag in [None, Some(7)] {
+        let send = |peer: &Peer, bytes: Vec<u8>| {
+            tag.into_iter()
+                .fold(peer.send(bytes), Transfer::tag)
+                .start()
+        };
+        let filter = tag.map_or(Filter::untagged(), Filter::tag);
+        let receive = || server.recv_matching(vec![0; large.len()], filter);
+        let next = async || anyhow::Ok(receive().await?.context("it has ended")?.into_buffer());
+        let sends = [send(&frozen, large.clone()), send(&frozen, vec![2])];
+        let marker = frozen.send(vec![0]).tag(8).start();
+        server.recv_matching(vec![0], Filter::tag(8)).await?;
+        marker.await?;
+
+        let (domain, (thaw, thawed)) = (frozen.domain().clone(), mpsc::channel::<()>());
+        let (locked, is_locked) = tokio::sync::oneshot::channel();
+        // SAFETY: it does not touch the objects, and waking the test's runtime calls nothing of the library.
+        std::thread::spawn(move || unsafe {
+            domain.with_raw(|_| (locked.send(()), thawed.recv()))
+        });
+        is_locked.await?;
+        drop(receive());
+        send(&healthy, vec![3]).await?;
+        assert_eq!(next().await?, [3]);
+        drop(thaw);
+        assert!(next().await? == large);
+        assert_eq!(next().await?, [2]);
+        try_join_all(sends).await?;
+    }
+    Ok(())
 }
 
 /// Sends a message that begins with a zero back, and drops the rest.
