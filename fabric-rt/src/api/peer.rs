@@ -50,7 +50,8 @@ use crate::runtime::{Pace, Shared, budget};
 pub struct Peer {
     endpoint: EndpointHandle,
     id: PeerId,
-    time_limit: Duration,
+    /// Without one of its own, it has its endpoint's.
+    time_limit: Option<Duration>,
     is_bulk: bool,
 }
 
@@ -111,7 +112,7 @@ impl Peer {
     /// ```
     #[must_use]
     pub fn with_timeout(mut self, limit: Duration) -> Self {
-        self.time_limit = limit;
+        self.time_limit = Some(limit);
         self
     }
 
@@ -169,7 +170,7 @@ impl Peer {
     ///
     /// This method is cancel safe, because waiting changes nothing.
     pub async fn ready(&self) -> Result<()> {
-        let (to, limit, mut start) = (self.destination(), self.time_limit, None);
+        let (to, limit, mut start) = (self.destination(), self.time_limit(), None);
         let clear = self.shared().until(Pace::AfterYield, |reactor, ticket| {
             if let Some(failure) = self.endpoint.domain().check_scope(reactor, ticket) {
                 return Some(Err(failure));
@@ -575,7 +576,7 @@ impl Peer {
         Self {
             endpoint: endpoint.clone(),
             id,
-            time_limit: endpoint.time_limit(),
+            time_limit: None,
             is_bulk: false,
         }
     }
@@ -750,6 +751,11 @@ impl Peer {
 
     #[inline]
     pub(crate) fn time_limit(&self) -> Duration {
-        self.time_limit
+        self.time_limit.unwrap_or(self.endpoint.time_limit())
+    }
+
+    #[inline]
+    pub(crate) fn has_own_time_limit(&self) -> bool {
+        self.time_limit.is_some()
     }
 }

@@ -164,13 +164,14 @@ impl Flag {
     }
 
     /// Makes the work that you put on `stream` from now on wait until the flag is at least `value`. This call
-    /// itself does not wait.
+    /// does not wait for the flag. It blocks only while the library is freeing memory of this GPU.
     ///
     /// CUDA may map several streams to one hardware queue, and the wait then delays all of them. Whatever
     /// sets the flag should therefore not need this GPU. A staged transfer does need it, for its copy.
     ///
     /// Until the wait has ended, the library frees none of this GPU's memory, because that could deadlock.
-    /// For the same reason, do not make any call that waits for the whole device.
+    /// If your waits always overlap, reuse your buffers, since dropped ones are not freed. For the same reason,
+    /// do not make any call that waits for the whole device.
     ///
     /// # Errors
     ///

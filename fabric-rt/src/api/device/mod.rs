@@ -13,6 +13,7 @@ mod mirror;
 mod region;
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -245,10 +246,11 @@ impl<T: Send + 'static> DropOffThread<T> {
 
 impl<T: Send + 'static> Drop for DropOffThread<T> {
     fn drop(&mut self) {
-        let value = self.0.take();
+        // Without a thread it is leaked, since this one may be what those kernels wait for.
+        let value = ManuallyDrop::new(self.0.take());
         // Not in the shared pool, where many of these would starve the copies that those kernels wait for.
         let thread = std::thread::Builder::new().name("fabric-free".into());
-        _ = thread.spawn(move || drop(value));
+        _ = thread.spawn(move || drop(ManuallyDrop::into_inner(value)));
     }
 }
 

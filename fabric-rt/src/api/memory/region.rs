@@ -10,11 +10,12 @@ use fabric_sys as sys;
 use crate::api::memory::{Access, Part, RegionMemory, RemoteRegion, Source, Target, within};
 use crate::api::{Domain, EndpointHandle, EndpointIdentity};
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::fork::is_forked_child;
 use crate::base::fork::unblock;
 use crate::mem::{Backing, Hmem, Memory, Registrar, Span};
 use crate::provider::Annotate;
 use crate::reactor::Reactor;
-use crate::runtime::{Pace, Registration, Shared};
+use crate::runtime::{Pace, Registration, Shared, postpone_wakes};
 
 /// A memory region, or a range of one, that peers can read or write.
 ///
@@ -72,6 +73,8 @@ pub enum Revocation {
 
 impl Domain {
     /// Returns what must happen on this domain before no peer can touch a revoked or dropped region.
+    ///
+    /// Ask once the domain has an endpoint. Before that, tcp gives the most cautious answer.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -275,8 +278,12 @@ impl Region {
     /// # Ok(()) }
     /// ```
     pub fn revoke(&self) {
-        let exposure = self.whole.exposure().take();
-        drop(exposure);
+        // It closes under the mutex, so that a second caller cannot return before that. A child may have
+        // inherited the mutex locked.
+        if !is_forked_child() {
+            let _postponed = postpone_wakes();
+            *self.whole.exposure() = None;
+        }
     }
 
     /// [Revokes](Self::revoke) the region at once, and returns a future that completes when no peer's

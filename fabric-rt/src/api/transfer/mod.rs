@@ -576,9 +576,8 @@ impl<B: Send + 'static> Transfer<B> {
             .options
             .limit
             .or((!is_patient).then(|| self.peer.time_limit()));
-        plan.is_limit_renewed = to.is_bulk
-            && self.options.limit.is_none()
-            && self.peer.time_limit() == self.peer.endpoint().time_limit();
+        plan.is_limit_renewed =
+            to.is_bulk && self.options.limit.is_none() && !self.peer.has_own_time_limit();
         let mut locked = shared.lock();
         let Reactor { tx, core, .. } = &mut *locked;
         if let Some(scope) = scope {

@@ -157,7 +157,14 @@ impl<'a> Planner<'a> {
         let parts = self.shared.provider.remote_parts;
         // A staging plan counts steps.
         if self.options.is_coalesced && parts > 1 && self.staging_plan.is_none() {
-            self.plan.coalesce(parts, self.largest_step);
+            // The immediate value relies on the order of writes, which holds only up to a size.
+            let largest = match self.options.immediate.is_some() && is_ordered {
+                true => self
+                    .largest_step
+                    .min(self.shared.provider.ordered_write_size),
+                false => self.largest_step,
+            };
+            self.plan.coalesce(parts, largest);
         }
         if self.shared.provider.quirks.delivers_sends_early
             && let [send] = &self.plan.steps[..]

@@ -20,6 +20,7 @@ cases! {
         dropped_regions_are_quarantined_up_to_the_limit,
         a_released_region_is_not_quarantined,
         a_revocation_ends_when_the_domain_says,
+        a_second_revocation_waits_for_the_first,
     ],
     |row| rma(row) && row.cell(TABLE, "Quarantines") == "while in use" => [
         a_region_that_is_dropped_under_a_read_is_freed_after_it,
@@ -237,6 +238,29 @@ async fn a_revocation_ends_when_the_domain_says(row: Row) -> Outcome {
     }
     revoked.await;
     Ok(())
+}
+
+/// While the domain is locked, the key cannot be closed, so neither call may return.
+async fn a_second_revocation_waits_for_the_first(row: Row) -> Outcome {
+    let (_a, b) = row.pair().await?;
+    let region = b.register(PAGE, Access::READ_WRITE).await?;
+    let (done, revoked) = mpsc::channel();
+    let revoke_twice = || {
+        for (region, done) in [
+            (region.clone(), done.clone()),
+            (region.clone(), done.clone()),
+        ] {
+            std::thread::spawn(move || {
+                region.revoke();
+                done.send(())
+            });
+        }
+        revoked.recv_timeout(BRIEF)
+    };
+    // SAFETY: it does not touch the objects, and this thread calls nothing of the library.
+    let early = unsafe { b.domain().with_raw(|_| revoke_twice()) }?;
+    assert!(early.is_err());
+    (0..2).try_for_each(|_| Ok(revoked.recv()?))
 }
 
 async fn a_released_region_is_not_quarantined(row: Row) -> Outcome {
