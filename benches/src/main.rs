@@ -32,7 +32,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::case::{Mode, Setting};
 use crate::cli::{Cli, Command, Options};
-use crate::report::Printer;
+use crate::report::{Printer, unless_unread};
 use crate::session::Session;
 use crate::stats::Figures;
 
@@ -51,8 +51,8 @@ fn main() -> ExitCode {
         Command::Rate(options) => benchmark(Mode::Rate, options.setting(), &options),
         Command::Bandwidth(options) => benchmark(Mode::Bandwidth, options.setting(), &options),
         Command::Echo(options) => benchmark(Mode::Echo, options.setting(), &options.common),
-        Command::Load(options) => load::main(&options),
-        Command::Pages(options) => pages::main(&options),
+        Command::Load(options) => load::main(&options).or_else(unless_unread),
+        Command::Pages(options) => pages::main(&options).or_else(unless_unread),
         Command::Compare(options) => compare::main(&options),
         Command::Allreduce(options) => allreduce::main(&options),
         Command::AllreduceRank(work) => allreduce::rank::main(&work),

@@ -1,5 +1,6 @@
 //! Writes of scattered pages through a session, as a KV cache makes them.
 
+use std::io::{Write, stdout};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -95,15 +96,20 @@ pub(crate) fn main(options: &Options) -> Result<()> {
         let seconds = median((0..options.runs).map(run).collect::<Result<_>>()?);
         let bytes_per_s = (plan.pages * plan.page_size) as f64 / seconds;
         match options.json {
-            true => println!("{}", serde_json::to_string(&Row { plan, bytes_per_s })?),
-            false => println!(
+            true => writeln!(
+                stdout(),
+                "{}",
+                serde_json::to_string(&Row { plan, bytes_per_s })?
+            )?,
+            false => writeln!(
+                stdout(),
                 "{} scattered pages of {} B on {}: {:.3} ms, {:.2} GB/s",
                 plan.pages,
                 plan.page_size,
                 plan.provider,
                 seconds * 1e3,
                 bytes_per_s / 1e9
-            ),
+            )?,
         }
     }
     Ok(())

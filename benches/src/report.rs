@@ -164,3 +164,11 @@ fn line(out: &mut impl Write, cells: &[String]) -> io::Result<()> {
     }
     writeln!(out)
 }
+
+/// A reader that has seen enough, such as `head`, is no failure.
+pub(crate) fn unless_unread(error: anyhow::Error) -> anyhow::Result<()> {
+    match error.downcast_ref::<io::Error>().map(io::Error::kind) {
+        Some(io::ErrorKind::BrokenPipe) => Ok(()),
+        _ => Err(error),
+    }
+}

@@ -66,7 +66,7 @@ pub(crate) fn supervise(
                 .is_err()
                 .then_some(Outcome::Abandoned),
             Err(_) => Some(Outcome::Failed(format!(
-                "not finished after {timeout:?}; raise --timeout or lower --iters"
+                "not finished after {timeout:?}; give it less work, or raise --timeout if the command has that"
             ))),
         };
         if verdict.is_some() {

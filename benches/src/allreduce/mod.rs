@@ -115,19 +115,9 @@ pub(crate) fn main(options: &Options) -> Result<()> {
         );
     }
 
-    for &collective in &options.collective {
-        match measure(options, collective, &mpich) {
-            Err(error)
-                if error
-                    .downcast_ref::<io::Error>()
-                    .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
-            {
-                break;
-            }
-            result => result?,
-        }
-    }
-    Ok(())
+    let mut collectives = options.collective.iter();
+    let measured = collectives.try_for_each(|&collective| measure(options, collective, &mpich));
+    measured.or_else(crate::report::unless_unread)
 }
 
 fn measure(options: &Options, collective: Collective, mpich: &Path) -> Result<()> {

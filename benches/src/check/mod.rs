@@ -25,6 +25,9 @@ use self::side::{Job, Place};
 use self::supervisor::Supervisor;
 use crate::case::Memory;
 
+/// The provider for each kind of endpoint that the chosen one has, and whether that kind is connected.
+type Providers = Vec<(String, bool)>;
+
 #[derive(Debug, Args)]
 pub(crate) struct Options {
     /// The libfabric provider [default: RDMA hardware, or else tcp]
@@ -98,7 +101,7 @@ impl Options {
             let stream = stream.with_context(|| {
                 format!("cannot reach `fabric-bench check --listen` at {address:?}")
             })?;
-            return Ok(Some(vec![self.lead(stream).await?]));
+            return Ok(Some(vec![self.lead(stream, self.providers()?).await?]));
         }
         // The ranks agree over tcp, since the provider may be what is broken.
         let has_tcp = Domain::builder()
@@ -115,23 +118,29 @@ impl Options {
             return self.run_ranks(&group).await;
         }
         drop(group);
-        Ok(Some(vec![self.run_alone().await?]))
+        Ok(Some(vec![self.run_alone(self.providers()?).await?]))
     }
 
-    async fn run_alone(&self) -> Result<Pair> {
+    async fn run_alone(&self, providers: Providers) -> Result<Pair> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let stream = TcpStream::connect(listener.local_addr()?).await?;
-        Ok(tokio::try_join!(self.lead(stream), self.serve(listener))?.0)
+        Ok(tokio::try_join!(self.lead(stream, providers), self.serve(listener))?.0)
     }
 
     /// Each rank of the first half leads one of the second, which a launcher usually puts on another host.
     async fn run_ranks(&self, group: &Group) -> Result<Option<Vec<Pair>>> {
         let (rank, half) = (group.rank(), group.size() / 2);
+        // A host that lacks the provider fails its own rows, and the other pairs are still reported.
+        let named = || self.provider.clone().unwrap_or_else(|| "tcp".into());
+        let providers = self.providers().unwrap_or_else(|_| vec![(named(), false)]);
         let pair = if rank < half {
             let mut text = [0; 128];
             let len = group.recv(rank + half, 0, &mut text).await?;
             let address: SocketAddr = str::from_utf8(&text[..len])?.parse()?;
-            Some(self.lead(TcpStream::connect(address).await?).await?)
+            Some(
+                self.lead(TcpStream::connect(address).await?, providers)
+                    .await?,
+            )
         } else if rank < 2 * half {
             let ip = group
                 .domain()
@@ -146,9 +155,12 @@ impl Options {
                     listener.local_addr()?.to_string().as_bytes(),
                 )
                 .await?;
-            self.serve(listener).await.map(|()| None)?
+            if let Err(error) = self.serve(listener).await {
+                eprintln!("rank {rank}: {error:#}");
+            }
+            None
         } else {
-            Some(self.run_alone().await?)
+            Some(self.run_alone(providers).await?)
         };
         let ranks = Some([rank, if rank < half { rank + half } else { rank }]);
         let pair = pair.map(|pair| Pair { ranks, ..pair });
@@ -167,24 +179,21 @@ impl Options {
             .await
     }
 
-    async fn lead(&self, stream: TcpStream) -> Result<Pair> {
+    async fn lead(&self, stream: TcpStream, providers: Providers) -> Result<Pair> {
         let supervisor = self.supervisor(stream).await?;
         let cases = if self.only.is_empty() {
             Case::value_variants()
         } else {
             &self.only
         };
-        let jobs = self
-            .providers()?
-            .into_iter()
-            .flat_map(|(provider, is_connected)| {
-                cases.iter().map(move |&case| Job {
-                    provider: provider.clone(),
-                    is_connected,
-                    case,
-                    limit: self.limit(),
-                })
-            });
+        let jobs = providers.into_iter().flat_map(|(provider, is_connected)| {
+            cases.iter().map(move |&case| Job {
+                provider: provider.clone(),
+                is_connected,
+                case,
+                limit: self.limit(),
+            })
+        });
         Ok(supervisor.lead(jobs).await)
     }
 
@@ -197,12 +206,13 @@ impl Options {
         Supervisor::meet(stream, place, self.limit()).await
     }
 
-    /// The provider for each kind of endpoint that the chosen one has, and whether that kind is connected.
-    fn providers(&self) -> Result<Vec<(String, bool)>> {
+    fn providers(&self) -> Result<Providers> {
         let builder = self
             .provider
             .iter()
             .fold(Domain::builder(), |builder, name| builder.provider(name));
+        let builder =
+            (self.interface.iter()).fold(builder, |builder, name| builder.interface(name));
         let all = builder.providers()?;
         let core = |name: &str| name.split(';').next().map(str::to_owned);
         let best = |kind| {

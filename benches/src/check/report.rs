@@ -118,6 +118,18 @@ impl Row {
             },
         };
         let outcome = match outcomes {
+            // Either may only have followed from the other. A crash is told by its remedy.
+            [
+                Outcome::Failed { cause, remedy },
+                Outcome::Failed {
+                    cause: theirs,
+                    remedy: other,
+                },
+            ] => failure(
+                "initiator",
+                format!("{cause}; at the target: {theirs}"),
+                if remedy.is_empty() { other } else { remedy },
+            ),
             [Outcome::Failed { cause, remedy }, _] => failure("initiator", cause, remedy),
             [_, Outcome::Failed { cause, remedy }] => failure("target", cause, remedy),
             [_, lacking @ Outcome::NotOffered(_)] => lacking,

@@ -2,6 +2,7 @@
 
 mod calls;
 
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -100,16 +101,17 @@ pub(crate) fn main(options: &Options) -> Result<()> {
     };
 
     if !options.json {
-        println!(
+        writeln!(
+            stdout(),
             "transport    calls/s    p50 µs    p99 µs  p99.9 µs  client CPU  server CPU  against TCP"
-        );
+        )?;
     }
     let mut rows = Vec::new();
     for plans in &plans {
         for row in measure(&session, plans, options.runs)? {
             match options.json {
-                true => println!("{}", serde_json::to_string(&row)?),
-                false => println!("{row}"),
+                true => writeln!(stdout(), "{}", serde_json::to_string(&row)?)?,
+                false => writeln!(stdout(), "{row}")?,
             }
             rows.push(row);
         }

@@ -71,7 +71,7 @@ impl Common {
             (_, Some(address)) => measure(&Session::connect(address, host)?),
             _ => measure(&Session::local(host)?),
         };
-        result.or_else(table::unless_unread)
+        result.or_else(crate::report::unless_unread)
     }
 
     fn plan(&self, exercises: Vec<Exercise>, sizes: &[usize]) -> Result<Plan> {

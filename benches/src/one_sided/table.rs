@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use serde::Serialize;
 
 /// Student's t for a two-sided 95% interval, by degrees of freedom from 1.
@@ -52,14 +52,6 @@ fn line(cells: &[impl AsRef<str>]) -> String {
     cells
         .map(|(column, cell)| format!(" {:>1$}", cell.as_ref(), width(column)))
         .collect()
-}
-
-/// A reader that has seen enough, such as `head`, is no failure.
-pub(super) fn unless_unread(error: Error) -> Result<()> {
-    match error.downcast_ref::<io::Error>().map(io::Error::kind) {
-        Some(io::ErrorKind::BrokenPipe) => Ok(()),
-        _ => Err(error),
-    }
 }
 
 /// The mean of two or more samples, and half the width of its 95% confidence interval.

@@ -135,6 +135,20 @@ fn it_runs_between_two_commands_and_under_a_launcher() {
 }
 
 #[test]
+fn ranks_that_lack_the_provider_fail_only_their_own_rows() {
+    let _turn = turn();
+    let mut launcher = Command::new("mpiexec.mpich");
+    launcher.args("-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1".split(' '));
+    for (ranks, provider) in [("-n 1", "nonesuch"), (": -n 3", "local")] {
+        launcher.args(ranks.split(' ')).arg(BINARY);
+        launcher.args(["check", "--only", "reads", "--provider", provider]);
+    }
+    let output = Program::spawn(launcher.stdin(std::process::Stdio::null())).output_with_code(1);
+    assert_eq!(output.matches(" passed").count(), 1, "{output}");
+    assert!(output.contains("no provider matches"), "{output}");
+}
+
+#[test]
 fn it_keeps_the_rows_from_before_the_other_host_was_lost() {
     let _turn = turn();
     let target = Program::start("check --listen 127.0.0.1:0");
