@@ -39,7 +39,7 @@ struct Arguments {
         default_value_t = 200
     )]
     period: u32,
-    /// A worker leaves after this many versions [default: never, or 3 in the demonstration]
+    /// A worker leaves after this many versions [default: never, or in the demonstration 3, and 1 with --model]
     #[arg(long, global = true)]
     versions: Option<u64>,
     #[command(flatten)]
@@ -80,9 +80,11 @@ async fn run(arguments: &Arguments) -> Result<()> {
         None => {
             let listener = listen("127.0.0.1:0").await?;
             let address = listener.local_addr().to_string();
+            // Nobody changes the file meanwhile.
+            let count = if arguments.model.is_some() { 1 } else { 3 };
             tokio::select! {
                 failed = train(listener, arguments) => failed,
-                done = futures::future::try_join(work(&address, 3), work(&address, 3)) => done.map(drop),
+                done = futures::future::try_join(work(&address, count), work(&address, count)) => done.map(drop),
             }
         }
     }
@@ -92,6 +94,7 @@ async fn train(listener: SessionListener, arguments: &Arguments) -> Result<()> {
     let first = load(arguments.model.as_deref(), 1).await?;
     let pool = Pool::new(first.len(), VERSIONS).await?;
     let (latest, versions) = watch::channel((1, page_of(&pool, &first).await?));
+    drop(first);
     tokio::spawn(async move {
         while let Ok(worker) = listener.accept().await {
             tokio::spawn(supply(worker, versions.clone()));
@@ -141,7 +144,7 @@ async fn page_of(pool: &Pool, model: &[u8]) -> Result<Pages> {
 }
 
 // ANCHOR: sync
-/// A slow worker skips versions, and holds up no other.
+/// A slow worker skips versions. The others wait only once slow workers are reading every page of the pool.
 async fn supply(worker: Session, mut versions: watch::Receiver<(u64, Pages)>) -> Result<()> {
     loop {
         let (version, model) = versions.borrow_and_update().clone();

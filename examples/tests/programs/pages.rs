@@ -69,6 +69,8 @@ async fn weight_sync_gives_whole_versions_to_workers_that_join_and_leave() {
         )
     };
     publish(&model(1));
+    let alone = run("weight_sync", &format!("--model {}", file.display()));
+    assert_eq!(alone.succeeds().await.matches(&line(1)).count(), 2);
     let (mut trainer, address) = serve(
         "weight_sync",
         &format!("trainer 127.0.0.1:0 --period 5 --model {}", file.display()),
