@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytemuck::allocation::BoxBytes;
-use futures_util::task::AtomicWaker;
+use futures_util::task::{ArcWake, AtomicWaker, waker_ref};
 
 use super::call::Call;
 use super::memory::Memory;
@@ -47,12 +47,13 @@ impl Operation {
     pub(super) fn new(
         run: Box<Run>,
         data: Option<BoxBytes>,
+        is_admitted: bool,
         progress: &Arc<Progress>,
     ) -> Arc<Self> {
         Arc::new(Self {
             number: run.number(),
-            is_admitted: AtomicBool::new(false),
-            is_due: AtomicBool::new(false),
+            is_admitted: AtomicBool::new(is_admitted),
+            is_due: AtomicBool::new(is_admitted),
             is_detached: AtomicBool::new(false),
             is_in_place: AtomicBool::new(data.is_none()),
             polls: AtomicU64::new(0),
@@ -74,7 +75,7 @@ impl Operation {
             self.is_detached.store(true, Ordering::SeqCst);
         }
         self.is_admitted.store(true, Ordering::SeqCst);
-        self.wake_by_ref();
+        Self::wake_by_ref(self);
     }
 
     pub(super) fn is_in_place(&self) -> bool {
@@ -104,14 +105,26 @@ impl Operation {
         cx: &Context<'_>,
         in_place: &mut Memory<'_>,
     ) -> Poll<Result<Option<BoxBytes>>> {
-        self.caller.register(cx.waker());
-        self.polls.fetch_add(1, Ordering::Relaxed);
-        let state = self.lock();
+        let mut state = self.lock();
+        // Only the lock's holder writes it.
+        let polls = self.polls.load(Ordering::Relaxed);
+        self.polls.store(polls + 1, Ordering::Relaxed);
         self.is_detached.store(false, Ordering::Release);
-        match self.advance(state, in_place) {
-            Some((result, data)) => Poll::Ready(result.map(|()| data)),
-            None => Poll::Pending,
+        if state.run.is_none() {
+            return Poll::Ready(state.result.clone().map(|()| state.data.take()));
         }
+        if let Poll::Ready(result) = self.poll_run(&mut state, in_place) {
+            let data = state.data.take();
+            self.finish(state, result.clone(), false);
+            return Poll::Ready(result.map(|()| data));
+        }
+        // Only now, since most small collectives end in their first poll.
+        self.caller.register(cx.waker());
+        drop(state);
+        if self.is_due.load(Ordering::SeqCst) {
+            self.caller.wake();
+        }
+        Poll::Pending
     }
 
     /// Polls it if it is left to the background and due.
@@ -152,7 +165,7 @@ impl Operation {
         self.is_detached.store(true, Ordering::SeqCst);
         drop(state);
         drop(self.caller.take());
-        self.wake_by_ref();
+        Self::wake_by_ref(self);
         Ok(())
     }
 
@@ -192,22 +205,6 @@ impl Operation {
         Error::new(ErrorKind::TimedOut, cause)
     }
 
-    fn advance(
-        self: &Arc<Self>,
-        mut state: MutexGuard<'_, State>,
-        in_place: &mut Memory<'_>,
-    ) -> Option<(Result<()>, Option<BoxBytes>)> {
-        if state.run.is_none() {
-            return Some((state.result.clone(), state.data.take()));
-        }
-        let Poll::Ready(result) = self.poll_run(&mut state, in_place) else {
-            return None;
-        };
-        let data = state.data.take();
-        self.finish(state, result.clone(), false);
-        Some((result, data))
-    }
-
     fn poll_run(
         self: &Arc<Self>,
         state: &mut State,
@@ -216,7 +213,7 @@ impl Operation {
         self.is_due.store(false, Ordering::SeqCst);
         match &mut state.run {
             Some(run) if self.is_admitted.load(Ordering::SeqCst) => {
-                let waker = Waker::from(Arc::clone(self));
+                let waker = waker_ref(self);
                 run.poll(&mut Context::from_waker(&waker), &mut state.data, in_place)
             }
             _ => Poll::Pending,
@@ -228,8 +225,8 @@ impl Operation {
         state.result = result;
         self.is_in_place.store(false, Ordering::Relaxed);
         drop(state);
-        if let Some(shared) = run.map(Run::into_shared) {
-            (shared.collectives).remove(&shared, self.number, was_detached);
+        if let Some((shared, spares)) = run.map(Run::end) {
+            (shared.collectives).remove(&shared, self.number, spares, was_detached);
         }
     }
 
@@ -238,17 +235,13 @@ impl Operation {
     }
 }
 
-impl Wake for Operation {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.is_due.store(true, Ordering::SeqCst);
-        if self.is_detached.load(Ordering::SeqCst) {
-            return self.progress.wake();
+impl ArcWake for Operation {
+    fn wake_by_ref(this: &Arc<Self>) {
+        this.is_due.store(true, Ordering::SeqCst);
+        if this.is_detached.load(Ordering::SeqCst) {
+            return this.progress.wake();
         }
-        self.progress.arm();
-        self.caller.wake();
+        this.progress.arm();
+        this.caller.wake();
     }
 }

@@ -30,7 +30,6 @@ const OVERHEAD: usize = 1024;
 pub(in crate::job) struct Collectives {
     queue: Mutex<Queue>,
     progress: Arc<Progress>,
-    spares: Mutex<Spares>,
     /// The most data that goes with an opening exchange.
     pub(super) small: usize,
 }
@@ -43,6 +42,8 @@ struct Queue {
     is_closed: bool,
     dropped: usize,
     dropped_bytes: usize,
+    /// The buffers of the collective that ended last.
+    spares: Spares,
 }
 
 struct Entry {
@@ -62,7 +63,6 @@ impl Collectives {
             },
             queue: Mutex::default(),
             progress: Arc::default(),
-            spares: Mutex::default(),
         }
     }
 
@@ -169,20 +169,17 @@ impl Collectives {
         }
         queue.entered += 1;
         shared.health.note_entered(queue.entered);
-        let operation = Operation::new(
-            Box::new(Run::new(shared, number, work)),
-            data,
-            &self.progress,
-        );
+        let run = Run::new(shared, number, work, std::mem::take(&mut queue.spares));
+        let has_room = queue.entries.len() < MOST_RUNNING;
+        let operation = Operation::new(Box::new(run), data, has_room, &self.progress);
         let earlier = queue.in_place();
         queue.entries.push_back(Entry {
             operation: Arc::clone(&operation),
             dropped_bytes: None,
         });
-        let has_room = queue.entries.len() <= MOST_RUNNING;
         drop(queue);
         if has_room {
-            operation.admit(false);
+            self.progress.arm();
         }
         Ok((operation, earlier))
     }
@@ -207,8 +204,9 @@ impl Collectives {
     }
 
     /// A collective is over, and the next may run.
-    pub(super) fn remove(&self, shared: &Shared, number: u64, was_detached: bool) {
+    pub(super) fn remove(&self, shared: &Shared, number: u64, spares: Spares, was_detached: bool) {
         let mut queue = self.lock();
+        queue.spares = spares;
         let Some(entry) = (queue.position(number)).and_then(|at| queue.entries.remove(at)) else {
             return;
         };
@@ -228,14 +226,6 @@ impl Collectives {
         let queue = self.lock();
         let running = queue.entries.iter().take(MOST_RUNNING);
         running.map(|entry| Arc::clone(&entry.operation)).collect()
-    }
-
-    pub(super) fn take_spares(&self) -> Spares {
-        std::mem::take(&mut self.spares.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    pub(super) fn keep_spares(&self, spares: Spares) {
-        *self.spares.lock().unwrap_or_else(PoisonError::into_inner) = spares;
     }
 
     fn lock(&self) -> MutexGuard<'_, Queue> {

@@ -68,7 +68,7 @@ enum Setback {
 }
 
 impl Run {
-    pub(super) fn new(shared: &Arc<Shared>, number: u64, work: Work) -> Self {
+    pub(super) fn new(shared: &Arc<Shared>, number: u64, work: Work, spares: Spares) -> Self {
         Self {
             shared: Arc::clone(shared),
             number,
@@ -81,7 +81,7 @@ impl Run {
             next_step: 0,
             receive: None,
             send: None,
-            spares: Spares::default(),
+            spares,
             alarm: Alarm::default(),
             verdict: None,
         }
@@ -109,10 +109,9 @@ impl Run {
         }
     }
 
-    /// Ends the run, and leaves its buffers to the next.
-    pub(super) fn into_shared(self: Box<Self>) -> Arc<Shared> {
-        self.shared.collectives.keep_spares(self.spares);
-        self.shared
+    /// Ends the run, and gives its buffers for the next.
+    pub(super) fn end(self: Box<Self>) -> (Arc<Shared>, Spares) {
+        (self.shared, self.spares)
     }
 
     /// It works on `owned`, or without that on `in_place`.
@@ -126,7 +125,6 @@ impl Run {
             // One that cannot succeed sends nothing, which nobody would read.
             self.shared.health.check()?;
             self.shared.health.check_collective(self.number)?;
-            self.spares = self.shared.collectives.take_spares();
         }
         loop {
             if let Some(verdict) = &mut self.verdict {

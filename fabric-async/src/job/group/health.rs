@@ -27,6 +27,8 @@ pub(crate) const TICKS: u32 = 8;
 pub(crate) struct Health {
     failure: OnceLock<(Error, Instant)>,
     departures: Mutex<Departures>,
+    /// Some rank has left. Until then, a collective need not lock the departures.
+    has_departures: AtomicBool,
     changed: Event,
     limit: Duration,
     /// The number of collectives that this rank has called.
@@ -89,6 +91,7 @@ impl Health {
         Self {
             failure: OnceLock::new(),
             departures: Mutex::default(),
+            has_departures: AtomicBool::new(false),
             changed: Event::new(),
             limit,
             entered: AtomicU64::new(0),
@@ -188,6 +191,7 @@ impl Health {
         let mut departures = self.departures();
         departures.leaving.entry(rank).or_default().silent = 0;
         departures.entered.insert(rank, entered);
+        self.has_departures.store(true, Ordering::SeqCst);
         let fewest = departures.fewest.get_or_insert((entered, rank));
         *fewest = (entered, rank).min(*fewest);
         drop(departures);
@@ -226,6 +230,9 @@ impl Health {
 
     /// The error of a collective that some rank will never enter.
     pub(crate) fn check_collective(&self, number: u64) -> Result<()> {
+        if !self.has_departures.load(Ordering::SeqCst) {
+            return Ok(());
+        }
         match self.departures().fewest {
             Some((entered, rank)) if entered <= number => Err(is_missed(rank)),
             _ => Ok(()),
