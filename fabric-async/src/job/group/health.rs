@@ -54,20 +54,12 @@ impl Post {
 
 #[derive(Debug, Default)]
 struct Departures {
-    /// The ranks that have begun to leave.
-    leaving: BTreeMap<usize, Leaving>,
+    /// The ranks that have begun to leave, with the ticks for which each is still taken to deliver messages.
+    leaving: BTreeMap<usize, u32>,
     /// The ranks whose collectives are over too, or that have died, with the number that each had entered.
     entered: BTreeMap<usize, u64>,
     /// The least of those numbers, and whose it is.
     fewest: Option<(u64, usize)>,
-}
-
-#[derive(Debug, Default)]
-struct Leaving {
-    /// The ticks for which it is still taken to deliver messages.
-    delivering: u32,
-    /// The ticks since the latest news of it.
-    silent: u32,
 }
 
 /// What a wait depends on, beside the group's not failing.
@@ -170,10 +162,9 @@ impl Health {
 
     pub(crate) fn record_leaving(&self, rank: usize, is_delivering: bool) {
         let mut departures = self.departures();
-        let leaving = departures.leaving.entry(rank).or_default();
-        leaving.silent = 0;
+        let ticks = departures.leaving.entry(rank).or_default();
         if is_delivering {
-            leaving.delivering = TICKS + 1;
+            *ticks = TICKS + 1;
         }
         drop(departures);
         self.changed.notify(usize::MAX);
@@ -181,15 +172,14 @@ impl Health {
 
     /// To be called [`TICKS`] times within the time limit.
     pub(crate) fn tick(&self) {
-        for leaving in self.departures().leaving.values_mut() {
-            leaving.delivering = leaving.delivering.saturating_sub(1);
-            leaving.silent = leaving.silent.saturating_add(1);
+        for ticks in self.departures().leaving.values_mut() {
+            *ticks = ticks.saturating_sub(1);
         }
     }
 
     pub(crate) fn record_departure(&self, rank: usize, entered: u64) {
         let mut departures = self.departures();
-        departures.leaving.entry(rank).or_default().silent = 0;
+        departures.leaving.entry(rank).or_default();
         departures.entered.insert(rank, entered);
         self.has_departures.store(true, Ordering::SeqCst);
         let fewest = departures.fewest.get_or_insert((entered, rank));
@@ -210,13 +200,7 @@ impl Health {
     /// Whether it has left, and has not said within the time limit that it still delivers messages.
     pub(crate) fn is_gone(&self, rank: usize) -> bool {
         let departures = self.departures();
-        departures.entered.contains_key(&rank) && departures.leaving[&rank].delivering == 0
-    }
-
-    /// Whether it has been leaving for the time limit, with nothing left to deliver. A wait for its messages then
-    /// needs no grace of its own, which a caller that keeps cancelling would never see end.
-    pub(crate) fn is_long_gone(&self, rank: usize) -> bool {
-        (self.departures().leaving.get(&rank)).is_some_and(|leaving| leaving.silent > TICKS)
+        departures.entered.contains_key(&rank) && departures.leaving.get(&rank) == Some(&0)
     }
 
     /// The number of ranks that have left.
@@ -276,6 +260,18 @@ impl Alarm {
         awaited: Awaited,
         cx: &mut Context<'_>,
     ) -> Poll<Error> {
+        let grace_end = || tokio::time::Instant::now() + health.limit;
+        self.poll_with(health, awaited, cx, grace_end)
+    }
+
+    /// The same, but `grace_end` says until when to wait for a rank that has left.
+    pub(crate) fn poll_with(
+        &mut self,
+        health: &Health,
+        awaited: Awaited,
+        cx: &mut Context<'_>,
+        grace_end: impl FnOnce() -> tokio::time::Instant,
+    ) -> Poll<Error> {
         loop {
             let listener = (self.listener).get_or_insert_with(|| health.changed.listen());
             if Pin::new(listener).poll(cx).is_pending() {
@@ -298,7 +294,7 @@ impl Alarm {
         };
         let grace = match &mut self.grace {
             Some(grace) => grace,
-            none => match background::enter(|| Box::pin(tokio::time::sleep(health.limit))) {
+            none => match background::enter(|| Box::pin(tokio::time::sleep_until(grace_end()))) {
                 Ok(grace) => none.insert(grace),
                 Err(error) => return Poll::Ready(error),
             },

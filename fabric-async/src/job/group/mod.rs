@@ -1,6 +1,7 @@
 //! A rank's handle to its job.
 
 pub(super) mod failure_detector;
+pub(super) mod grace;
 pub(super) mod health;
 pub(super) mod hosts;
 pub(super) mod loss;
@@ -175,7 +176,7 @@ impl Group {
     ///
     /// Tags below this value are yours, and the library reserves the rest. A send or a receive with a
     /// reserved tag returns [`InvalidInput`](ErrorKind::InvalidInput), and so does a receive whose mask
-    /// ignores this bit.
+    /// is not below this value.
     pub const TAG_LIMIT: u64 = tags::LIBRARY_BIT;
 
     /// Joins the job that a launcher started, with the default settings.

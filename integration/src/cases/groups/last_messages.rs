@@ -19,6 +19,7 @@ cases! {
     rxm_and_shm => [
         a_message_outlives_a_panic_of_its_sender,
         a_message_outlives_the_exit_of_another_rank,
+        a_message_beyond_the_credit_outlives_the_groups_failure,
         a_receive_waits_for_a_slow_rank_that_has_left,
         a_rank_that_leaves_and_computes_still_delivers,
         an_exit_does_not_wait_for_ranks_that_are_dead,
@@ -75,6 +76,33 @@ async fn a_message_outlives_a_panic_of_its_sender(row: Row) -> Outcome {
     let unsent = ranks[0].recv(1, 0, &mut [0_u8]).await;
     assert_fails(unsent, ConnectionLost, "rank 1 panicked");
     Ok(())
+}
+
+/// The last two messages stay at the sender until they are asked for.
+async fn a_message_beyond_the_credit_outlives_the_groups_failure(row: Row) -> Outcome {
+    let ranks = row.group(3).await?;
+    for number in 0..600 {
+        ranks[1].send(0, 0, &numbered(number, 16_000)).await?;
+    }
+    for tag in [1, 2, 3] {
+        ranks[1].send(0, tag, &numbered(0, 8)).await?;
+    }
+    expect(&ranks[0], 1, 3, 0, 8).await?;
+    ranks[2].abort("no more");
+    let unsent = ranks[0].recv(2, 0, &mut [0_u8]).await;
+    assert_fails(unsent, ConnectionLost, "no more");
+
+    let computing = compute(ranks[1].domain()).await?;
+    let mut both =
+        pin!(async { tokio::join!(expect(&ranks[0], 1, 1, 0, 8), ranks[0].recv_any::<u8>(2)) });
+    let early = timeout(BRIEF_LIMIT, &mut both).await;
+    drop(computing);
+    let (from_one, from_any) = match early {
+        Ok(received) => received,
+        Err(_) => both.await,
+    };
+    assert_eq!(from_any?, (1, numbered(0, 8)));
+    from_one
 }
 
 async fn a_receive_waits_for_a_slow_rank_that_has_left(row: Row) -> Outcome {

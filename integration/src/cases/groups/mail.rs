@@ -1,7 +1,5 @@
 //! Messages from one rank to another.
 
-use std::time::Duration;
-
 use anyhow::Context;
 use fabric_async::ErrorKind;
 use fabric_async::job::Group;
@@ -9,7 +7,7 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 use tokio::task::unconstrained;
 
-use super::{NEVER, assert_fails, rendezvous_point, shm};
+use super::{NEVER, assert_fails, impatiently, rendezvous_point, shm};
 use crate::cases::pattern;
 use crate::harness::{Child, Outcome, Row, cases, grouped, on_each, roles};
 
@@ -71,22 +69,24 @@ async fn a_receive_from_any_rank_tells_the_source_and_the_length(row: Row) -> Ou
     Ok(())
 }
 
-/// Calls again and again, as a `select!` beside a quick timer does.
-async fn impatiently<T>(call: impl AsyncFn() -> T) -> T {
-    loop {
-        if let Ok(outcome) = tokio::time::timeout(Duration::from_millis(5), call()).await {
-            return outcome;
-        }
-    }
-}
-
 async fn receives_that_keep_being_cancelled_learn_that_nothing_will_come(row: Row) -> Outcome {
-    for (has_failed, words) in [(true, "aborted"), (false, "left the group")] {
+    for (way, words) in [
+        ("aborts", "aborted"),
+        ("drops", "left the group"),
+        ("holds", "left the group"),
+    ] {
         let [a, b] = row.impatient_pair().await?;
-        if has_failed {
-            b.abort("no more");
+        match way {
+            "aborts" => b.abort("no more"),
+            // It leaves with a message that nobody takes, and with a collective that never ends.
+            "holds" => {
+                b.send(0, 8, &vec![0_u8; MIB]).await?;
+                drop(b.barrier());
+                assert!(b.leave().now_or_never().is_none());
+            }
+            _ => {}
         }
-        drop(b);
+        let _b = (way == "holds").then_some(b);
         let from_any = impatiently(async || a.recv_any::<u8>(7).await).await;
         assert_fails(from_any, ErrorKind::ConnectionLost, words);
         let from_one = impatiently(async || a.recv(1, 7, &mut [0_u8]).await).await;

@@ -102,3 +102,13 @@ async fn exercise(group: &Group, count: usize) -> Outcome {
     anyhow::ensure!(expected.eq(sums), "all-reduce of {count}");
     Ok(())
 }
+
+/// Calls again and again, as a `select!` beside a quick timer does.
+pub(super) async fn impatiently<T>(mut call: impl AsyncFnMut() -> T) -> T {
+    loop {
+        if let Ok(outcome) = tokio::time::timeout(std::time::Duration::from_millis(5), call()).await
+        {
+            return outcome;
+        }
+    }
+}

@@ -9,6 +9,7 @@ use fabric_async::{Access, RemoteRegion};
 
 use super::busy_ranks::compute;
 use super::{assert_fails, attempt, one_way, ring, rxm_and_shm, sample_of_protocols};
+use crate::cases::groups::impatiently;
 use crate::harness::{Child, NEVER, Outcome, Row, Suite, cases, grouped, roles, short_limit};
 
 cases! {
@@ -21,6 +22,7 @@ cases! {
     // The guest is too slow for a brief time limit.
     |row| grouped(row) && row.suite != Suite::Verbs => [
         sends_to_a_rank_that_has_left_fail_alone,
+        waits_that_keep_being_cancelled_learn_that_a_rank_has_left,
     ],
 }
 
@@ -232,4 +234,16 @@ async fn sends_to_a_rank_that_has_left_fail_alone(row: Row) -> Outcome {
         assert_fails(outcome, ConnectionLost, "rank 1 has");
     }
     Ok(group.check()?)
+}
+
+/// Rank 1 waits in `leave`, with its ends still open.
+async fn waits_that_keep_being_cancelled_learn_that_a_rank_has_left(row: Row) -> Outcome {
+    let [a, b] = row.impatient_pair().await?;
+    let (mut ends, _theirs) = tokio::try_join!(open_all(&a), open_all(&b))?;
+    assert!(futures::FutureExt::now_or_never(b.leave()).is_none());
+    let halo = impatiently(async || ends.halo.wait_recv().await.map(drop)).await;
+    assert_fails(halo, ConnectionLost, "rank 1 has left");
+    let ring = impatiently(async || ends.rings.1.recv().await.map(drop)).await;
+    assert_fails(ring, ConnectionLost, "rank 1 has left");
+    Ok(())
 }

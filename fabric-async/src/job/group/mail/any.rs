@@ -9,6 +9,7 @@ use futures_util::future::try_join;
 
 use super::link::Ticket;
 use super::{Mail, Tag, into_elements};
+use super::{RECHECK, Wait};
 use crate::job::Group;
 use crate::job::group::health::{LAST_MESSAGES, check_process};
 use crate::{Annotate, Error, ErrorKind, Result, background};
@@ -114,29 +115,20 @@ impl Mail {
         check_process()?;
         let (health, size) = (&self.shared.health, self.shared.members.len());
         let give_up = async {
-            let is_last = || {
-                size > 1
-                    && health.departed() + usize::from(!health.has_left(self.shared.rank)) == size
-            };
-            let is_long_gone = |rank| rank == self.shared.rank || health.is_long_gone(rank);
-            // The time that has passed counts, or a caller that keeps cancelling would never get the error.
-            let (grace, error) = match health.until(is_last).await {
-                Ok(()) => (
-                    (!(0..size).all(is_long_gone)).then(|| health.limit()),
-                    Error::new(
-                        ErrorKind::ConnectionLost,
-                        "every other rank has left the group",
-                    ),
-                ),
-                Err(failure) => (
-                    LAST_MESSAGES.checked_sub(health.since_failure().unwrap_or_default()),
-                    failure,
-                ),
-            };
-            if let Some(grace) = grace {
-                background::enter(|| tokio::time::sleep(grace))?.await;
+            let is_other = |rank| rank != self.shared.rank;
+            let is_last =
+                || size > 1 && (0..size).all(|rank| !is_other(rank) || health.is_leaving(rank));
+            if let Err(failure) = health.until(is_last).await {
+                while self.may_any_still_come() {
+                    background::enter(|| tokio::time::sleep(RECHECK))?.await;
+                }
+                return Err(failure);
             }
-            Err(error)
+            let end =
+                (self.graces).end_of(Wait::ReceiveAny(tag), self.handed(is_other), health.limit());
+            background::enter(|| tokio::time::sleep_until(end))?.await;
+            let cause = "every other rank has left the group";
+            Err(Error::new(ErrorKind::ConnectionLost, cause))
         };
         let find = async {
             let mut assist = self.shared.endpoint.domain().assist();
@@ -164,6 +156,15 @@ impl Mail {
             error = give_up => return error,
         };
         Ok((from, self.finish_recv(from, tag, posted, usize::MAX).await?))
+    }
+
+    /// Whether a message may come though the group has failed.
+    fn may_any_still_come(&self) -> bool {
+        let health = &self.shared.health;
+        let since = health.since_failure().unwrap_or_default();
+        let senders = self.ranks_with(|link| link.inbound.has_unheard());
+        since < LAST_MESSAGES
+            || since < health.limit() && senders.into_iter().any(|rank| !health.is_gone(rank))
     }
 
     /// Posts a receive at a rank whose message has none yet. A sender that is blocked is asked for one.

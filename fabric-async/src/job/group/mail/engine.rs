@@ -14,6 +14,7 @@ use super::progress::InFlight;
 use crate::background::{self, Task};
 use crate::job::collective::Position;
 use crate::job::group::Shared;
+use crate::job::group::grace::Graces;
 use crate::job::wire;
 use crate::{Error, ErrorKind, Result};
 
@@ -35,6 +36,7 @@ pub(crate) struct Mail {
     pub(super) frames: AtomicU64,
     pub(super) arrivals: Event,
     pub(super) last_sender: AtomicUsize,
+    pub(super) graces: Graces<super::Wait>,
 }
 
 #[derive(Default)]
@@ -58,6 +60,7 @@ impl Mail {
             waker: Arc::new(Driver(Weak::clone(mail))).into(),
             is_sweep_due: AtomicBool::new(false),
             has_stopped: AtomicBool::new(false),
+            graces: Graces::default(),
             next_ticket: AtomicU64::new(0),
             ended: OnceLock::new(),
             frames: AtomicU64::new(0),
@@ -181,6 +184,13 @@ impl Mail {
             .iter()
             .filter_map(|(&rank, link)| holds(link).then_some(rank))
             .collect()
+    }
+
+    /// The sum of the links' counts of messages.
+    pub(super) fn handed(&self, is_counted: impl Fn(usize) -> bool) -> u64 {
+        let state = self.lock();
+        let counted = state.links.iter().filter(|(rank, _)| is_counted(**rank));
+        counted.map(|(_, link)| link.handed).sum()
     }
 
     pub(super) fn inspect(&self, rank: usize, holds: impl FnOnce(&Link) -> bool) -> bool {

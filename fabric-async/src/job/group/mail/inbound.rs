@@ -109,6 +109,11 @@ impl Inbound {
         self.has_more || self.queues.get(&tag).is_some_and(is_matched)
     }
 
+    /// Whether the sender has said that it holds messages which it has not announced.
+    pub(super) fn has_unheard(&self) -> bool {
+        self.is_blocked || self.has_more
+    }
+
     /// Ends the receive if its message is ready.
     pub(super) fn take(
         &mut self,

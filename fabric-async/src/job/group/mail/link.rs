@@ -50,6 +50,8 @@ pub(crate) enum Gap {
 pub(super) struct Link {
     pub(super) inbound: Inbound,
     pub(super) outbound: Outbound,
+    /// The messages that the program has given to it or taken from it.
+    pub(super) handed: u64,
     own_rank: usize,
     limits: Limits,
     next_sent: u16,
@@ -83,6 +85,7 @@ impl Link {
         Self {
             inbound: Inbound::default(),
             outbound: Outbound::new(limits.credit),
+            handed: 0,
             own_rank,
             limits,
             next_sent: 0,

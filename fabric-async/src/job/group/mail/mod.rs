@@ -24,16 +24,24 @@ use tokio::time::{Sleep, sleep};
 
 pub(crate) use self::engine::Mail;
 use self::frame::Tag;
-use self::inbound::Delivery;
+use self::inbound::{Delivery, Inbound};
 pub(crate) use self::link::Gap;
 use self::link::{Link, Ticket, Wakers};
-use super::health::{Alarm, Awaited, LAST_MESSAGES, check_process, is_missed};
+use super::health::{Alarm, Awaited, LAST_MESSAGES, check_process};
 use super::loss::catch_up;
 use crate::job::Group;
 use crate::{Error, ErrorKind, Result, background};
 
 /// How often a receive that outlasts its alarm checks whether its message may still come.
 const RECHECK: Duration = Duration::from_millis(20);
+
+/// What may be waited for in vain.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Wait {
+    Send(usize),
+    Receive(usize, Tag),
+    ReceiveAny(Tag),
+}
 
 /// The place of a send or a receive among those with its rank and tag. Dropping it gives that up.
 struct Place<'a> {
@@ -189,7 +197,7 @@ impl Mail {
             });
             self.check()?;
             if !may_send {
-                return place.poll_alarm(cx).map(Err);
+                return place.poll_alarm(Wait::Send(to), cx).map(Err);
             }
             permit.map(|permit| permit.made_progress()).map(Ok)
         })
@@ -204,7 +212,10 @@ impl Mail {
         };
         copy.try_reserve_exact(len).map_err(no_memory)?;
         copy.extend_from_slice(bytes);
-        self.update(to, |link, _| link.outbound.push(tag, copy));
+        self.update(to, |link, _| {
+            link.handed += 1;
+            link.outbound.push(tag, copy);
+        });
         Ok(())
     }
 
@@ -247,6 +258,7 @@ impl Mail {
             loop {
                 let delivery = self.update(from, |link, wakers| {
                     let delivery = link.inbound.take(tag, ticket, wakers);
+                    link.handed += u64::from(delivery.is_some());
                     if delivery.is_none() {
                         link.inbound.wait(tag, ticket, cx.waker(), wakers);
                     }
@@ -293,21 +305,22 @@ impl<'a> Place<'a> {
         }
     }
 
-    fn poll_alarm(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+    fn poll_alarm(&mut self, wait: Wait, cx: &mut Context<'_>) -> Poll<Error> {
         let awaited = Awaited {
             rank: Some(self.rank),
             collective: None,
         };
-        let health = &self.mail.shared.health;
-        match self.alarm.poll(health, awaited, cx) {
-            Poll::Pending if health.is_long_gone(self.rank) => Poll::Ready(is_missed(self.rank)),
-            polled => polled,
-        }
+        let (mail, rank) = (self.mail, self.rank);
+        let grace_end = || {
+            let handed = mail.handed(|other| other == rank);
+            (mail.graces).end_of(wait, handed, mail.shared.health.limit())
+        };
+        (self.alarm).poll_with(&mail.shared.health, awaited, cx, grace_end)
     }
 
     /// The alarm, held back for as long as the receive's message may still come.
     fn poll_receive_alarm(&mut self, ticket: Ticket, cx: &mut Context<'_>) -> Poll<Error> {
-        let error = ready!(self.poll_alarm(cx));
+        let error = ready!(self.poll_alarm(Wait::Receive(self.rank, self.tag), cx));
         loop {
             if let Some(recheck) = &mut self.recheck {
                 ready!(recheck.as_mut().poll(cx));
@@ -323,10 +336,13 @@ impl<'a> Place<'a> {
 
     fn may_still_come(&self, ticket: Ticket) -> bool {
         let (health, rank) = (&self.mail.shared.health, self.rank);
-        let is_coming = !health.is_gone(rank)
-            && (self.mail).inspect(rank, |link| link.inbound.is_coming(self.tag, ticket));
+        let holds = |test: &dyn Fn(&Inbound) -> bool| {
+            !health.is_gone(rank) && self.mail.inspect(rank, |link| test(&link.inbound))
+        };
+        let is_coming = holds(&|inbound| inbound.is_coming(self.tag, ticket));
         health.since_failure().map_or(is_coming, |since| {
-            since < LAST_MESSAGES || is_coming && since < health.limit()
+            since < LAST_MESSAGES
+                || (is_coming || holds(&Inbound::has_unheard)) && since < health.limit()
         })
     }
 }

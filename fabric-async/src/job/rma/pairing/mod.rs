@@ -22,13 +22,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use tokio::time::sleep_until;
+
 use self::hearing::Heard;
 use self::notice::Notice;
 pub(crate) use self::notice::{Offer, RmaAddress, unexpected};
 use self::notifier::Notifier;
 pub(crate) use self::opening::{Call, DEFAULT_LIMIT, Subject};
 use crate::background::{self, Task};
-use crate::job::group::health::NO_LIMIT;
+use crate::job::group::grace::Graces;
+use crate::job::group::health::{Alarm, Awaited, NO_LIMIT};
 use crate::job::group::loss::catch_up;
 use crate::job::tags::Protocol;
 use crate::job::{Group, wire};
@@ -42,6 +46,17 @@ const LEAST_GRACE: Duration = Duration::from_secs(1);
 
 type Cleanup<T> = Pin<Box<dyn Future<Output = T> + Send + Sync>>;
 
+/// What may be waited for in vain.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Wait {
+    /// A signal of a rank that is leaving.
+    Signal,
+    /// A signal that has been sent.
+    SentSignal,
+    /// Transfers to a rank that is leaving, or whose end is gone.
+    Transfers,
+}
+
 /// One end. Dropping it says goodbye, in the background.
 pub(crate) struct Pairing {
     group: Group,
@@ -49,6 +64,7 @@ pub(crate) struct Pairing {
     session: u64,
     notifier: Notifier,
     heard: Arc<Heard>,
+    graces: Graces<Wait>,
     /// Where the peer's signals arrive.
     domains: Vec<Domain>,
     /// `None` only while it is being dropped.
@@ -99,6 +115,7 @@ impl Pairing {
             session,
             notifier,
             heard,
+            graces: Graces::default(),
             hearing: Some(hearing),
             started: Arc::default(),
             domains: Vec::new(),
@@ -192,10 +209,32 @@ impl Pairing {
     pub(crate) async fn gone_before(&self, number: u64) -> Error {
         let is_short = |total: &Option<u64>| total.is_none_or(|total| total <= number);
         let ended = self.heard.until(|heard| heard.total().filter(is_short));
-        match self.group.wait_on(self.rank(), ended).await {
+        match unless(ended, || self.rank_gone(Wait::Signal, number)).await {
             Ok(total) => self.dropped(total),
             Err(error) => error,
         }
+    }
+
+    /// Waits until the group fails, or the peer's rank is leaving and the grace for `wait` is over.
+    async fn rank_gone(&self, wait: Wait, progress: u64) -> Error {
+        let (health, mut alarm) = (&self.notifier.health, Alarm::default());
+        let awaited = Awaited {
+            rank: Some(self.rank()),
+            collective: None,
+        };
+        let grace_end = || self.graces.end_of(wait, progress, health.limit());
+        let error = poll_fn(|cx| alarm.poll_with(health, awaited, cx, grace_end)).await;
+        if health.check().is_ok() {
+            self.look_again().await;
+        }
+        error
+    }
+
+    /// Reads what has come, and has the caller's wait polled once more. A grace may have passed between two
+    /// calls, while this rank was computing and made no progress.
+    async fn look_again(&self) {
+        self.domains.iter().for_each(catch_up);
+        tokio::task::yield_now().await;
     }
 
     /// Waits until the signal `number` of a rank that is still there should long have come.
@@ -205,9 +244,10 @@ impl Pairing {
             .until(|heard| heard.has_sent(number).then_some(())))
         .await;
         let grace = self.notifier.health.limit().max(LEAST_GRACE);
-        for _ in 0..2 {
-            self.domains.iter().for_each(catch_up);
-            if let Ok(half) = background::enter(|| Box::pin(tokio::time::sleep(grace / 2))) {
+        let end = self.graces.end_of(Wait::SentSignal, number, grace);
+        for until in [end - grace / 2, end] {
+            self.look_again().await;
+            if let Ok(half) = background::enter(|| Box::pin(sleep_until(until))) {
                 half.await;
             }
         }
@@ -242,13 +282,18 @@ impl Pairing {
     /// Waits until the peer has been gone for the time limit. It takes transfers in until this end is
     /// dropped too, unless its domain went with it.
     async fn deserted(&self) -> Error {
-        let limit = self.notifier.health.limit();
+        let (limit, started) = (
+            self.notifier.health.limit(),
+            self.started.load(Ordering::Relaxed),
+        );
         let gone = async {
             let &sent = self.heard.until(|heard| heard.goodbye.get()).await;
-            background::enter(|| tokio::time::sleep(limit))?.await;
+            let end = self.graces.end_of(Wait::Transfers, started, limit);
+            background::enter(|| sleep_until(end))?.await;
             Err::<Infallible, _>(self.dropped(sent))
         };
-        let (Ok(Err(error)) | Err(error)) = self.group.wait_on(self.rank(), gone).await;
+        let (Ok(Err(error)) | Err(error)) =
+            unless(gone, || self.rank_gone(Wait::Transfers, started)).await;
         error
     }
 
@@ -317,7 +362,11 @@ impl Pairing {
     async fn explain(&self, error: Error) -> Error {
         match error.kind() {
             ErrorKind::ConnectionLost | ErrorKind::TimedOut | ErrorKind::PermissionDenied => {
-                self.group.shared().blame(self.rank(), error).await
+                let (shared, rank) = (Arc::clone(self.group.shared()), self.rank());
+                let blame = async move { shared.blame(rank, error).await }.shared();
+                // The caller may cancel this long before the verdict.
+                _ = background::detach(blame.clone().map(drop));
+                blame.await
             }
             _ => error,
         }
