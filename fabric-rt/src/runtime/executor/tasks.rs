@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
 use std::task::Waker;
@@ -23,7 +24,8 @@ platform::thread_local! {
     /// The address of the `Tasks` that this thread runs, or zero.
     static CURRENT_ADDRESS: Cell<usize> = const { Cell::new(0) };
     static CURRENT: RefCell<Option<Arc<Tasks>>> = const { RefCell::new(None) };
-    static QUEUE: RefCell<VecDeque<Runnable>> = const { RefCell::new(VecDeque::new()) };
+    /// It has no destructor. If a task exits the process, that would drop the others, which wake tasks in turn.
+    static QUEUE: RefCell<ManuallyDrop<VecDeque<Runnable>>> = const { RefCell::new(ManuallyDrop::new(VecDeque::new())) };
 }
 
 pub(crate) struct Tasks {
@@ -144,7 +146,7 @@ impl Tasks {
     /// Whether any task is due. Only the domain's thread can tell.
     #[inline]
     pub(crate) fn has_work(&self) -> bool {
-        self.has_remote_work() || !QUEUE.with_borrow(VecDeque::is_empty)
+        self.has_remote_work() || !QUEUE.with_borrow(|queue| queue.is_empty())
     }
 
     /// Polls the tasks that are due, and says whether there were any. One that wakes itself waits for
@@ -152,9 +154,9 @@ impl Tasks {
     #[inline]
     pub(super) fn run_batch(&self) -> bool {
         self.collect_remote();
-        let due = QUEUE.with_borrow(VecDeque::len).min(BATCH);
+        let due = QUEUE.with_borrow(|queue| queue.len()).min(BATCH);
         for _ in 0..due {
-            if let Some(runnable) = QUEUE.with_borrow_mut(VecDeque::pop_front) {
+            if let Some(runnable) = QUEUE.with_borrow_mut(|queue| queue.pop_front()) {
                 runnable.run();
             }
         }
@@ -174,11 +176,11 @@ impl Tasks {
         wakers.into_iter().for_each(Waker::wake);
         loop {
             self.collect_remote();
-            while let Some(runnable) = QUEUE.with_borrow_mut(VecDeque::pop_front) {
+            while let Some(runnable) = QUEUE.with_borrow_mut(|queue| queue.pop_front()) {
                 drop(runnable);
             }
             if self.inner().alive.is_empty() {
-                return;
+                return QUEUE.with_borrow_mut(|queue| queue.shrink_to_fit());
             }
             // Another thread is in the midst of scheduling one.
             self.unparker.park(&[], Some(super::progress::TICK));

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use fabric_async::net::Channel;
+use fabric_async::spawn_local;
 use futures::executor::block_on;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
@@ -62,7 +63,12 @@ async fn write_and_exit(row: Row) -> Outcome {
         "panic" => std::panic::resume_unwind(Box::new("on purpose")),
         "exit" => exit.await,
         "exit on a worker" => tokio::spawn(exit).await?,
-        "exit on the domain's thread" => stream.link().peer()?.domain().spawn(exit).await?,
+        "exit on the domain's thread" => {
+            let domain = stream.link().peer()?.domain().clone();
+            // When the first task exits, the second is queued, and this one awaits it.
+            let both = async move { (spawn_local(exit), spawn_local(async {}).await).0.await? };
+            domain.spawn(both).await?
+        }
         _ => bail!("no way to {way}"),
     }
 }
