@@ -44,7 +44,7 @@ impl Place {
         local_end: fn(SocketAddr) -> Result<IpAddr>,
         attempt: impl Fn(Domain, IpAddr, SocketAddr) -> F,
     ) -> Result<T> {
-        let mut outcome = Err(Error::new(
+        let mut outcome: Result<T> = Err(Error::new(
             ErrorKind::AddrNotAvailable,
             "there is no address to try",
         ));
@@ -55,6 +55,14 @@ impl Place {
             };
             let (local, candidates) = match candidates.await {
                 Ok(found) => found,
+                // A refusal comes from the host itself, and so says more than an address without a route.
+                Err(_)
+                    if outcome
+                        .as_ref()
+                        .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) =>
+                {
+                    continue;
+                }
                 Err(error) => {
                     outcome = Err(error);
                     continue;

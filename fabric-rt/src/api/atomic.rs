@@ -10,7 +10,11 @@ use super::memory::{Access, RemoteRegion};
 use super::transfer::{Action, Transfer};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::mem::{Buffer, Pool};
+use crate::reactor::check_atomic;
 use crate::reactor::{AtomicForm, AtomicKind};
+
+/// An atomic of more bytes than this is checked against the provider's limit before it takes any memory.
+const EARLY_CHECK: usize = 4096;
 
 /// A type that remote atomics can operate on: an integer of 8 to 128 bits, `f32` or `f64`.
 ///
@@ -22,23 +26,26 @@ pub trait Element: sealed::Element + Copy + PartialEq + Send + Sync + 'static {}
 mod sealed {
     pub trait Element: bytemuck::Pod {
         const DATATYPE: u32;
+        /// The integer that has the same bits.
+        type Bits: super::Element;
     }
 }
 
 macro_rules! elements {
-    ($($Type:ty => $datatype:ident),*) => {$(
+    ($($Type:ty => $datatype:ident as $Bits:ty),*) => {$(
         impl Element for $Type {}
 
         impl sealed::Element for $Type {
             const DATATYPE: u32 = sys::$datatype;
+            type Bits = $Bits;
         }
     )*};
 }
 
 elements! {
-    i8 => FI_INT8, i16 => FI_INT16, i32 => FI_INT32, i64 => FI_INT64, i128 => FI_INT128,
-    u8 => FI_UINT8, u16 => FI_UINT16, u32 => FI_UINT32, u64 => FI_UINT64, u128 => FI_UINT128,
-    f32 => FI_FLOAT, f64 => FI_DOUBLE
+    i8 => FI_INT8 as i8, i16 => FI_INT16 as i16, i32 => FI_INT32 as i32, i64 => FI_INT64 as i64,
+    u8 => FI_UINT8 as u8, u16 => FI_UINT16 as u16, u32 => FI_UINT32 as u32, u64 => FI_UINT64 as u64,
+    i128 => FI_INT128 as i128, u128 => FI_UINT128 as u128, f32 => FI_FLOAT as u32, f64 => FI_DOUBLE as u64
 }
 
 /// How [`RemoteAtomic::apply`] and [`RemoteAtomic::fetch`] compute the new value of the target, which is the
@@ -449,7 +456,8 @@ impl<T: Element> RemoteAtomic<T> {
     /// Replaces the target with `new` if it equals `current`.
     ///
     /// The inner result contains the target's previous value, like that of the standard library's atomics. It
-    /// is `Ok` if the target was replaced, and `Err` if it was not.
+    /// is `Ok` if the target was replaced, and `Err` if it was not. Floats are compared by their bits, so a NaN
+    /// can equal itself, and `0.0` does not equal `-0.0`.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> fabric_async::Result<()> {
@@ -478,11 +486,13 @@ impl<T: Element> RemoteAtomic<T> {
     /// value is lost.
     #[doc(alias = "FI_CSWAP")]
     pub async fn compare_exchange(&self, current: T, new: T) -> Result<std::result::Result<T, T>> {
-        let before = self.compare(CompareOp::Equal, current, new).await?;
-        Ok(if before == current {
-            Ok(before)
-        } else {
-            Err(before)
+        // Some providers compare floats as numbers and others as bits, so their result would not tell the outcome.
+        let [current, new] = [current, new].map(bytemuck::cast::<T, T::Bits>);
+        let bits = self.peer.atomic::<T::Bits>(self.at);
+        let before = bits.compare(CompareOp::Equal, current, new).await?;
+        Ok(match before == current {
+            true => Ok(bytemuck::cast(before)),
+            false => Err(bytemuck::cast(before)),
         })
     }
 
@@ -495,13 +505,20 @@ impl<T: Element> RemoteAtomic<T> {
         operands: &[T],
     ) -> Result<Buffer> {
         let len = count.saturating_mul(size_of::<T>());
+        let (kind, endpoint) = (call.kind::<T>(), self.peer.endpoint().id());
+        // Posting checks this too, but only after the buffer has been filled.
+        let check_count = || match len > EARLY_CHECK {
+            true => check_atomic(&self.peer.shared().lock().core, endpoint, kind, count),
+            false => Ok(()),
+        };
         let scratch = (self.at.admit(len, Access::empty()))
+            .and_then(|()| check_count())
             .and_then(|()| Pool::take_unlimited(self.peer.shared(), len.saturating_mul(3)));
         let mut scratch = scratch.map_err(|error| self.peer.endpoint().explain(error, "atomic"))?;
         scratch.fill(0);
         scratch[..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values));
         scratch[len..][..size_of_val(operands)].copy_from_slice(bytemuck::cast_slice(operands));
-        let action = Action::Atomic(call.kind::<T>(), self.at);
+        let action = Action::Atomic(kind, self.at);
         Ok(Transfer::of_one(&self.peer, scratch, action).await?)
     }
 }

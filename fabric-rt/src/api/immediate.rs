@@ -8,7 +8,7 @@ use futures_core::Stream;
 use crate::api::Domain;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::provider::Annotate;
-use crate::reactor::{Holder, Reactor, Ticket};
+use crate::reactor::{Holder, Reactor};
 use crate::runtime::{Pace, Wait};
 
 /// Receives the immediate data that peers attach to their writes into this domain.
@@ -98,29 +98,22 @@ impl Arrivals {
     /// Returns [`Exhausted`](ErrorKind::Exhausted) once if arrivals were lost because too many were unread;
     /// the next call continues with those that were kept. When no arrival is left, it returns
     /// [`Closed`](ErrorKind::Closed) if the domain has been shut down, or the error of the stream or group
-    /// from which the domain handle came.
+    /// from which the domain handle came. That error can be `Exhausted` too, and then comes at every call.
     ///
     /// # Cancel safety
     ///
     /// This method is cancel safe. Dropping the future loses no arrival.
     pub async fn recv(&self) -> Result<u64> {
-        let check = |reactor: &mut Reactor, ticket| check_unreserved(&self.domain, reactor, ticket);
+        let check = |reactor: &mut Reactor, ticket| {
+            let Reactor { arrivals, core, .. } = reactor;
+            (arrivals.check_unreserved(&mut core.waiters, ticket))
+                .or_else(|| self.domain.check_scope(reactor, ticket).map(Err))
+        };
         let arrival = self.domain.shared().until(Pace::Eager, check).await;
         arrival
             .during("await an arrival")
             .on(self.domain.provider())
     }
-}
-
-fn check_unreserved(
-    domain: &Domain,
-    reactor: &mut Reactor,
-    ticket: Option<Ticket>,
-) -> Option<Result<u64>> {
-    (reactor
-        .arrivals
-        .check_unreserved(&mut reactor.core.waiters, ticket))
-    .or_else(|| domain.check_scope(reactor, ticket).map(Err))
 }
 
 impl Stream for Arrivals {
@@ -135,10 +128,18 @@ impl Stream for Arrivals {
         if *has_ended {
             return Poll::Ready(None);
         }
-        let check = |reactor: &mut Reactor, ticket| check_unreserved(domain, reactor, ticket);
+        // A scope may fail with any kind of error, even that of an overflow.
+        let check = |reactor: &mut Reactor, ticket| {
+            let Reactor { arrivals, core, .. } = reactor;
+            (arrivals.check_unreserved(&mut core.waiters, ticket)).or_else(|| {
+                let failure = domain.check_scope(reactor, ticket)?;
+                *has_ended = true;
+                Some(Err(failure))
+            })
+        };
         let arrival = ready!(wait.poll(domain.shared(), cx, Pace::Eager, check));
         let failure = arrival.as_ref().err().map(Error::kind);
-        *has_ended = failure.is_some_and(|kind| kind != ErrorKind::Exhausted);
+        *has_ended |= failure.is_some_and(|kind| kind != ErrorKind::Exhausted);
         Poll::Ready(match failure {
             Some(ErrorKind::Closed) => None,
             _ => Some(arrival.during("await an arrival").on(domain.provider())),

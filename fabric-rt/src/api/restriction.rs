@@ -8,7 +8,7 @@ use crate::mem::Filter;
 pub enum Restriction {
     /// None may be sent, because the peer would take it for a frame of the stream.
     Stream,
-    /// Untagged ones, and those with a tag below this power of two. The group's own tags have that bit.
+    /// Untagged ones, and those with a tag below this power of two.
     Group(u64),
 }
 
@@ -27,8 +27,8 @@ impl Restriction {
     #[inline]
     pub(crate) fn check_filter(self, filter: &Filter) -> Result<()> {
         match self {
-            Self::Group(limit) if filter.ignore & limit != 0 => Err(Error::invalid(
-                "the mask would accept reserved tags; it must not ignore the bit of this handle's limit, which for a group is Group::TAG_LIMIT",
+            Self::Group(limit) if filter.ignore >= limit => Err(Error::invalid(
+                "the mask would accept reserved tags; it must be below this handle's limit, which for a group is Group::TAG_LIMIT",
             )),
             _ => self.check_send(filter.tag.map(|tag| tag & !filter.ignore)),
         }

@@ -213,7 +213,9 @@ impl Pool {
 
     fn beyond_limit(&self, len: usize) -> Error {
         let limit = self.limit;
-        let cause = format!("a buffer of {len} bytes cannot fit the pool's limit of {limit}");
+        let cause = format!(
+            "a buffer of {len} bytes, rounded up to a power of two, cannot fit the pool's limit of {limit}"
+        );
         Error::new(ErrorKind::Exhausted, cause)
     }
 

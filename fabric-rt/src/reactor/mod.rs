@@ -51,7 +51,7 @@ pub(crate) use self::rx::{Delivery, Match};
 pub use self::stats::{Metric, Metrics};
 pub(crate) use self::tx::{
     AtomicForm, AtomicKind, BULK_STEP, Destination, GateId, Plan, PostGate, Step, Verb,
-    atomic_limit,
+    atomic_limit, check_atomic,
 };
 pub(crate) use self::waiters::{Deferred, Handoff, Parked, Ticket, WaitQueue};
 pub(crate) use self::wire::Outcome;

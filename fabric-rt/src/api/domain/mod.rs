@@ -232,8 +232,8 @@ impl Domain {
     ///
     /// # Errors
     ///
-    /// Returns [`Exhausted`](crate::ErrorKind::Exhausted) if `len` alone exceeds the pool's limit, or if
-    /// memory cannot be mapped or pinned. Returns [`Closed`](crate::ErrorKind::Closed) if the domain was shut
+    /// Returns [`Exhausted`](crate::ErrorKind::Exhausted) if `len`, rounded up to a power of two, exceeds the
+    /// pool's limit, or if memory cannot be mapped or pinned. Returns [`Closed`](crate::ErrorKind::Closed) if the domain was shut
     /// down.
     ///
     /// # Cancel safety

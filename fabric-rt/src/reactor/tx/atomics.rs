@@ -55,6 +55,20 @@ impl AtomicKind {
     }
 }
 
+pub(crate) fn check_atomic(
+    core: &Core,
+    endpoint: EndpointId,
+    kind: AtomicKind,
+    count: usize,
+) -> Result<()> {
+    let most = atomic_limit(core, endpoint, kind)?;
+    if count <= most {
+        return Ok(());
+    }
+    let cause = format!("{count} elements exceed the provider's limit of {most}");
+    Err(Error::new(ErrorKind::MessageTooLarge, cause))
+}
+
 /// The most elements that one such atomic can take.
 pub(crate) fn atomic_limit(core: &Core, endpoint: EndpointId, kind: AtomicKind) -> Result<usize> {
     core.provider.require(Capabilities::ATOMIC)?;

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use slab::Slab;
 
-pub(crate) use self::atomics::{AtomicForm, AtomicKind, atomic_limit};
+pub(crate) use self::atomics::{AtomicForm, AtomicKind, atomic_limit, check_atomic};
 pub(crate) use self::gate::{GateId, PostGate};
 pub(crate) use self::pacer::BULK_STEP;
 pub(crate) use self::plan::{Plan, Step, Verb};
@@ -25,7 +25,7 @@ use self::transfer::{Owner, Stuck, Transfer};
 use super::Core;
 use super::waiters::{Handoff, Handoffs, Ticket, Timeout, Timer, enlist};
 use super::wire::Outcome;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::Result;
 use crate::base::ids::{EndpointId, PeerKey, PerEndpoint, put};
 use crate::base::list::Links;
 use crate::mem::PeerId;
@@ -90,11 +90,7 @@ impl Tx {
     ) -> Result<usize> {
         self.is_clear(core, to)?;
         if let Some(Verb::Atomic { kind, count, .. }) = plan.steps.first().map(|step| step.verb) {
-            let most = atomic_limit(core, to.endpoint, kind)?;
-            if count > most {
-                let cause = format!("{count} elements exceed the provider's limit of {most}");
-                return Err(Error::new(ErrorKind::MessageTooLarge, cause));
-            }
+            check_atomic(core, to.endpoint, kind, count)?;
         }
         core.waiters.activity.touch();
         plan.is_bulk = to.is_bulk;

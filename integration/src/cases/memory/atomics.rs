@@ -18,7 +18,7 @@ use crate::harness::{End, Link, Outcome, Row, cases, connected, rma};
 
 cases! {
     rma => [every_atomic_matches_the_model_or_is_refused],
-    has_atomics => [limits_are_reachable_and_enforced_locally, concurrent_adders_lose_nothing, a_sleeper_sees_a_word_reach_its_threshold],
+    has_atomics => [floats_are_exchanged_by_their_bits, limits_are_reachable_and_enforced_locally, concurrent_adders_lose_nothing, a_sleeper_sees_a_word_reach_its_threshold],
 }
 
 /// One call of each form, among those that every provider has.
@@ -28,6 +28,17 @@ const FORMS: [AtomicCall; 4] = [
     Fetch(AtomicOp::Sum),
     Compare(CompareOp::Equal),
 ];
+
+async fn floats_are_exchanged_by_their_bits(row: Row) -> Outcome {
+    let (a, _b, region) = exposed(row, 8).await?;
+    let (target, bits) = (a.peer.atomic::<f64>(region.remote()), region.atomic_u64(0)?);
+    bits.store((-0.0_f64).to_bits(), Ordering::SeqCst);
+    assert!(target.compare_exchange(0.0, 1.0).await?.is_err());
+    assert!(target.compare_exchange(-0.0, f64::NAN).await?.is_ok());
+    assert!(target.compare_exchange(f64::NAN, 2.0).await?.is_ok());
+    assert_eq!(f64::from_bits(bits.load(Ordering::SeqCst)), 2.0);
+    Ok(())
+}
 
 async fn a_sleeper_sees_a_word_reach_its_threshold(row: Row) -> Outcome {
     let target = row.domain_builder().policy(Policy::Sleeping).build()?;

@@ -3,7 +3,7 @@
 use std::pin::pin;
 
 use fabric_async::CompletionLevel::{Delivered, Injected, Transmitted};
-use fabric_async::ErrorKind::{AddrInUse, Closed, InvalidInput};
+use fabric_async::ErrorKind::{AddrInUse, Closed, Exhausted, InvalidInput};
 use fabric_async::{Access, Filter, Ordering, PostedReceive, ReceiveBuffers, Region, Transfer};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
@@ -21,6 +21,17 @@ cases! {
         many_arrivals_leave_pooled_receives_intact,
         arrivals_leave_posted_receives_in_their_order,
     ],
+    |row| row.provider == "local" => [arrivals_end_with_their_scope_whatever_its_error],
+}
+
+async fn arrivals_end_with_their_scope_whatever_its_error(row: Row) -> Outcome {
+    let (a, _b) = row.pair().await?;
+    let (endpoint, scope) = a.endpoint().restricted(1, |_| false)?;
+    scope.fail(fabric_async::Error::new(Exhausted, "on purpose"));
+    let mut arrivals = endpoint.domain().arrivals();
+    assert_fails(arrivals.try_next().await, Exhausted);
+    assert!(arrivals.next().await.is_none());
+    Ok(())
 }
 
 async fn a_small_write_is_injected_from_a_slice(row: Row) -> Outcome {

@@ -66,6 +66,7 @@ async fn no_filter_takes_a_reserved_tag(row: Row) -> Outcome {
         Filter::tag(Group::TAG_LIMIT),
         Filter::masked(0, u64::MAX),
         Filter::masked(0, Group::TAG_LIMIT),
+        Filter::masked(0, Group::TAG_LIMIT << 1),
         Filter::masked(Group::TAG_LIMIT, Group::TAG_LIMIT - 1),
         Filter::masked(0, u64::MAX).from_peer(ranks[0].peer(1)?.id()),
     ] {
