@@ -15,6 +15,7 @@ use crate::span::{Span, Spans, total_len};
 /// The buffers of unexpected messages are used again, up to this many and this size.
 const SPARE_BUFFERS: usize = 64;
 const SPARE_SIZE: usize = 4096;
+const MOST_RELEASED: usize = 16;
 
 /// The far end of a link. Its messages keep it after the link has gone.
 pub(crate) struct Origin {
@@ -26,7 +27,7 @@ pub(crate) struct Origin {
     /// One of its untagged messages is arriving in parts, and the later ones wait for that. So they complete
     /// in order, and a sender that stops holds only one of the endpoint's buffers.
     pub(crate) is_busy: Cell<bool>,
-    /// One of its messages has lost its receive while it was arriving. Its tagged ones wait for that too.
+    /// One of its tagged messages has lost its receive while it was arriving, and the later ones wait for that.
     pub(crate) is_held: Cell<bool>,
 }
 
@@ -202,6 +203,12 @@ impl Inbox {
 
     pub(crate) fn keep(&mut self, message: Unexpected) {
         self.unexpected[class(message.envelope.tag)].push_back(message);
+    }
+
+    /// Whether another message may lose its receive. No credit bounds those that have.
+    pub(crate) fn may_keep_released(&self) -> bool {
+        let unexpected = self.unexpected.iter().flatten();
+        unexpected.filter(|message| message.is_released).count() < MOST_RELEASED
     }
 
     /// Keeps a message that was matched before those that are waiting.

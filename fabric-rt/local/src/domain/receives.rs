@@ -99,7 +99,9 @@ impl Domain {
 
     /// Cancels a receive that has no whole message yet, or a transfer of which nothing has been sent.
     pub(crate) fn cancel(&mut self, endpoint: usize, context: Context) {
-        let receive = self.endpoints[endpoint].inbox.cancel(context).or_else(|| {
+        let inbox = &mut self.endpoints[endpoint].inbox;
+        let receive = inbox.cancel(context).or_else(|| {
+            inbox.may_keep_released().then_some(())?;
             let mut own = (self.links.iter_mut()).filter(|(_, link)| link.endpoint == endpoint);
             own.find_map(|(_, link)| link.cancel_granted(context))
         });

@@ -240,7 +240,7 @@ impl Link {
         for span in &receive.spans {
             span.take(granted.done - kept.len()).append_to(&mut kept);
         }
-        self.origin.is_held.set(true);
+        self.origin.is_held.set(granted.envelope.tag.is_some());
         match std::mem::replace(&mut granted.into, Destination::Kept(kept)) {
             Destination::Receive(receive) => Some(receive),
             _ => unreachable!("it was matched above"),
