@@ -43,14 +43,18 @@ impl TorchStore {
         Ok(Self { stream, key, host })
     }
 
-    pub(super) fn ip(&self) -> Result<IpAddr> {
-        Ok(self.stream.peer_addr()?.ip())
+    /// This rank's address, and the store's.
+    pub(super) fn ends(&self) -> Result<(IpAddr, IpAddr)> {
+        Ok((
+            self.stream.local_addr()?.ip(),
+            self.stream.peer_addr()?.ip(),
+        ))
     }
 
     /// Tells the others that rank 0 listens at `port`. They know its host only if the store is there too, which
     /// PyTorch 2.4 and 2.5 do not ensure.
     pub(super) async fn publish(&mut self, port: u16) -> Result<()> {
-        let (own, store) = (self.stream.local_addr()?.ip(), self.ip()?);
+        let (own, store) = self.ends()?;
         let entry = match own == store || store.is_loopback() {
             true => port.to_string(),
             false => SocketAddr::new(own, port).to_string(),

@@ -98,9 +98,11 @@ impl RendezvousPoint {
         let address = self.address.clone();
         let publish = background::spawn(async move {
             let mut store = TorchStore::connect(&address).await?;
-            // Other hosts may know this one by another address than it does itself.
-            let listener = match store.ip()? {
-                ip if is_one_host && ip.is_loopback() => listen(&[(ip, 0).into()])?,
+            let (own, theirs) = store.ends()?;
+            let listener = match theirs.is_loopback() {
+                true if is_one_host => listen(&[(theirs, 0).into()])?,
+                false if address.parse::<SocketAddr>().is_ok() => listen(&[(own, 0).into()])?,
+                // Other hosts may know this one by another address than it does itself.
                 _ => listen(&wildcards(0))?,
             };
             store.publish(listener.local_addr()?.port()).await?;
