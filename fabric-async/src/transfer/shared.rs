@@ -21,6 +21,8 @@ use crate::{Access, Error, ErrorKind, Result};
 /// How many transfers of ended leases are remembered. They take about 3 MiB, and last for the default keep-alive
 /// time at 17,000 transfers a second.
 const REMEMBERED: usize = 1 << 18;
+/// These matter only if a second rail comes just as the first fails.
+const REMEMBERED_WITH_ONE_RAIL: usize = 4096;
 
 pub(super) struct Shared {
     /// The peer's differs in the lowest bit.
@@ -40,8 +42,7 @@ pub(super) struct State {
     leases: HashMap<u64, Arc<Record>>,
     /// Transfers that landed whole. One whose last reply was lost with its rail must not then be told that it failed.
     finished: BTreeSet<u64>,
-    /// It has had two rails at once. Otherwise it ends with its only one.
-    pub(super) may_get_resends: bool,
+    pub(super) has_had_two_rails: bool,
     /// The peer has ended a rail in good order.
     pub(super) has_peer_closed: bool,
     pub(super) end: Option<Error>,
@@ -108,10 +109,12 @@ impl Shared {
     pub(super) fn remove_lease(&self, id: u64, finished: Vec<u64>) {
         let mut state = self.state.lock();
         state.leases.remove(&id);
-        if state.may_get_resends {
-            state.finished.extend(finished);
-        }
-        while state.finished.len() > REMEMBERED {
+        state.finished.extend(finished);
+        let most = match state.has_had_two_rails {
+            true => REMEMBERED,
+            false => REMEMBERED_WITH_ONE_RAIL,
+        };
+        while state.finished.len() > most {
             state.finished.pop_first();
         }
     }

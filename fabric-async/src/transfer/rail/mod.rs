@@ -89,7 +89,7 @@ impl Rail {
             // Under the lock, so that the first rail stays the first.
             let id = shared.next_id();
             state.rails.insert(id, rail);
-            state.may_get_resends |= state.rails.len() > 1;
+            state.has_had_two_rails |= state.rails.len() > 1;
             Ok(id)
         })?;
         let end = Error::new(ErrorKind::Closed, "the session's runtime has shut down");
@@ -165,11 +165,15 @@ impl Rail {
         let unacknowledged = self.shared.state.lock().control.unacknowledged();
         drop(self);
         let mut ending = Box::pin(async move {
-            let last = async {
+            let mut last = Box::pin(async {
                 _ = (stream.write_all(&unacknowledged).await).and(stream.shutdown().await);
                 Ok(())
-            };
-            if let Err(error) = background::within(LONGEST_DELAY, "room for the end", last).await {
+            });
+            // A thread that is exiting can have no timer, and hardly ever needs one.
+            if (&mut last).now_or_never().is_none()
+                && let Err(error) =
+                    background::within(LONGEST_DELAY, "room for the end", last).await
+            {
                 stream.reset(error);
             }
         });
