@@ -1,6 +1,6 @@
 //! The processor time of each small operation, the provider's share included.
 //!
-//! One task on the domain's thread plays both ends over shm, so nothing waits for another core.
+//! One task on the domain's thread plays both ends over local, so nothing waits for another core.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
