@@ -89,7 +89,11 @@ async fn receives_that_keep_being_cancelled_learn_that_nothing_will_come(row: Ro
         let _b = (way == "holds").then_some(b);
         let from_any = impatiently(async || a.recv_any::<u8>(7).await).await;
         assert_fails(from_any, ErrorKind::ConnectionLost, words);
-        let from_one = impatiently(async || a.recv(1, 7, &mut [0_u8]).await).await;
+        let from_one = impatiently(async || {
+            _ = a.send(1, 7, b"are you there?").await;
+            a.recv(1, 7, &mut [0_u8]).await
+        })
+        .await;
         assert_fails(from_one, ErrorKind::ConnectionLost, words);
     }
     Ok(())

@@ -243,7 +243,13 @@ async fn waits_that_keep_being_cancelled_learn_that_a_rank_has_left(row: Row) ->
     assert!(futures::FutureExt::now_or_never(b.leave()).is_none());
     let halo = impatiently(async || ends.halo.wait_recv().await.map(drop)).await;
     assert_fails(halo, ConnectionLost, "rank 1 has left");
-    let ring = impatiently(async || ends.rings.1.recv().await.map(drop)).await;
+    // This caller polls each of its futures only once.
+    let ring = loop {
+        match futures::FutureExt::now_or_never(ends.rings.1.recv()) {
+            Some(received) => break received.map(drop),
+            None => tokio::task::yield_now().await,
+        }
+    };
     assert_fails(ring, ConnectionLost, "rank 1 has left");
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! A receive from whichever rank has a message, and a send together with a receive.
 
+use std::convert::Infallible;
 use std::future::poll_fn;
 use std::sync::atomic::Ordering;
 
@@ -7,9 +8,10 @@ use bytemuck::Pod;
 use futures_util::FutureExt;
 use futures_util::future::try_join;
 
+use super::link::Link;
 use super::link::Ticket;
 use super::{Mail, Tag, into_elements};
-use super::{RECHECK, Wait};
+use super::{RECHECK, Wait, catch_up};
 use crate::job::Group;
 use crate::job::group::health::{LAST_MESSAGES, check_process};
 use crate::{Annotate, Error, ErrorKind, Result, background};
@@ -37,8 +39,9 @@ impl Group {
     ///
     /// Returns [`InvalidData`](ErrorKind::InvalidData) if the message is not a whole number of elements, and
     /// that message is then lost. Returns [`ConnectionLost`](ErrorKind::ConnectionLost) if every other rank
-    /// has left and the group's [`timeout`](crate::job::GroupBuilder::timeout) has passed since then. If the
-    /// group fails, the call returns [the group's error](Self::failed).
+    /// has left, and you have then waited for this tag for the group's
+    /// [`timeout`](crate::job::GroupBuilder::timeout). If the group fails, the call returns
+    /// [the group's error](Self::failed) once no message can come, as [`recv`](Self::recv) does.
     ///
     /// # Cancel safety
     ///
@@ -118,17 +121,23 @@ impl Mail {
             let is_other = |rank| rank != self.shared.rank;
             let is_last =
                 || size > 1 && (0..size).all(|rank| !is_other(rank) || health.is_leaving(rank));
-            if let Err(failure) = health.until(is_last).await {
-                while self.may_any_still_come() {
-                    background::enter(|| tokio::time::sleep(RECHECK))?.await;
-                }
-                return Err(failure);
+            if health.until(is_last).await.is_ok() {
+                let taken = self.sum(|rank, link| is_other(rank).then_some(link.taken));
+                let end = self
+                    .graces
+                    .end_of(Wait::ReceiveAny(tag), taken, health.limit());
+                background::enter(|| tokio::time::sleep_until(end))?.await;
             }
-            let end =
-                (self.graces).end_of(Wait::ReceiveAny(tag), self.handed(is_other), health.limit());
-            background::enter(|| tokio::time::sleep_until(end))?.await;
+            loop {
+                catch_up(self.shared.endpoint.domain());
+                if !self.may_any_still_come() {
+                    break;
+                }
+                background::enter(|| tokio::time::sleep(RECHECK))?.await;
+            }
+            health.check()?;
             let cause = "every other rank has left the group";
-            Err(Error::new(ErrorKind::ConnectionLost, cause))
+            Err::<Infallible, _>(Error::new(ErrorKind::ConnectionLost, cause))
         };
         let find = async {
             let mut assist = self.shared.endpoint.domain().assist();
@@ -153,18 +162,27 @@ impl Mail {
         let (from, posted) = tokio::select! {
             biased;
             found = find => found?,
-            error = give_up => return error,
+            // Catching up may have brought a message.
+            Err(error) = give_up => self.post_where_waiting(tag).ok_or(error)?,
         };
         Ok((from, self.finish_recv(from, tag, posted, usize::MAX).await?))
     }
 
-    /// Whether a message may come though the group has failed.
+    /// Whether a message may come though the group has failed, or every other rank has left.
     fn may_any_still_come(&self) -> bool {
         let health = &self.shared.health;
-        let since = health.since_failure().unwrap_or_default();
-        let senders = self.ranks_with(|link| link.inbound.has_unheard());
-        since < LAST_MESSAGES
-            || since < health.limit() && senders.into_iter().any(|rank| !health.is_gone(rank))
+        let any_sender = |holds: fn(&Link) -> bool| {
+            self.ranks_with(holds)
+                .into_iter()
+                .any(|rank| !health.is_gone(rank))
+        };
+        match health.since_failure() {
+            None => any_sender(|link| link.inbound.has_more),
+            Some(since) => {
+                since < LAST_MESSAGES
+                    || since < health.limit() && any_sender(|link| link.inbound.has_unheard())
+            }
+        }
     }
 
     /// Posts a receive at a rank whose message has none yet. A sender that is blocked is asked for one.

@@ -186,11 +186,13 @@ impl Mail {
             .collect()
     }
 
-    /// The sum of the links' counts of messages.
-    pub(super) fn handed(&self, is_counted: impl Fn(usize) -> bool) -> u64 {
+    pub(super) fn sum(&self, count: impl Fn(usize, &Link) -> Option<u64>) -> u64 {
         let state = self.lock();
-        let counted = state.links.iter().filter(|(rank, _)| is_counted(**rank));
-        counted.map(|(_, link)| link.handed).sum()
+        state
+            .links
+            .iter()
+            .filter_map(|(&rank, link)| count(rank, link))
+            .sum()
     }
 
     pub(super) fn inspect(&self, rank: usize, holds: impl FnOnce(&Link) -> bool) -> bool {

@@ -50,8 +50,9 @@ pub(crate) enum Gap {
 pub(super) struct Link {
     pub(super) inbound: Inbound,
     pub(super) outbound: Outbound,
-    /// The messages that the program has given to it or taken from it.
-    pub(super) handed: u64,
+    /// The messages that the program has given to it, and those that it has taken from it.
+    pub(super) given: u64,
+    pub(super) taken: u64,
     own_rank: usize,
     limits: Limits,
     next_sent: u16,
@@ -85,7 +86,8 @@ impl Link {
         Self {
             inbound: Inbound::default(),
             outbound: Outbound::new(limits.credit),
-            handed: 0,
+            given: 0,
+            taken: 0,
             own_rank,
             limits,
             next_sent: 0,

@@ -131,11 +131,12 @@ impl Group {
     ///   is lost.
     /// - [`InvalidData`](ErrorKind::InvalidData) if the message is not a whole number of elements. The
     ///   message is lost.
-    /// - [`ConnectionLost`](ErrorKind::ConnectionLost) if rank `from` has left and the group's
-    ///   [`timeout`](crate::job::GroupBuilder::timeout) has passed since then. The call goes on waiting while
-    ///   that rank is still delivering the message.
+    /// - [`ConnectionLost`](ErrorKind::ConnectionLost) if rank `from` has left, and you have then waited for
+    ///   this tag for the group's [`timeout`](crate::job::GroupBuilder::timeout). That time begins with your first
+    ///   call, even if you cancel it. The call goes on waiting while that rank is still delivering the message.
     /// - [The group's error](Self::failed) if the group has failed and the message does not arrive within a
-    ///   second. If the message is already on its way, the call waits for up to the group's timeout.
+    ///   second. If the message is already on its way, or its sender still holds messages for this rank, the
+    ///   call waits for up to the group's timeout.
     ///
     /// # Cancel safety
     ///
@@ -213,7 +214,7 @@ impl Mail {
         copy.try_reserve_exact(len).map_err(no_memory)?;
         copy.extend_from_slice(bytes);
         self.update(to, |link, _| {
-            link.handed += 1;
+            link.given += 1;
             link.outbound.push(tag, copy);
         });
         Ok(())
@@ -258,7 +259,7 @@ impl Mail {
             loop {
                 let delivery = self.update(from, |link, wakers| {
                     let delivery = link.inbound.take(tag, ticket, wakers);
-                    link.handed += u64::from(delivery.is_some());
+                    link.taken += u64::from(delivery.is_some());
                     if delivery.is_none() {
                         link.inbound.wait(tag, ticket, cx.waker(), wakers);
                     }
@@ -312,8 +313,12 @@ impl<'a> Place<'a> {
         };
         let (mail, rank) = (self.mail, self.rank);
         let grace_end = || {
-            let handed = mail.handed(|other| other == rank);
-            (mail.graces).end_of(wait, handed, mail.shared.health.limit())
+            let progress = mail.sum(|other, link| match wait {
+                _ if other != rank => None,
+                Wait::Send(_) => Some(link.given),
+                _ => Some(link.taken),
+            });
+            (mail.graces).end_of(wait, progress, mail.shared.health.limit())
         };
         (self.alarm).poll_with(&mail.shared.health, awaited, cx, grace_end)
     }

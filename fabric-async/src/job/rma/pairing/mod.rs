@@ -14,7 +14,6 @@ mod notice;
 mod notifier;
 mod opening;
 
-use std::convert::Infallible;
 use std::future::{pending, poll_fn};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -32,7 +31,7 @@ use self::notifier::Notifier;
 pub(crate) use self::opening::{Call, DEFAULT_LIMIT, Subject};
 use crate::background::{self, Task};
 use crate::job::group::grace::Graces;
-use crate::job::group::health::{Alarm, Awaited, NO_LIMIT};
+use crate::job::group::health::{NO_LIMIT, is_missed};
 use crate::job::group::loss::catch_up;
 use crate::job::tags::Protocol;
 use crate::job::{Group, wire};
@@ -64,7 +63,8 @@ pub(crate) struct Pairing {
     session: u64,
     notifier: Notifier,
     heard: Arc<Heard>,
-    graces: Graces<Wait>,
+    /// Each grace has two halves.
+    graces: Graces<(Wait, bool)>,
     /// Where the peer's signals arrive.
     domains: Vec<Domain>,
     /// `None` only while it is being dropped.
@@ -217,24 +217,30 @@ impl Pairing {
 
     /// Waits until the group fails, or the peer's rank is leaving and the grace for `wait` is over.
     async fn rank_gone(&self, wait: Wait, progress: u64) -> Error {
-        let (health, mut alarm) = (&self.notifier.health, Alarm::default());
-        let awaited = Awaited {
-            rank: Some(self.rank()),
-            collective: None,
+        let (health, rank) = (&self.notifier.health, self.rank());
+        let gone = async {
+            health.despite_failure(|| health.is_leaving(rank)).await;
+            self.wait_out(wait, progress, health.limit()).await;
         };
-        let grace_end = || self.graces.end_of(wait, progress, health.limit());
-        let error = poll_fn(|cx| alarm.poll_with(health, awaited, cx, grace_end)).await;
-        if health.check().is_ok() {
-            self.look_again().await;
+        tokio::select! {
+            biased;
+            failure = self.group.failed() => failure,
+            () = gone => is_missed(rank),
         }
-        error
     }
 
-    /// Reads what has come, and has the caller's wait polled once more. A grace may have passed between two
-    /// calls, while this rank was computing and made no progress.
-    async fn look_again(&self) {
-        self.domains.iter().for_each(catch_up);
-        tokio::task::yield_now().await;
+    /// The second half of the `grace` begins only once this rank has read what has come, because the first may
+    /// have passed between two calls, while it was computing.
+    async fn wait_out(&self, wait: Wait, progress: u64, grace: Duration) {
+        for is_second in [false, true] {
+            if is_second {
+                self.domains.iter().for_each(catch_up);
+            }
+            let end = self.graces.end_of((wait, is_second), progress, grace / 2);
+            if let Ok(half) = background::enter(|| Box::pin(sleep_until(end))) {
+                half.await;
+            }
+        }
     }
 
     /// Waits until the signal `number` of a rank that is still there should long have come.
@@ -244,13 +250,8 @@ impl Pairing {
             .until(|heard| heard.has_sent(number).then_some(())))
         .await;
         let grace = self.notifier.health.limit().max(LEAST_GRACE);
-        let end = self.graces.end_of(Wait::SentSignal, number, grace);
-        for until in [end - grace / 2, end] {
-            self.look_again().await;
-            if let Ok(half) = background::enter(|| Box::pin(sleep_until(until))) {
-                half.await;
-            }
-        }
+        self.domains.iter().for_each(catch_up);
+        self.wait_out(Wait::SentSignal, number, grace).await;
         // A rank that has left can take along what its provider had yet to send, and fails no group.
         if self.notifier.health.has_left(self.rank()) {
             pending().await
@@ -288,11 +289,10 @@ impl Pairing {
         );
         let gone = async {
             let &sent = self.heard.until(|heard| heard.goodbye.get()).await;
-            let end = self.graces.end_of(Wait::Transfers, started, limit);
-            background::enter(|| sleep_until(end))?.await;
-            Err::<Infallible, _>(self.dropped(sent))
+            self.wait_out(Wait::Transfers, started, limit).await;
+            self.dropped(sent)
         };
-        let (Ok(Err(error)) | Err(error)) =
+        let (Ok(error) | Err(error)) =
             unless(gone, || self.rank_gone(Wait::Transfers, started)).await;
         error
     }
