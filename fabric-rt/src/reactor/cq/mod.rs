@@ -19,7 +19,7 @@ use slab::Slab;
 pub(super) use self::contexts::{Context, Contexts, Operation};
 use self::entry::Batch;
 pub(super) use self::entry::Completion;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fid::Fid;
 use crate::base::ids::EndpointId;
 use crate::provider::{EndpointKind, Provider, Workarounds};
@@ -137,6 +137,7 @@ impl Cq {
         };
         let (fd, fid) = match provider.quirks.wait_fd.then(|| open(sys::FI_WAIT_FD)) {
             Some(Ok(fid)) => (fid.wait_fd(), fid),
+            Some(Err(error)) if error.kind() == ErrorKind::Exhausted => return Err(error),
             _ => (None, open(sys::FI_WAIT_NONE)?),
         };
         let id = QueueId(self.queues.insert(Queue {

@@ -81,14 +81,15 @@ impl Rx {
         let receive = &mut self.receives[id];
         let (endpoint, own) = (receive.endpoint, receive.origin);
         let requeued = &mut self.endpoints[endpoint].queue.requeued;
-        let older = (requeued.find(&own.filter)).filter(|(_, other)| other.sequence < own.sequence);
+        let older = (requeued.find(&own.filter)).filter(|(_, other)| other.matched < own.matched);
         let (Some((position, origin)), None) = (older, &receive.abandoned) else {
             return arrived;
         };
         let Some(payload) = receive.payload(&core.provider) else {
             return arrived;
         };
-        (receive.origin.posting, receive.is_recalled) = (origin.posting, false);
+        receive.origin.inherit(origin);
+        receive.is_recalled = false;
         // SAFETY: the provider is done with the span, and its owner has not been told so (rule 1).
         let older = unsafe {
             requeued.keep(own, arrived, payload);

@@ -140,6 +140,7 @@ impl Rx {
             origin: Origin {
                 filter,
                 sequence: queue.next_sequence,
+                matched: queue.next_sequence,
                 posting: 0,
             },
             span,
@@ -341,7 +342,7 @@ impl Rx {
 
         let found = queue.requeued.find(&filter);
         let comes_first = |other: &Receive| match other.abandoned {
-            Some(_) => found.is_none_or(|(_, origin)| other.origin.sequence < origin.sequence),
+            Some(_) => found.is_none_or(|(_, origin)| other.origin.sequence < origin.matched),
             None => other.origin.sequence < sequence,
         };
         let mut unresolved = queue.unresolved.iter().map(|&other| &self.receives[other]);
@@ -356,7 +357,8 @@ impl Rx {
                     .claim(position, receive.payload(&core.provider))
             };
             let receive = &mut self.receives[id];
-            (receive.origin.posting, receive.is_recalled) = (origin.posting, false);
+            receive.origin.inherit(origin);
+            receive.is_recalled = false;
             return Admission::Settled(claimed.map(Match::Message));
         }
         // An immediate used it up. Behind younger ones it would miss its message, so it waits for them.

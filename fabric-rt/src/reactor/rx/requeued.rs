@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::mem::{Envelope, Filter, Span};
 
-/// In the order in which their receives were made, which is the order in which they matched.
+/// In the order in which their first receives were made, which is the order in which they matched.
 #[derive(Default)]
 pub(super) struct Requeued(VecDeque<Entry>);
 
@@ -15,6 +15,8 @@ pub(super) struct Origin {
     pub(super) filter: Filter,
     /// Its place among the endpoint's receives, in the order in which they were made.
     pub(super) sequence: u64,
+    /// That of the first receive that its message came to. A message may pass through several that are dropped.
+    pub(super) matched: u64,
     /// The place, in the order of posting, of the receive that the provider gave its message to.
     pub(super) posting: u64,
 }
@@ -23,6 +25,13 @@ struct Entry {
     origin: Origin,
     /// The error stands for a message that was too large.
     message: Result<(Envelope, Vec<u8>)>,
+}
+
+impl Origin {
+    /// This receive has taken the message that came to `first`.
+    pub(super) fn inherit(&mut self, first: Self) {
+        (self.matched, self.posting) = (first.matched, first.posting);
+    }
 }
 
 impl Requeued {
@@ -47,7 +56,7 @@ impl Requeued {
             unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()).copy_from(payload) };
             (envelope, bytes)
         });
-        let place = (self.0).partition_point(|other| other.origin.sequence < origin.sequence);
+        let place = (self.0).partition_point(|other| other.origin.matched < origin.matched);
         self.0.insert(place, Entry { origin, message });
     }
 

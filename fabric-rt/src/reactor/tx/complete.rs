@@ -27,6 +27,9 @@ impl Tx {
         let transfer = &mut self.transfers[id];
         let peer = transfer.peer;
         transfer.in_flight -= 1;
+        if let Verb::Flush = transfer.plan.steps[step].verb {
+            self.endpoints[peer.endpoint].queues[peer.index].flushes -= 1;
+        }
         if let plan @ Plan { is_bulk: true, .. } = &transfer.plan {
             let pacer = &mut self.endpoints[peer.endpoint].queues[peer.index].pacer;
             pacer.completed(plan.len_of(&plan.steps[step]), platform::now);

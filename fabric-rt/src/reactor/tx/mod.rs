@@ -280,7 +280,8 @@ impl Tx {
     pub(super) fn close_peer(&mut self, core: &mut Core, peer: PeerKey) {
         let queue = self.queue(peer);
         queue.senders.wake_all(&mut core.waiters);
-        let is_needed = std::mem::take(&mut queue.is_unflushed) || queue.front().is_some();
+        let is_needed =
+            std::mem::take(&mut queue.is_unflushed) || queue.flushes > 0 || queue.front().is_some();
         if is_needed && core.provider.quirks.injects == Injects::FlushedByEmptyWrite {
             self.send_empty_write(core, peer, None);
         }

@@ -39,6 +39,8 @@ pub(super) struct PeerQueue {
     untracked: u32,
     /// Something was sent since the last flush.
     pub(super) is_unflushed: bool,
+    /// The flushes that the provider has. Their owners may give up on them, so a close cannot rely on those.
+    pub(super) flushes: u32,
     /// The provider has refused a post, and a retry is scheduled.
     pub(super) is_blocked: bool,
     backoff: Backoff,
@@ -122,6 +124,7 @@ impl Sender {
         if answer == Answer::Accepted {
             (queue.taken, queue.untracked) = (queue.taken + places, 0);
             queue.is_unflushed = !matches!(step.verb, Verb::Flush);
+            queue.flushes += u32::from(!queue.is_unflushed);
             self.in_flight += places as usize;
             let len = spans.iter().map(|span| span.len).sum::<usize>();
             core.waiters.activity.note_size(len);

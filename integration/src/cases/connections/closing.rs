@@ -24,6 +24,7 @@ cases! {
         a_killed_peer_ends_the_stream_and_fails_later_sends,
         a_killed_peer_fails_the_sends_in_flight,
     ],
+    |row| connected(row) && row.provider == "tcp" => [a_flush_that_timed_out_does_not_stand_in_for_that_of_a_shutdown],
 }
 
 roles![send_and_exit, greet_and_linger];
@@ -133,6 +134,15 @@ async fn shutdown_times_out_on_a_stalled_reader(row: Row) -> Outcome {
     let call = call_on("shutdown", row);
     assert_fails(closed, ErrorKind::TimedOut, &[&call, &"within 50ms"]);
     assert_fails(queued.await, ErrorKind::TimedOut, &[]);
+    Ok(())
+}
+
+async fn a_flush_that_timed_out_does_not_stand_in_for_that_of_a_shutdown(row: Row) -> Outcome {
+    let link = Stalled::new(row, Some(BRIEF)).await?;
+    link.writer.send("unread").await?;
+    let flush = link.writer.peer().flush().expect("tcp has one");
+    assert_fails(flush.await, ErrorKind::TimedOut, &[]);
+    assert_fails(link.writer.shutdown().await, ErrorKind::TimedOut, &[]);
     Ok(())
 }
 

@@ -15,7 +15,24 @@ cases! {
         every_target_is_filled_in_the_order_of_posting,
         cancelled_dropped_and_forgotten_receives_end_as_promised,
     ],
-    reliable => [receives_beyond_the_providers_depth_wait_their_turn],
+    reliable => [messages_keep_their_order_through_many_dropped_receives, receives_beyond_the_providers_depth_wait_their_turn],
+}
+
+async fn messages_keep_their_order_through_many_dropped_receives(row: Row) -> Outcome {
+    let (a, b) = pair_into(row, ReceiveBuffers::caller_posted()).await?;
+    let receive = || b.recv_matching(vec![0; 8], Filter::untagged());
+    let (dropped, last) = ([receive(), receive()], receive());
+    for number in 1..=3 {
+        a.peer.send_slice(&[number]).await?;
+    }
+    filled(last).await?;
+    drop(dropped);
+    // It takes the first message, and gives it back.
+    drop(receive());
+    for number in 1..=2 {
+        assert_eq!(filled(receive()).await?.into_buffer(), [number]);
+    }
+    Ok(())
 }
 
 async fn every_target_is_filled_in_the_order_of_posting(row: Row) -> Outcome {
