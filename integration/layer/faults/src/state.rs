@@ -181,14 +181,15 @@ impl State {
     /// The memory of its receive must still be valid, as rule 1 says.
     pub(crate) unsafe fn complete(&mut self, queue: usize, mut entry: fi_cq_err_entry) {
         let flight = self.flights.get(&entry.op_context.addr());
+        // The entry may have been left in the provider's queue when its endpoint closed.
+        if let Some((place, _)) = flight.and_then(|flight| flight.transmit) {
+            self.journal.transmits[place].has_succeeded = entry.err == 0;
+        }
         let fate = match flight.filter(|flight| flight.endpoint.is_some()) {
             Some(&Flight {
-                transmit: Some((place, fate)),
+                transmit: Some((_, fate)),
                 ..
-            }) => {
-                self.journal.transmits[place].has_succeeded = entry.err == 0;
-                fate
-            }
+            }) => fate,
             Some(flight) if entry.err == 0 && !flight.memory.is_empty() => {
                 let fate = self.fates.message();
                 if fate.fault.is_some() {
