@@ -116,7 +116,9 @@ impl Reactor {
             }
             Status::Draining => self.close_endpoint(id),
             Status::Closed => self.end_endpoint(id),
-            _ if core.cm[id].is_ready_to_close() && !tx.has_unfinished(id) => {
+            _ if core.cm[id].is_ready_to_close()
+                && (core.cm[id].is_broken() || !tx.has_unfinished(id)) =>
+            {
                 self.close_endpoint(id)
             }
             Status::Connecting | Status::Open | Status::Ended => {}

@@ -40,6 +40,8 @@ pub(crate) struct Endpoint {
     pub(super) outlives_shutdown: bool,
     /// This side has begun an orderly close.
     pub(super) is_closing: bool,
+    /// A transfer has shown that its link is broken, which the provider may not have reported.
+    pub(super) is_broken: bool,
     /// It is in the list of those that advance once the completion queues run dry.
     pub(super) is_due: bool,
     /// Its handle is gone, so it is removed when it ends.
@@ -206,6 +208,15 @@ impl Endpoint {
     /// Gives the endpoint a reason for its end, unless it has one, and leaves it open.
     pub(crate) fn note_failure(&mut self, error: Error) {
         self.failure.get_or_insert(error);
+    }
+
+    pub(crate) fn note_broken(&mut self, error: Error) {
+        self.is_broken = true;
+        self.note_failure(error);
+    }
+
+    pub(crate) fn is_broken(&self) -> bool {
+        self.is_broken
     }
 
     pub(crate) fn note_undelivered(&mut self, error: Error) {

@@ -124,6 +124,7 @@ impl Cm {
             is_accepted: matches!(opening, Opening::Accept { .. }),
             outlives_shutdown: self.provider.quirks.messages_outlive_shutdown,
             is_closing: false,
+            is_broken: false,
             is_due: false,
             is_released: false,
             never_closed: false,

@@ -300,9 +300,9 @@ fn explain(core: &mut Core, id: EndpointId, verb: Verb, completion: &Completion)
     let broke_it = error.kind() == ErrorKind::ConnectionLost && !matches!(verb, Verb::Flush);
     if broke_it && endpoint.is_connection() {
         // Messages that came before the break may still be on their way out of the provider.
-        endpoint.note_failure(error.clone());
+        endpoint.note_broken(error.clone());
         // If it was being kept open for those, nothing else would close it now.
-        if endpoint.status() == Status::Draining {
+        if endpoint.status() == Status::Draining || endpoint.is_closing() {
             core.schedule(id);
         }
     }

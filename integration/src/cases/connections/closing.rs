@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use fabric_async::{CompletionLevel, Connection, ErrorKind};
+use fabric_async::{Access, CompletionLevel, Connection, ErrorKind, ReceiveBuffers};
 use futures::{StreamExt, TryStreamExt};
 
 use super::support::*;
-use crate::harness::{Child, Link, Outcome, Row, cases, connected, roles};
+use crate::harness::{Child, Link, NEVER, Outcome, Row, cases, connected, roles};
 
 cases! {
     connected => [
@@ -24,7 +24,10 @@ cases! {
         a_killed_peer_ends_the_stream_and_fails_later_sends,
         a_killed_peer_fails_the_sends_in_flight,
     ],
-    |row| connected(row) && row.provider == "tcp" => [a_flush_that_timed_out_does_not_stand_in_for_that_of_a_shutdown],
+    |row| connected(row) && row.provider == "tcp" => [
+        a_flush_that_timed_out_does_not_stand_in_for_that_of_a_shutdown,
+        a_shutdown_does_not_wait_on_a_link_that_is_known_to_be_broken,
+    ],
 }
 
 roles![send_and_exit, greet_and_linger];
@@ -143,6 +146,22 @@ async fn a_flush_that_timed_out_does_not_stand_in_for_that_of_a_shutdown(row: Ro
     let flush = link.writer.peer().flush().expect("tcp has one");
     assert_fails(flush.await, ErrorKind::TimedOut, &[]);
     assert_fails(link.writer.shutdown().await, ErrorKind::TimedOut, &[]);
+    Ok(())
+}
+
+/// The answer to the read is behind a message that has no receive, and so is the news of the peer's end.
+async fn a_shutdown_does_not_wait_on_a_link_that_is_known_to_be_broken(row: Row) -> Outcome {
+    let (mut patient, mut hasty) = (Link::on(row.domain()?), Link::on(row.domain()?));
+    (patient.timeout, hasty.timeout) = (NEVER, BRIEF);
+    patient.receives = ReceiveBuffers::caller_posted();
+    let (a, b) = row.join(&patient, &hasty).await?;
+    let region = b.register(8, Access::READ).await?;
+    b.peer.send("unread").await?;
+    let read = a.peer.read(vec![0; 8], region.remote()).start();
+    _ = b.shutdown().await;
+    while a.peer.send(vec![0; 8 << 10]).await.is_ok() {}
+    assert_fails(a.shutdown().await, ErrorKind::ConnectionLost, &[]);
+    assert!(read.await.is_err());
     Ok(())
 }
 
