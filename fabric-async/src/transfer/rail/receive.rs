@@ -264,7 +264,15 @@ impl Rail {
                 read_runs(peer, |run| region.slice(run), runs, lent).await
             }
         };
-        read.map(|()| pages.prove()).map_err(Failure::Rail)
+        match read {
+            Ok(()) => Ok(pages.prove()),
+            // A source revokes what it has lent only as it leaves the rail, which the stream may show later.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                let cause = format!("the peer has left, and taken back its pages ({error})");
+                Err(Failure::Rail(Error::new(ErrorKind::ConnectionLost, cause)))
+            }
+            Err(error) => Err(Failure::Rail(error)),
+        }
     }
 
     fn reply(&self, chunk: u64, mut outcome: Result<Option<OpenChunk>>) {

@@ -11,6 +11,7 @@ cases! {
         either_side_cancels_a_read,
         the_end_of_a_session_fails_what_is_pending,
     ],
+    local => [a_writer_that_closes_midway_is_a_lost_peer],
 }
 
 /// Enough that a cancel at the start finds most of it unsent.
@@ -84,5 +85,24 @@ async fn the_end_of_a_session_fails_what_is_pending(row: Row) -> Outcome {
     drop(source);
     pool.allocate(pool.capacity()).await?;
     assert_eq!(pool.quarantined(), 0);
+    Ok(())
+}
+
+/// The writer revokes its key as it closes, and a read that this refuses can fail before the stream does.
+async fn a_writer_that_closes_midway_is_a_lost_peer(row: Row) -> Outcome {
+    let (size, count) = (MIB, LEN / MIB);
+    let pool = Pool::new(size, 2 * count).await?;
+    for round in 0..32 {
+        let (a, b) = sessions(row).await?;
+        let source = pool.allocate(count - 1).await?;
+        let lease = b.lease(pool.allocate(count).await?);
+        // The last page never comes, so the lease is pending however far the write has got.
+        let _write = a.write(&source, lease.remote()?.slice(0..count - 1)?);
+        while lease.progress().done < round % 8 * MIB {
+            tokio::task::yield_now().await;
+        }
+        a.close();
+        assert_fails(lease.await, ConnectionLost, &[]);
+    }
     Ok(())
 }
