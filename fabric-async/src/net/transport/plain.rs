@@ -1,6 +1,7 @@
 //! The two halves of a plain client's socket, and when closing it gives a reset.
 
 use std::io::{self, IoSlice};
+use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -26,7 +27,8 @@ pub(crate) struct PlainWriter {
 struct Shared {
     /// The reader was dropped with bytes that it had taken from the socket.
     has_abandoned: AtomicBool,
-    open: OpenStream,
+    /// A panic cannot leave a counter half changed.
+    open: AssertUnwindSafe<OpenStream>,
 }
 
 /// `taken` bytes have been read from the socket already.
@@ -34,7 +36,7 @@ pub(crate) fn split(socket: TcpStream, taken: usize) -> (PlainReader, PlainWrite
     let (reading, writing) = socket.into_split();
     let shared = Arc::new(Shared {
         has_abandoned: AtomicBool::new(false),
-        open: OpenStream::new("plain"),
+        open: AssertUnwindSafe(OpenStream::new("plain")),
     });
     shared.open.count_read(taken);
     let reader = PlainReader {
