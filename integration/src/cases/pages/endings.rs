@@ -16,7 +16,12 @@ cases! {
 async fn a_lease_that_was_read_whole_outlasts_its_reader(row: Row) -> Outcome {
     let pool = Pool::new(1000, 4).await?;
     let weights = filled(pool.allocate(2).await?, 3)?;
-    for _ in 0..row.repeats(300) {
+    // With shared memory, a session takes a tenth of a second to open under the sanitizer.
+    let rounds = match row.provider {
+        "local" | "shm" => 40,
+        _ => row.repeats(300),
+    };
+    for _ in 0..rounds {
         let (reader, owner) = sessions(row).await?;
         let lease = owner.lease_for_reading(&weights);
         let remote = lease.remote()?;
